@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(billfish VERSION 0.1.0 LANGUAGES C CXX)
+
+option(BILLFISH_TESTS "Build the tests" OFF)
+option(BILLFISH_STRICT "Fail on compiler warnings, register spills and serialised wgmma" OFF)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(GNUInstallDirs)
+include(Cuda)
+include(Rooms)
+include(Dependencies)
+
+foreach(room layer reference checkpoint cpu cuda select api)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
+    add_subdirectory(src/${room})
+  endif()
+endforeach()
+foreach(part cli bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+
+if(BILLFISH_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,22 @@
+# An installed package is used where there is one; otherwise a pinned release is downloaded.
+include(FetchContent)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+macro(billfish_depend package minimum repository tag)
+  find_package(${package} ${minimum} QUIET)
+  if(NOT ${package}_FOUND)
+    FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag}
+                         GIT_SHALLOW ON SYSTEM)
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()
+
+set(FMT_INSTALL OFF)
+set(INSTALL_GTEST OFF)
+billfish_depend(fmt 9 fmtlib/fmt 9.1.0)
+billfish_depend(nlohmann_json 3.11 nlohmann/json v3.11.3)
+billfish_depend(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
+if(BILLFISH_TESTS)
+  billfish_depend(GTest 1.12 google/googletest v1.14.0)
+endif()

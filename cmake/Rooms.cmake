@@ -1,0 +1,35 @@
+# Settings that all of Billfish's own code shares.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+add_library(billfish_settings INTERFACE)
+target_include_directories(billfish_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(billfish_settings INTERFACE BILLFISH_CUDA_BUILT=$<BOOL:${BILLFISH_CUDA}>)
+# Public structs default to zero, so designated initialisers leave fields out on purpose.
+set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
+if(BILLFISH_STRICT)
+  list(APPEND host_flags -Werror)
+  list(APPEND cuda_flags --Werror=all-warnings -Xptxas=--warning-as-error)
+endif()
+target_compile_options(billfish_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+# A folder of src/, as the static library billfish_<name>.
+function(billfish_add_room name)
+  cmake_parse_arguments(room "" "" "SOURCES;USES" ${ARGN})
+  add_library(billfish_${name} STATIC ${room_SOURCES})
+  target_link_libraries(billfish_${name} PUBLIC billfish_settings ${room_USES})
+endfunction()

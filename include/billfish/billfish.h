@@ -1,0 +1,285 @@
+/* Billfish's C ABI: MoE layers and linear layers on their published low-precision weights.
+ *
+ * Every growable struct starts with `struct_size`: zero the struct, then set that field to its sizeof.
+ * Zero is the default of every other field. Strides are in bytes, and a stride of 0 means "dense".
+ * A function that fails returns a status, leaves its outputs untouched and sets billfish_last_error().
+ */
+#ifndef BILLFISH_BILLFISH_H
+#define BILLFISH_BILLFISH_H
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define BILLFISH_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+#define BILLFISH_ENUM(name) enum name : int32_t
+extern "C" {
+#else
+#define BILLFISH_ENUM(name) \
+  typedef int32_t name;     \
+  enum
+#endif
+
+BILLFISH_ENUM(billfish_status){
+    BILLFISH_OK = 0,
+    BILLFISH_INVALID_ARGUMENT = 1, /* the call is wrong */
+    BILLFISH_UNSUPPORTED = 2,      /* the call is right, but nothing here can run it */
+    BILLFISH_BAD_DATA = 3,         /* a file or a tensor is damaged, missing or inconsistent */
+    BILLFISH_IO_ERROR = 4,         /* the operating system refused a file operation */
+    BILLFISH_OUT_OF_MEMORY = 5,    /* on the host or on the device */
+    BILLFISH_DEVICE_ERROR = 6,     /* CUDA reported an error */
+    BILLFISH_INTERNAL_ERROR = 7,
+};
+
+BILLFISH_ENUM(billfish_dtype){
+    BILLFISH_BF16 = 0, BILLFISH_F16 = 1, BILLFISH_F32 = 2,
+    BILLFISH_E8M0 = 3, BILLFISH_I32 = 4, BILLFISH_I64 = 5,
+};
+
+BILLFISH_ENUM(billfish_format){
+    BILLFISH_MXFP4 = 0,     /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
+    BILLFISH_FP8_BLOCK = 1, /* e4m3, with one scale for each block; the scale multiplies */
+};
+
+BILLFISH_ENUM(billfish_activations){
+    BILLFISH_ACTIVATIONS_EXACT = 0, /* 16-bit inputs as they are, sums in fp32 */
+    BILLFISH_ACTIVATIONS_FP8 = 1,
+    BILLFISH_ACTIVATIONS_INT8 = 2,
+};
+
+/* With g = min(gate, limit) and u = clamp(up, -limit, limit): */
+BILLFISH_ENUM(billfish_gating){
+    BILLFISH_SWIGLU = 0,         /* g * sigmoid(g) * u */
+    BILLFISH_SWIGLU_GPT_OSS = 1, /* g * sigmoid(1.702 * g) * (u + 1) */
+};
+
+BILLFISH_ENUM(billfish_score){
+    BILLFISH_SOFTMAX = 0,
+    BILLFISH_SIGMOID = 1,
+    BILLFISH_SQRT_SOFTPLUS = 2,
+};
+
+BILLFISH_ENUM(billfish_device_kind){
+    BILLFISH_AUTO = 0, /* the first GPU if there is a usable one, otherwise the CPU */
+    BILLFISH_CPU = 1,
+    BILLFISH_CUDA = 2,
+};
+
+BILLFISH_ENUM(billfish_memory){
+    BILLFISH_HOST_MEMORY = 0, BILLFISH_DEVICE_MEMORY = 1, /* the memory of the layer's device */
+};
+
+typedef struct billfish_device {
+  billfish_device_kind kind;
+  int32_t index;
+} billfish_device;
+
+typedef struct billfish_encoding {
+  billfish_format format;
+  int32_t block_rows; /* block FP8 only: the rows and columns that share a scale */
+  int32_t block_k;
+} billfish_encoding;
+
+/* "major.minor.patch" */
+BILLFISH_API const char* billfish_version(void);
+/* Why this thread's last failed call failed. Valid until its next call. */
+BILLFISH_API const char* billfish_last_error(void);
+
+/* ---- Layers ---- */
+
+/* A shape, bound to a device and a backend. Several threads may run one layer at once. */
+typedef struct billfish_layer billfish_layer;
+
+typedef struct billfish_options {
+  size_t struct_size;
+  billfish_device device;
+  billfish_dtype dtype; /* of inputs and outputs: BF16 or F16 */
+  billfish_activations activations;
+  const char* backend; /* NULL for the fastest that fits; a named one runs or is refused */
+  /* Called on the calling thread while a layer loads from a checkpoint. May be NULL. */
+  void (*progress)(void* context, int64_t done, int64_t total);
+  void* progress_context;
+} billfish_options;
+
+/* output = sum over the chosen experts of weight * down(gating(gate(x), up(x))), plus the shared expert. */
+typedef struct billfish_experts_shape {
+  size_t struct_size;
+  int64_t hidden;
+  int64_t width;        /* outputs of gate and of up */
+  int64_t shared_width; /* 0 without a shared expert */
+  int32_t experts;
+  int32_t top_k;
+  billfish_encoding encoding;
+  billfish_encoding shared_encoding;
+  billfish_gating gating;
+  float limit;          /* 0 turns the clamps off */
+  int32_t gate_up_bias; /* non-zero if the routed experts' gate and up have biases */
+  int32_t down_bias;
+} billfish_experts_shape;
+
+/* output = x * transpose(weight) + bias */
+typedef struct billfish_linear_shape {
+  size_t struct_size;
+  int64_t features;
+  int64_t k;
+  billfish_encoding encoding;
+  int32_t bias; /* non-zero if there is one */
+} billfish_linear_shape;
+
+typedef struct billfish_layer_info {
+  size_t struct_size;
+  const char* backend; /* the strings live as long as the layer */
+  const char* device_name;
+  billfish_device device;
+  int64_t inputs;  /* columns of the input */
+  int64_t outputs; /* columns of the output */
+  /* Prepared weights: `experts` self-contained runs of `expert_bytes`, then the shared expert. */
+  size_t storage_bytes;
+  size_t expert_bytes;
+  int32_t experts; /* 0 for a linear layer */
+  int32_t top_k;
+} billfish_layer_info;
+
+/* These need no weights, so they also answer whether a shape can run. `options` may be NULL. */
+BILLFISH_API billfish_status billfish_experts_create(const billfish_experts_shape* shape,
+                                                     const billfish_options* options, billfish_layer** layer);
+BILLFISH_API billfish_status billfish_linear_create(const billfish_linear_shape* shape,
+                                                    const billfish_options* options, billfish_layer** layer);
+BILLFISH_API void billfish_layer_destroy(billfish_layer* layer);
+BILLFISH_API billfish_status billfish_layer_describe(const billfish_layer* layer, billfish_layer_info* info);
+/* Scratch for a run. It does not depend on the routing and never shrinks as `tokens` grows. */
+BILLFISH_API billfish_status billfish_layer_workspace_bytes(const billfish_layer* layer, int64_t tokens,
+                                                            size_t* bytes);
+
+/* ---- Weights ---- */
+
+/* A weight as published: [features, k], row-major, at any alignment. */
+typedef struct billfish_matrix {
+  size_t struct_size;
+  const char* name; /* for error messages; either may be NULL */
+  const char* scales_name;
+  int64_t features;
+  int64_t k;
+  const void* values;
+  int64_t values_stride;
+  const void* scales;
+  int64_t scales_stride;
+  const void* bias; /* NULL unless the shape has one */
+  int64_t bias_stride;
+  billfish_dtype scales_dtype; /* E8M0; block FP8 also takes F32, BF16 and F16 */
+  billfish_dtype bias_dtype;   /* BF16, F16 or F32 */
+} billfish_matrix;
+
+typedef struct billfish_transfer {
+  size_t struct_size;
+  /* Where prepared weights go: 256-byte aligned, on the layer's device. The caller may move them later.
+   * With NULL, the layer allocates and owns them. */
+  void* storage;
+  size_t storage_bytes;
+  void* stream; /* a cudaStream_t, synchronised before the call returns */
+  billfish_memory source_memory;
+  int32_t reserved;
+} billfish_transfer;
+
+#define BILLFISH_SHARED_EXPERT (-1)
+
+/* Repacks `count` experts from number `first` on, without loss; the arrays have `count` entries.
+ * With `first` = BILLFISH_SHARED_EXPERT, `count` is 1. `transfer` may be NULL. */
+BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
+                                                      const billfish_matrix* gate, const billfish_matrix* up,
+                                                      const billfish_matrix* down,
+                                                      const billfish_transfer* transfer);
+BILLFISH_API billfish_status billfish_linear_prepare(billfish_layer* layer, const billfish_matrix* weight,
+                                                     const billfish_transfer* transfer);
+
+/* ---- Running. These calls never allocate device memory or synchronise, so CUDA graphs can capture them. */
+
+/* All pointers are to the memory of the layer's device. */
+typedef struct billfish_call {
+  size_t struct_size;
+  int64_t tokens;
+  const void* input; /* on a GPU, each row starts at a multiple of 16 bytes */
+  int64_t input_stride;
+  void* output; /* for experts it may be the input */
+  int64_t output_stride;
+  const void* storage; /* the prepared weights, or NULL for the layer's own */
+  void* workspace;     /* 256-byte aligned; its contents do not matter */
+  size_t workspace_bytes;
+  void* stream;
+} billfish_call;
+
+/* A slot whose expert is not in [0, experts) adds nothing. Repeated ids each count. */
+typedef struct billfish_routing {
+  size_t struct_size;
+  const void* ids;              /* [tokens, top_k], dense */
+  const void* weights;          /* [tokens, top_k], dense, applied as given */
+  billfish_dtype ids_dtype;     /* I32 or I64 */
+  billfish_dtype weights_dtype; /* F32, BF16 or F16 */
+  const int32_t* expert_map;    /* if not NULL, expert = expert_map[id] for ids in [0, expert_map_size) */
+  int32_t expert_map_size;
+  int32_t expert_offset; /* without a map, expert = id - expert_offset */
+} billfish_routing;
+
+BILLFISH_API billfish_status billfish_experts_run(const billfish_layer* layer, const billfish_call* call,
+                                                  const billfish_routing* routing);
+BILLFISH_API billfish_status billfish_linear_run(const billfish_layer* layer, const billfish_call* call);
+
+/* ---- Routing ---- */
+
+/* s = score(x * transpose(weight) + logit_bias). The top_k of s + selection_bias are chosen, best first and
+ * ties to the lower id, and weighted by s. Pointers are to the memory of `device`. */
+typedef struct billfish_router {
+  size_t struct_size;
+  billfish_device device; /* CPU or CUDA */
+  billfish_dtype dtype;   /* of the input: BF16 or F16 */
+  billfish_score score;
+  int64_t hidden;
+  int32_t experts;
+  int32_t top_k;
+  /* With groups > 1, only the best `groups_kept` runs of consecutive experts compete. A group counts as the
+   * sum of its two best with a selection bias, and as its best without one. */
+  int32_t groups;
+  int32_t groups_kept;
+  int32_t normalize;           /* non-zero divides the chosen weights by their sum */
+  float scale;                 /* then multiplies them; 0 means 1 */
+  const void* weight;          /* BF16 [experts, hidden], dense; 16-byte aligned on a GPU */
+  const float* logit_bias;     /* [experts] or NULL */
+  const float* selection_bias; /* [experts] or NULL */
+  /* [vocabulary, top_k] or NULL. A token's row replaces the choice. A token id outside the table, or an
+   * entry that is no expert, gives id -1 and weight 0. */
+  const int32_t* hash_table;
+  int64_t vocabulary;
+} billfish_router;
+
+BILLFISH_API billfish_status billfish_route_workspace_bytes(const billfish_router* router, int64_t tokens,
+                                                            size_t* bytes);
+/* Writes `ids` and `weights`, both [tokens, top_k]. Only a hash table needs `token_ids`.
+ * The call's output and storage are not used. */
+BILLFISH_API billfish_status billfish_route(const billfish_router* router, const billfish_call* call,
+                                            const int64_t* token_ids, int32_t* ids, float* weights);
+
+/* ---- Checkpoints ---- */
+
+typedef struct billfish_checkpoint billfish_checkpoint;
+
+/* `path` is a model's folder, or its config, its index or a safetensors file in it. */
+BILLFISH_API billfish_status billfish_checkpoint_open(const char* path, billfish_checkpoint** checkpoint);
+BILLFISH_API void billfish_checkpoint_close(billfish_checkpoint* checkpoint);
+
+/* Loaded layers are prepared, own their weights and outlive the checkpoint. */
+BILLFISH_API billfish_status billfish_moe_load(const billfish_checkpoint* checkpoint, int32_t index,
+                                               const billfish_options* options, billfish_layer** layer);
+/* `name` is the weight's name without ".weight". */
+BILLFISH_API billfish_status billfish_linear_load(const billfish_checkpoint* checkpoint, const char* name,
+                                                  const billfish_options* options, billfish_layer** layer);
+/* The router of a layer from billfish_moe_load. Its pointers live as long as the layer. */
+BILLFISH_API billfish_status billfish_layer_router(const billfish_layer* layer, billfish_router* router);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

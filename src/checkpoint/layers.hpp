@@ -1,0 +1,36 @@
+// Layers as a checkpoint describes them. Matrices point into its mapped files, and are valid while it lives.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "layer/call.hpp"
+#include "layer/shape.hpp"
+
+namespace billfish::checkpoint {
+
+// A router's tensors, copied so that they are aligned and in the types that routing takes.
+struct RouterWeights {
+  Router settings{};  // without pointers, device or dtype
+  std::vector<uint16_t> weight;
+  std::vector<float> logit_bias;  // each may be empty
+  std::vector<float> selection_bias;
+  std::vector<int32_t> hash_table;
+
+  // The settings with pointers to the vectors above, for the CPU.
+  [[nodiscard]] Router view() const;
+};
+
+struct MoeLayer {
+  ExpertsShape shape{};
+  RouterWeights router;
+  std::vector<ExpertMatrices> experts;
+  std::optional<ExpertMatrices> shared;
+};
+
+struct LinearLayer {
+  LinearShape shape{};
+  Matrix weight{};
+};
+
+}  // namespace billfish::checkpoint

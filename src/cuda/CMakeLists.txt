@@ -1,0 +1,6 @@
+if(BILLFISH_CUDA)
+  billfish_add_room(runtime SOURCES buffer.cpp runtime.cpp USES billfish_layer CUDA::cudart_static)
+else()
+  billfish_add_room(runtime SOURCES buffer.cpp runtime_absent.cpp USES billfish_layer)
+endif()
+billfish_add_room(cuda SOURCES backends_absent.cpp USES billfish_runtime)

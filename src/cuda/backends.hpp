@@ -1,0 +1,16 @@
+#pragma once
+
+#include "layer/backend.hpp"
+
+namespace billfish::cuda {
+
+// Fastest first. Empty in a build without CUDA.
+std::span<const Backend* const> backends();
+
+// Each backend held to each of its tile configurations in turn, for tests and tuning.
+std::span<const Backend* const> forced_backends();
+
+size_t route_workspace_bytes(const Router& router, int64_t tokens);
+void route(const Device& device, const Router& router, const Call& call, const RouterChoice& choice);
+
+}  // namespace billfish::cuda

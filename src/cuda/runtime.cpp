@@ -1,0 +1,89 @@
+#include "cuda/runtime.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/check.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::cuda {
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // so that a later call is not blamed for this one
+  fail(result == cudaErrorMemoryAllocation ? BILLFISH_OUT_OF_MEMORY : BILLFISH_DEVICE_ERROR,
+       "CUDA failed while {}: {}", doing, cudaGetErrorString(result));
+}
+
+std::optional<std::string> unavailable() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaSuccess && count > 0) return std::nullopt;
+  cudaGetLastError();
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (result == cudaErrorInsufficientDriver) {
+    return fmt::format("the NVIDIA driver supports CUDA {}.{}, and this build needs CUDA {}", driver / 1000,
+                       driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  return fmt::format("CUDA finds no GPU ({})", cudaGetErrorString(result));
+}
+
+const Device& describe_device(int index) {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(index); found != known.end()) return found->second;
+
+  if (const auto reason = unavailable()) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: {}", index, *reason);
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "counting GPUs");
+  if (index < 0 || index >= count) {
+    fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: this machine has {} GPU(s)", index, count);
+  }
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
+  return known[index] = {.kind = BILLFISH_CUDA,
+                         .index = index,
+                         .name = properties.name,
+                         .architecture = properties.major * 10 + properties.minor,
+                         .processors = properties.multiProcessorCount,
+                         .shared_bytes_per_block = properties.sharedMemPerBlockOptin,
+                         .cache_bytes = static_cast<size_t>(properties.l2CacheSize)};
+}
+
+DeviceScope::DeviceScope(const Device& device) {
+  if (device.kind != BILLFISH_CUDA) return;
+  int current = 0;
+  check(cudaGetDevice(&current), "asking for the current GPU");
+  if (current == device.index) return;
+  check(cudaSetDevice(device.index), "switching GPU");
+  previous_ = current;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void* allocate(size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), fmt::format("allocating {} bytes", bytes).c_str());
+  return memory;
+}
+
+void release(void* memory) noexcept { cudaFree(memory); }
+
+void copy_async(void* to, const void* from, size_t bytes, void* stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copying");
+}
+
+void fill_async(void* memory, uint8_t byte, size_t bytes, void* stream) {
+  check(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(stream)), "filling memory");
+}
+
+void synchronize(void* stream) {
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for a stream");
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,36 @@
+// The little of the CUDA runtime that code outside kernels needs. Errors are thrown as Failure.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layer/device.hpp"
+
+namespace billfish::cuda {
+
+// Why no GPU can be used (built without CUDA, no driver, no card), or nothing if there is one.
+std::optional<std::string> unavailable();
+
+// Cached, so that a run may call it.
+const Device& describe_device(int index);
+
+// Makes a GPU current until the end of the scope. Does nothing for the CPU.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Device& device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// These act on the current GPU. A copy goes in any direction, and host memory may be pageable.
+void* allocate(size_t bytes);
+void release(void* memory) noexcept;
+void copy_async(void* to, const void* from, size_t bytes, void* stream);
+void fill_async(void* memory, uint8_t byte, size_t bytes, void* stream);
+void synchronize(void* stream);
+
+}  // namespace billfish::cuda

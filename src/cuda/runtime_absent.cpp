@@ -1,0 +1,26 @@
+// runtime.hpp in a build without CUDA: there is no GPU, and every use of one says why.
+#include "cuda/runtime.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+[[noreturn]] void refuse() { fail(BILLFISH_UNSUPPORTED, "cannot use a GPU: {}", *unavailable()); }
+
+}  // namespace
+
+std::optional<std::string> unavailable() { return "Billfish was built without CUDA"; }
+const Device& describe_device(int /*index*/) { refuse(); }
+
+DeviceScope::DeviceScope(const Device& device) {
+  if (device.kind == BILLFISH_CUDA) refuse();
+}
+DeviceScope::~DeviceScope() = default;
+
+void* allocate(size_t /*bytes*/) { refuse(); }
+void release(void* /*memory*/) noexcept {}
+void copy_async(void* /*to*/, const void* /*from*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
+void fill_async(void* /*memory*/, uint8_t /*byte*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
+void synchronize(void* /*stream*/) { refuse(); }
+
+}  // namespace billfish::cuda

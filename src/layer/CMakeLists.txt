@@ -1,0 +1,1 @@
+billfish_add_room(layer SOURCES weight_faults.cpp USES fmt::fmt-header-only OpenMP::OpenMP_CXX)

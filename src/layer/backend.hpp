@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "layer/call.hpp"
+#include "layer/device.hpp"
+#include "layer/shape.hpp"
+
+namespace billfish {
+
+// Where and in which precision a layer runs.
+struct Target {
+  Device device;
+  DType dtype = BILLFISH_BF16;
+  billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
+};
+
+// One family of kernels with its own layout of prepared weights. It holds no state. Arguments arrive
+// checked, the target's GPU is already current, and failures are thrown as Failure.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual const char* name() const = 0;
+  // Why it cannot run this projection on this target, or nothing if it can.
+  [[nodiscard]] virtual std::optional<std::string> refusal(const Target& target,
+                                                           const Projection& projection) const = 0;
+
+  // A multiple of kBufferAlignment.
+  [[nodiscard]] virtual size_t prepared_bytes(const Target& target, const Projection& projection) const = 0;
+  // Throws, naming the tensor and the position, for a NaN or for scales that it cannot honour. Writes
+  // nothing.
+  virtual void check_weights(const Target& target, const Projection& projection,
+                             std::span<const PrepareJob> jobs, billfish_memory memory,
+                             void* stream) const = 0;
+  // Writes every prepared byte, and returns when that is done. The result may be moved as plain bytes.
+  virtual void prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
+                       billfish_memory memory, void* stream) const = 0;
+
+  [[nodiscard]] virtual size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
+                                               int64_t tokens) const = 0;
+  virtual void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights,
+                   const Call& call, const Routing& routing) const = 0;
+
+  [[nodiscard]] virtual size_t workspace_bytes(const Target& target, const LinearShape& shape,
+                                               int64_t tokens) const = 0;
+  virtual void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
+                   const Call& call) const = 0;
+};
+
+}  // namespace billfish

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <billfish/billfish.h>
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace billfish {
+
+// Thrown inside the library; the C ABI turns it into a status and a message.
+class Failure : public std::runtime_error {
+ public:
+  Failure(billfish_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  [[nodiscard]] billfish_status status() const { return status_; }
+
+ private:
+  billfish_status status_;
+};
+
+template <typename... Args>
+[[noreturn]] void fail(billfish_status status, fmt::format_string<Args...> message, Args&&... args) {
+  throw Failure(status, fmt::format(message, std::forward<Args>(args)...));
+}
+
+}  // namespace billfish

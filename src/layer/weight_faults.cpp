@@ -1,0 +1,41 @@
+#include "layer/weight_faults.hpp"
+
+#include <algorithm>
+
+#include "layer/error.hpp"
+
+namespace billfish {
+namespace {
+
+void check_matrix(const Encoding& encoding, const Matrix& matrix, RowFaultFinder find) {
+  int64_t first = matrix.features;
+#pragma omp parallel for reduction(min : first) if (matrix.features * matrix.k > (1 << 20))
+  for (int64_t row = 0; row < matrix.features; ++row) {
+    if (find(encoding, matrix, row).kind != WeightFault::kNone) first = std::min(first, row);
+  }
+  if (first < matrix.features) report_fault(encoding, matrix, first, find(encoding, matrix, first));
+}
+
+}  // namespace
+
+void report_fault(const Encoding& encoding, const Matrix& matrix, int64_t row, WeightFault fault) {
+  if (fault.kind == WeightFault::kValueNan) {
+    fail(BILLFISH_BAD_DATA, "{}: the value at row {}, column {} is NaN", matrix.name, row, fault.column);
+  }
+  if (fault.kind == WeightFault::kScaleSpread) {
+    fail(BILLFISH_UNSUPPORTED,
+         "{}: the scale at row {}, column {} is too far below its row's largest for this backend to apply "
+         "exactly; the CPU backends take any scale",
+         matrix.scales_name, row, fault.column);
+  }
+  fail(BILLFISH_BAD_DATA, "{}: the scale at row {}, column {} is {}", matrix.scales_name,
+       row / block_rows(encoding), fault.column,
+       matrix.scales_dtype == BILLFISH_E8M0 ? "NaN (byte 0xFF)" : "NaN or infinite");
+}
+
+void check_host_weights(const Projection& projection, const PrepareJob& job, RowFaultFinder find) {
+  check_matrix(projection.encoding, job.first, find);
+  if (projection.gated) check_matrix(projection.encoding, job.second, find);
+}
+
+}  // namespace billfish
