@@ -1,7 +1,7 @@
 /* Billfish's C ABI: MoE layers and linear layers on their published low-precision weights.
  *
  * Every growable struct starts with `struct_size`: zero the struct, then set that field to its sizeof.
- * Zero is the default of every other field. Strides are in bytes, and a stride of 0 means "dense".
+ * Zero is the default of every field that has one. Strides are in bytes, and 0 means "dense".
  * A function that fails returns a status, leaves its outputs untouched and sets billfish_last_error().
  */
 #ifndef BILLFISH_BILLFISH_H
@@ -22,58 +22,67 @@ extern "C" {
   enum
 #endif
 
-BILLFISH_ENUM(billfish_status){
-    BILLFISH_OK = 0,
-    BILLFISH_INVALID_ARGUMENT = 1, /* the call is wrong */
-    BILLFISH_UNSUPPORTED = 2,      /* the call is right, but nothing here can run it */
-    BILLFISH_BAD_DATA = 3,         /* a file or a tensor is damaged, missing or inconsistent */
-    BILLFISH_IO_ERROR = 4,         /* the operating system refused a file operation */
-    BILLFISH_OUT_OF_MEMORY = 5,    /* on the host or on the device */
-    BILLFISH_DEVICE_ERROR = 6,     /* CUDA reported an error */
-    BILLFISH_INTERNAL_ERROR = 7,
+/* clang-format off */
+BILLFISH_ENUM(billfish_status) {
+  BILLFISH_OK = 0,
+  BILLFISH_INVALID_ARGUMENT = 1, /* the call is wrong */
+  BILLFISH_UNSUPPORTED = 2,      /* the call is right, but nothing here can run it */
+  BILLFISH_BAD_DATA = 3,         /* a file or a tensor is damaged, missing or inconsistent */
+  BILLFISH_IO_ERROR = 4,         /* the operating system refused a file operation */
+  BILLFISH_OUT_OF_MEMORY = 5,    /* on the host or on the device */
+  BILLFISH_DEVICE_ERROR = 6,     /* CUDA reported an error */
+  BILLFISH_INTERNAL_ERROR = 7
 };
 
-BILLFISH_ENUM(billfish_dtype){
-    BILLFISH_BF16 = 0, BILLFISH_F16 = 1, BILLFISH_F32 = 2,
-    BILLFISH_E8M0 = 3, BILLFISH_I32 = 4, BILLFISH_I64 = 5,
+BILLFISH_ENUM(billfish_dtype) {
+  BILLFISH_BF16 = 0,
+  BILLFISH_F16 = 1,
+  BILLFISH_F32 = 2,
+  BILLFISH_E8M0 = 3,
+  BILLFISH_I32 = 4,
+  BILLFISH_I64 = 5
 };
 
-BILLFISH_ENUM(billfish_format){
-    BILLFISH_MXFP4 = 0,     /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
-    BILLFISH_FP8_BLOCK = 1, /* e4m3, with one scale for each block; the scale multiplies */
+BILLFISH_ENUM(billfish_format) {
+  BILLFISH_MXFP4 = 0,    /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
+  BILLFISH_FP8_BLOCK = 1 /* e4m3, with one scale for each block; the scale multiplies */
 };
 
-BILLFISH_ENUM(billfish_activations){
-    BILLFISH_ACTIVATIONS_EXACT = 0, /* 16-bit inputs as they are, sums in fp32 */
-    BILLFISH_ACTIVATIONS_FP8 = 1,
-    BILLFISH_ACTIVATIONS_INT8 = 2,
+BILLFISH_ENUM(billfish_activations) {
+  BILLFISH_ACTIVATIONS_EXACT = 0, /* 16-bit inputs as they are, sums in fp32 */
+  BILLFISH_ACTIVATIONS_FP8 = 1,
+  BILLFISH_ACTIVATIONS_INT8 = 2
 };
 
 /* With g = min(gate, limit) and u = clamp(up, -limit, limit): */
-BILLFISH_ENUM(billfish_gating){
-    BILLFISH_SWIGLU = 0,         /* g * sigmoid(g) * u */
-    BILLFISH_SWIGLU_GPT_OSS = 1, /* g * sigmoid(1.702 * g) * (u + 1) */
+BILLFISH_ENUM(billfish_gating) {
+  BILLFISH_SWIGLU = 0,        /* g * sigmoid(g) * u */
+  BILLFISH_SWIGLU_GPT_OSS = 1 /* g * sigmoid(1.702 * g) * (u + 1) */
 };
 
-BILLFISH_ENUM(billfish_score){
-    BILLFISH_SOFTMAX = 0,
-    BILLFISH_SIGMOID = 1,
-    BILLFISH_SQRT_SOFTPLUS = 2,
+BILLFISH_ENUM(billfish_score) {
+  BILLFISH_SOFTMAX = 0,
+  BILLFISH_SIGMOID = 1,
+  BILLFISH_SQRT_SOFTPLUS = 2
 };
 
-BILLFISH_ENUM(billfish_device_kind){
-    BILLFISH_AUTO = 0, /* the first GPU if there is a usable one, otherwise the CPU */
-    BILLFISH_CPU = 1,
-    BILLFISH_CUDA = 2,
+BILLFISH_ENUM(billfish_device_kind) {
+  BILLFISH_AUTO = 0, /* the first GPU on which a backend takes the layer, otherwise the CPU */
+  BILLFISH_CPU = 1,
+  BILLFISH_CUDA = 2
 };
 
-BILLFISH_ENUM(billfish_memory){
-    BILLFISH_HOST_MEMORY = 0, BILLFISH_DEVICE_MEMORY = 1, /* the memory of the layer's device */
+BILLFISH_ENUM(billfish_memory) {
+  BILLFISH_HOST_MEMORY = 0,
+  BILLFISH_DEVICE_MEMORY = 1 /* the memory of the layer's device */
 };
+/* clang-format on */
+
+#undef BILLFISH_ENUM
 
 typedef struct billfish_device {
   billfish_device_kind kind;
-  int32_t index;
+  int32_t index; /* CUDA only */
 } billfish_device;
 
 typedef struct billfish_encoding {
@@ -84,12 +93,13 @@ typedef struct billfish_encoding {
 
 /* "major.minor.patch" */
 BILLFISH_API const char* billfish_version(void);
-/* Why this thread's last failed call failed. Valid until its next call. */
+/* Why this thread's last failed call failed. Valid until its next failure. */
 BILLFISH_API const char* billfish_last_error(void);
 
 /* ---- Layers ---- */
 
-/* A shape, bound to a device and a backend. Several threads may run one layer at once. */
+/* A shape, bound to a device and a backend. Several threads may run one layer at once, each with its own
+ * workspace; preparing must not overlap another call on the layer. */
 typedef struct billfish_layer billfish_layer;
 
 typedef struct billfish_options {
@@ -174,13 +184,13 @@ typedef struct billfish_matrix {
 
 typedef struct billfish_transfer {
   size_t struct_size;
-  /* Where prepared weights go: 256-byte aligned, on the layer's device. The caller may move them later.
-   * With NULL, the layer allocates and owns them. */
+  /* The start of the whole layer's prepared weights, whichever experts are given: 256-byte aligned, on the
+   * layer's device. The caller may move them later. With NULL, the layer allocates and owns them. */
   void* storage;
   size_t storage_bytes;
   void* stream; /* a cudaStream_t, synchronised before the call returns */
   billfish_memory source_memory;
-  int32_t reserved;
+  int32_t reserved; /* must be 0 */
 } billfish_transfer;
 
 #define BILLFISH_SHARED_EXPERT (-1)
@@ -202,10 +212,10 @@ typedef struct billfish_call {
   int64_t tokens;
   const void* input; /* on a GPU, each row starts at a multiple of 16 bytes */
   int64_t input_stride;
-  void* output; /* for experts it may be the input */
+  void* output; /* for experts it may be the input, row for row; nothing else may overlap it */
   int64_t output_stride;
   const void* storage; /* the prepared weights, or NULL for the layer's own */
-  void* workspace;     /* 256-byte aligned; its contents do not matter */
+  void* workspace;     /* 256-byte aligned and overlapping nothing; its contents do not matter */
   size_t workspace_bytes;
   void* stream;
 } billfish_call;
