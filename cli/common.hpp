@@ -1,0 +1,46 @@
+// What the commands share: the flags that choose where to run, and how they end.
+#pragma once
+
+#include <billfish/billfish.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "layer/device.hpp"
+#include "terminal.hpp"
+
+namespace billfish::cli {
+
+inline constexpr int kExitSuccess = 0;
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+
+// A wrong call. It ends the program with kExitUsage, as BILLFISH_INVALID_ARGUMENT does; any other exception
+// ends it with kExitFailure. main() prints the message.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// --device, --backend and --activations.
+struct TargetFlags {
+  billfish_device device{};
+  std::string backend;  // empty for the fastest
+  billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
+
+  // The result points into these flags and to `progress`.
+  [[nodiscard]] billfish_options options(billfish_dtype dtype, Progress* progress = nullptr) const;
+};
+
+// "auto", "cpu", "cuda" or "cuda:N".
+billfish_device parse_device(const std::string& text);
+
+const char* activations_name(billfish_activations activations);
+
+// Throws billfish_last_error() as a Failure unless `status` is BILLFISH_OK.
+void require_ok(billfish_status status);
+
+// The device on which a layer's Buffers belong.
+Device device_of(const billfish_layer_info& info);
+
+}  // namespace billfish::cli

@@ -1,0 +1,37 @@
+// JSON as a stream of values, so that a large index needs no tree. Only json.cpp includes the parser.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace billfish::checkpoint {
+
+inline constexpr size_t kMaxJsonDepth = 64;
+
+struct JsonValue {
+  enum Kind { kNull, kBool, kNumber, kString, kObject, kArray };
+  Kind kind = kNull;
+  double number = 0;               // 0 or 1 for a bool
+  std::optional<int64_t> integer;  // of a whole number, however it is spelt
+  std::string text;
+
+  // For error messages.
+  [[nodiscard]] std::string describe() const;
+};
+
+// The keys from the root to a value. An array's elements have their index as their key.
+using JsonPath = std::span<const std::string>;
+using JsonVisitor = std::function<void(JsonPath, const JsonValue&)>;
+
+// Visits everything inside the root, which must be an object; a container comes before its contents.
+// `text` is UTF-8, or UTF-16 with a byte order mark. Errors begin with `source`.
+void visit_json(std::string_view text, const std::string& source, const JsonVisitor& visit);
+
+// `text` as a JSON string in printable ASCII. Bytes that are not UTF-8 become U+FFFD.
+std::string json_string(std::string_view text);
+
+}  // namespace billfish::checkpoint
