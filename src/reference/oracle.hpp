@@ -30,8 +30,8 @@ struct Choice {
 
 struct Routed {
   Choice choice;
-  // For each token, by how much the closest decision (of an expert or a group) was made. Where this is
-  // within fp32's error, another choice is as right. Infinite for a hash table.
+  // For each token, by how much the closest decision (of a group, an expert or their order) was made. Where
+  // this is within fp32's error, another choice is as right. Infinite for a hash table.
   std::vector<double> margins;
 };
 
@@ -39,6 +39,10 @@ double weight_at(const Encoding& encoding, const Matrix& matrix, int64_t row, in
 
 std::vector<double> linear(const Encoding& encoding, const Matrix& matrix, std::span<const double> input,
                            Arithmetic arithmetic = Arithmetic::kExact);
+
+// One input of a down projection. V4's arithmetic applies the routing weight here; exact arithmetic, after
+// the down projection and its bias.
+double gated(const ExpertsShape& shape, double gate, double up, double routing_weight, Arithmetic arithmetic);
 
 std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& source,
                             std::span<const double> input, const Choice& choice,
