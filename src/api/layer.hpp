@@ -5,12 +5,11 @@
 #include <span>
 #include <vector>
 
+#include "api/storage.hpp"
 #include "cuda/buffer.hpp"
 #include "layer/backend.hpp"
 
 namespace billfish::api {
-
-using Transfer = billfish_transfer;
 
 class Experts {
  public:
@@ -19,9 +18,29 @@ class Experts {
 
   [[nodiscard]] billfish_layer_info info() const;
   [[nodiscard]] size_t workspace_bytes(int64_t tokens) const;
+  // Throws unless the layer has `count` experts from number `first` on.
+  void check_range(int first, int64_t count) const;
   // `first` may be BILLFISH_SHARED_EXPERT. If any matrix is refused, nothing is written.
   void prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer);
   void run(const Call& call, const Routing& routing) const;
+
+ private:
+  // One expert's bytes: its gate and up, then its down.
+  struct Layout {
+    size_t down_offset = 0;
+    size_t bytes = 0;
+  };
+
+  [[nodiscard]] Layout layout_of(const Projection& gate_up, const Projection& down) const;
+  // The shared expert counts as number `experts`.
+  [[nodiscard]] std::string part_name(int part) const;
+
+  ExpertsShape shape_;
+  Target target_;
+  const Backend* backend_;
+  Layout routed_;
+  Layout shared_;
+  Storage storage_;
 };
 
 class Linear {
@@ -32,6 +51,12 @@ class Linear {
   [[nodiscard]] size_t workspace_bytes(int64_t tokens) const;
   void prepare(const Matrix& weight, const Transfer& transfer);
   void run(const Call& call) const;
+
+ private:
+  LinearShape shape_;
+  Target target_;
+  const Backend* backend_;
+  Storage storage_;
 };
 
 size_t route_workspace_bytes(const Router& router, int64_t tokens);

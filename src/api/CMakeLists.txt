@@ -1,0 +1,29 @@
+# Every check and the layout of storage. Buffer and the cuda:: functions are left to the final link, so that a
+# test can put a model of the GPU under it.
+add_library(billfish_api_core OBJECT layer.cpp route.cpp shape_checks.cpp storage.cpp)
+target_link_libraries(billfish_api_core PUBLIC billfish_layer billfish_cpu)
+
+billfish_add_room(api SOURCES load.cpp
+  USES billfish_api_core billfish_select $<TARGET_NAME_IF_EXISTS:billfish_checkpoint> billfish_cuda billfish_runtime)
+
+add_library(billfish SHARED abi.cpp last_error.cpp)
+add_library(billfish::billfish ALIAS billfish)
+target_link_libraries(billfish PRIVATE billfish_api)
+target_include_directories(billfish PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_definitions(billfish PRIVATE BILLFISH_VERSION_TEXT="${PROJECT_VERSION}")
+# The script also hides the C++ library's templates and the static CUDA runtime. Unloading the library would
+# pull the code from under OpenMP's idle threads.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(billfish PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
+set_target_properties(billfish PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+
+if(BILLFISH_CUDA)
+  find_path(BILLFISH_NVTX_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
+  if(BILLFISH_NVTX_DIR)
+    target_compile_definitions(billfish PRIVATE BILLFISH_NVTX)
+    target_include_directories(billfish SYSTEM PRIVATE ${BILLFISH_NVTX_DIR})
+    target_link_libraries(billfish PRIVATE ${CMAKE_DL_LIBS})
+  endif()
+endif()

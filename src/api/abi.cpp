@@ -1,0 +1,175 @@
+// The functions of billfish.h. Each reads its structs, calls the layer and turns exceptions into a status.
+#include <variant>
+
+#include "api/last_error.hpp"
+#include "api/load.hpp"
+#include "api/profiler_range.hpp"
+#include "api/struct_size.hpp"
+#include "checkpoint/checkpoint.hpp"
+
+namespace api = billfish::api;
+
+struct billfish_layer {
+  std::variant<api::Experts, api::Linear> body;
+  std::optional<api::LoadedRouter> router;
+};
+
+struct billfish_checkpoint {
+  billfish::checkpoint::Checkpoint files;
+};
+
+namespace {
+
+// `Handle` is billfish_layer, const or not.
+template <typename Body, typename Handle>
+auto& body_of(Handle* layer) {
+  api::require_pointer("layer", layer);
+  auto* body = std::get_if<Body>(&layer->body);
+  if (body == nullptr) {
+    billfish::fail(BILLFISH_INVALID_ARGUMENT, "layer is {}",
+                   std::is_same_v<Body, api::Experts>
+                       ? "a linear layer, but this call takes experts"
+                       : "a layer of experts, but this call takes a linear layer");
+  }
+  return *body;
+}
+
+template <typename Shape>
+billfish_status create(const Shape* shape, const billfish_options* options, billfish_layer** layer) {
+  return api::guarded([&] {
+    api::require_pointer("layer", layer);
+    *layer = new billfish_layer{
+        api::create(api::read_struct("shape", shape), api::read_optional_struct("options", options))};
+  });
+}
+
+}  // namespace
+
+const char* billfish_version() { return BILLFISH_VERSION_TEXT; }
+
+const char* billfish_last_error() { return api::last_error(); }
+
+billfish_status billfish_experts_create(const billfish_experts_shape* shape, const billfish_options* options,
+                                        billfish_layer** layer) {
+  return create(shape, options, layer);
+}
+
+billfish_status billfish_linear_create(const billfish_linear_shape* shape, const billfish_options* options,
+                                       billfish_layer** layer) {
+  return create(shape, options, layer);
+}
+
+void billfish_layer_destroy(billfish_layer* layer) { delete layer; }
+
+billfish_status billfish_layer_describe(const billfish_layer* layer, billfish_layer_info* info) {
+  return api::guarded([&] {
+    api::require_pointer("layer", layer);
+    api::write_struct("info", info, std::visit([](const auto& body) { return body.info(); }, layer->body));
+  });
+}
+
+billfish_status billfish_layer_workspace_bytes(const billfish_layer* layer, int64_t tokens, size_t* bytes) {
+  return api::guarded([&] {
+    api::require_pointer("layer", layer);
+    api::require_pointer("bytes", bytes);
+    *bytes = std::visit([&](const auto& body) { return body.workspace_bytes(tokens); }, layer->body);
+  });
+}
+
+billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
+                                         const billfish_matrix* gate, const billfish_matrix* up,
+                                         const billfish_matrix* down, const billfish_transfer* transfer) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_experts_prepare");
+    api::Experts& experts = body_of<api::Experts>(layer);
+    experts.check_range(first, count);  // before `count` is trusted as the arrays' length
+    std::vector<billfish::ExpertMatrices> matrices(count);
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      matrices[i] = {api::read_entry("gate", gate, i), api::read_entry("up", up, i),
+                     api::read_entry("down", down, i)};
+    }
+    experts.prepare(first, matrices, api::read_optional_struct("transfer", transfer));
+  });
+}
+
+billfish_status billfish_linear_prepare(billfish_layer* layer, const billfish_matrix* weight,
+                                        const billfish_transfer* transfer) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_linear_prepare");
+    body_of<api::Linear>(layer).prepare(api::read_struct("weight", weight),
+                                        api::read_optional_struct("transfer", transfer));
+  });
+}
+
+billfish_status billfish_experts_run(const billfish_layer* layer, const billfish_call* call,
+                                     const billfish_routing* routing) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_experts_run");
+    body_of<api::Experts>(layer).run(api::read_struct("call", call), api::read_struct("routing", routing));
+  });
+}
+
+billfish_status billfish_linear_run(const billfish_layer* layer, const billfish_call* call) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_linear_run");
+    body_of<api::Linear>(layer).run(api::read_struct("call", call));
+  });
+}
+
+billfish_status billfish_route_workspace_bytes(const billfish_router* router, int64_t tokens, size_t* bytes) {
+  return api::guarded([&] {
+    api::require_pointer("bytes", bytes);
+    *bytes = api::route_workspace_bytes(api::read_struct("router", router), tokens);
+  });
+}
+
+billfish_status billfish_route(const billfish_router* router, const billfish_call* call,
+                               const int64_t* token_ids, int32_t* ids, float* weights) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_route");
+    api::route(api::read_struct("router", router), api::read_struct("call", call), {token_ids, ids, weights});
+  });
+}
+
+billfish_status billfish_checkpoint_open(const char* path, billfish_checkpoint** checkpoint) {
+  return api::guarded([&] {
+    api::require_pointer("path", path);
+    api::require_pointer("checkpoint", checkpoint);
+    *checkpoint = new billfish_checkpoint{billfish::checkpoint::Checkpoint(path)};
+  });
+}
+
+void billfish_checkpoint_close(billfish_checkpoint* checkpoint) { delete checkpoint; }
+
+billfish_status billfish_moe_load(const billfish_checkpoint* checkpoint, int32_t index,
+                                  const billfish_options* options, billfish_layer** layer) {
+  return api::guarded([&] {
+    api::require_pointer("checkpoint", checkpoint);
+    api::require_pointer("layer", layer);
+    const billfish_options settings = api::read_optional_struct("options", options);
+    api::LoadedMoe loaded = api::load(checkpoint->files.moe_layer(index), settings);
+    *layer = new billfish_layer{std::move(loaded.experts), std::move(loaded.router)};
+  });
+}
+
+billfish_status billfish_linear_load(const billfish_checkpoint* checkpoint, const char* name,
+                                     const billfish_options* options, billfish_layer** layer) {
+  return api::guarded([&] {
+    api::require_pointer("checkpoint", checkpoint);
+    api::require_pointer("name", name);
+    api::require_pointer("layer", layer);
+    const billfish_options settings = api::read_optional_struct("options", options);
+    *layer = new billfish_layer{api::load(checkpoint->files.linear(name), settings)};
+  });
+}
+
+billfish_status billfish_layer_router(const billfish_layer* layer, billfish_router* router) {
+  return api::guarded([&] {
+    api::require_pointer("layer", layer);
+    if (!layer->router) {
+      billfish::fail(BILLFISH_INVALID_ARGUMENT,
+                     "layer has no router, since it is not from billfish_moe_load");
+    }
+    api::write_struct("router", router, layer->router->view());
+  });
+}

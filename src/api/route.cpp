@@ -1,0 +1,60 @@
+#include "api/call_checks.hpp"
+#include "api/layer.hpp"
+#include "api/shape_checks.hpp"
+#include "cpu/backends.hpp"
+#include "cuda/backends.hpp"
+#include "cuda/runtime.hpp"
+
+namespace billfish::api {
+namespace {
+
+size_t needed_workspace(const Router& router, int64_t tokens) {
+  if (tokens == 0) return 0;
+  return router.device.kind == BILLFISH_CUDA ? cuda::route_workspace_bytes(router, tokens)
+                                             : cpu::route_workspace_bytes(router, tokens);
+}
+
+Call checked_call(const Router& router, Call call, const RouterChoice& choice) {
+  const bool hashed = router.hash_table != nullptr;
+  const int64_t slots = call.tokens * router.top_k;
+  if (router.device.kind == BILLFISH_CUDA) require_aligned("router.weight", router.weight, kGpuLoadBytes);
+  const std::initializer_list<Region> read = {
+      check_input(call, router.hidden, router.device.kind),
+      check_array("router.weight", router.weight, router.experts * router.hidden, sizeof(uint16_t)),
+      check_optional_array("router.logit_bias", router.logit_bias, router.experts, sizeof(float)),
+      check_optional_array("router.selection_bias", router.selection_bias, router.experts, sizeof(float)),
+      check_optional_array("router.hash_table", router.hash_table,
+                           hashed ? router.vocabulary * router.top_k : 0, sizeof(int32_t)),
+      hashed ? check_array("token_ids", choice.token_ids, call.tokens, sizeof(int64_t))
+             : Region("token_ids", nullptr, 0)};
+  const Region ids = check_array("ids", choice.ids, slots, sizeof(int32_t));
+  const Region weights = check_array("weights", choice.weights, slots, sizeof(float));
+  const Region workspace = check_workspace(call, needed_workspace(router, call.tokens));
+  ids.require_apart({weights, workspace});
+  weights.require_apart({workspace});
+  for (const Region* written : {&ids, &weights, &workspace}) written->require_apart(read);
+  return call;
+}
+
+}  // namespace
+
+size_t route_workspace_bytes(const Router& router, int64_t tokens) {
+  check_tokens("tokens", tokens);
+  return needed_workspace(checked_router(router), tokens);
+}
+
+void route(const Router& router, const Call& call, const RouterChoice& choice) {
+  const Router settings = checked_router(router);
+  check_tokens("call.tokens", call.tokens);
+  if (call.tokens == 0) return;
+  const Call checked = checked_call(settings, call, choice);
+  if (settings.device.kind == BILLFISH_CPU) {
+    cpu::route(settings, checked, choice);
+    return;
+  }
+  const Device& device = cuda::describe_device(settings.device.index);
+  const cuda::DeviceScope scope(device);
+  cuda::route(device, settings, checked, choice);
+}
+
+}  // namespace billfish::api

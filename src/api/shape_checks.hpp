@@ -1,0 +1,16 @@
+// Checks of what a layer is made from. Each throws a Failure that names the field, its value and the limit.
+#pragma once
+
+#include "layer/call.hpp"
+#include "layer/shape.hpp"
+
+namespace billfish::api {
+
+void check_options(const billfish_options& options);
+void check_shape(const ExpertsShape& shape);
+void check_shape(const LinearShape& shape);
+
+// Returns the router with its defaults filled in. Its pointers are not looked at.
+Router checked_router(Router router);
+
+}  // namespace billfish::api
