@@ -111,6 +111,8 @@ typedef struct billfish_options {
   /* Called on the calling thread while a layer loads from a checkpoint. May be NULL. */
   void (*progress)(void* context, int64_t done, int64_t total);
   void* progress_context;
+  int32_t batch_invariant; /* non-zero makes a token's output bits independent of the other tokens */
+  int32_t reserved;        /* must be 0 */
 } billfish_options;
 
 /* output = sum over the chosen experts of weight * down(gating(gate(x), up(x))), plus the shared expert. */
@@ -150,6 +152,9 @@ typedef struct billfish_layer_info {
   size_t expert_bytes;
   int32_t experts; /* 0 for a linear layer */
   int32_t top_k;
+  /* Prepared matrices that run on exact activations although the options ask for a narrower type, because
+   * that type cannot hold their weights exactly. */
+  int64_t exact_matrices;
 } billfish_layer_info;
 
 /* These need no weights, so they also answer whether a shape can run. `options` may be NULL. */

@@ -15,6 +15,7 @@ struct Target {
   Device device;
   DType dtype = BILLFISH_BF16;
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
+  bool batch_invariant = false;
 };
 
 // One family of kernels with its own layout of prepared weights. It holds no state. Arguments arrive
@@ -35,9 +36,10 @@ class Backend {
   virtual void check_weights(const Target& target, const Projection& projection,
                              std::span<const PrepareJob> jobs, billfish_memory memory,
                              void* stream) const = 0;
-  // Writes every prepared byte, and returns when that is done. The result may be moved as plain bytes.
-  virtual void prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
-                       billfish_memory memory, void* stream) const = 0;
+  // Writes every prepared byte, and waits for that. The result may be moved as plain bytes. Returns how many
+  // of the matrices stay on exact activations although the target asks for a narrower type.
+  virtual int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
+                      billfish_memory memory, void* stream) const = 0;
 
   [[nodiscard]] virtual size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                                int64_t tokens) const = 0;
