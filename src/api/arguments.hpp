@@ -47,8 +47,9 @@ inline void require_multiple(Name name, int64_t value, int64_t multiple) {
 }
 
 inline void require_bytes(Name name, size_t given, size_t needed) {
-  if (given < needed)
+  if (given < needed) {
     fail(BILLFISH_INVALID_ARGUMENT, "{} is {}, but {} are needed", name.text(), given, needed);
+  }
 }
 
 inline std::string dtype_text(DType dtype) {

@@ -37,7 +37,8 @@ billfish_layer_info common_info(const Backend& backend, const Device& device, co
           .backend = backend.name(),
           .device_name = device.name.c_str(),
           .device = {device.kind, device.index},
-          .storage_bytes = storage.bytes()};
+          .storage_bytes = storage.bytes(),
+          .exact_matrices = storage.exact_matrices()};
 }
 
 void check_routing(const Routing& routing) {

@@ -53,6 +53,7 @@ void check_options(const billfish_options& options) {
   require_dtype("options.dtype", options.dtype, {BILLFISH_BF16, BILLFISH_F16});
   require_range("options.activations", options.activations, BILLFISH_ACTIVATIONS_EXACT,
                 BILLFISH_ACTIVATIONS_INT8);
+  require_range("options.reserved", options.reserved, 0, 0);
 }
 
 void check_shape(const ExpertsShape& shape) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 
 #include "cuda/runtime.hpp"
 
@@ -86,6 +87,20 @@ void require_outside(const Region& written, const Encoding& encoding, const Matr
               matrix.bias_stride)});
 }
 
+// Adds to `exact` how many of each job's matrices stay on exact activations. The backend gives only their
+// sum, so in the rare batch that has some of each kind, the jobs are prepared again one at a time.
+void prepare_and_count(const Backend& backend, const Target& target, const Projection& projection,
+                       std::span<const PrepareJob> jobs, billfish_memory memory, void* stream,
+                       std::span<int> exact) {
+  const int64_t sum = backend.prepare(target, projection, jobs, memory, stream);
+  const int64_t count = std::ssize(jobs);
+  const bool alike = count == 1 || sum == 0 || sum == count * (projection.gated ? 2 : 1);
+  for (size_t job = 0; job < jobs.size(); ++job) {
+    exact[job] += alike ? static_cast<int>(sum / count)
+                        : backend.prepare(target, projection, jobs.subspan(job, 1), memory, stream);
+  }
+}
+
 }  // namespace
 
 void Storage::prepare(const Backend& backend, const Target& target, int first_part,
@@ -121,10 +136,16 @@ void Storage::prepare(const Backend& backend, const Target& target, int first_pa
   // If the device fails half way, these parts hold neither the old weights nor the new.
   const bool own = transfer.storage == nullptr;
   if (own) mark(first_part, parts, false);
+  const std::span exact = std::span(exact_matrices_).subspan(first_part, parts);
+  std::fill(exact.begin(), exact.end(), 0);
   for (size_t b = 0; b < batches.size(); ++b) {
-    backend.prepare(target, batches[b].projection, jobs[b], memory, transfer.stream);
+    prepare_and_count(backend, target, batches[b].projection, jobs[b], memory, transfer.stream, exact);
   }
   if (own) mark(first_part, parts, true);
+}
+
+int64_t Storage::exact_matrices() const {
+  return std::accumulate(exact_matrices_.begin(), exact_matrices_.end(), int64_t{0});
 }
 
 int Storage::first_missing_part() const {

@@ -30,9 +30,12 @@ struct Batch {
 class Storage {
  public:
   Storage() = default;
-  Storage(size_t bytes, int parts) : bytes_(bytes), prepared_(parts), missing_(parts) {}
+  Storage(size_t bytes, int parts)
+      : bytes_(bytes), prepared_(parts), missing_(parts), exact_matrices_(parts) {}
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
+  // Of each part's latest preparation, whoever owns the storage.
+  [[nodiscard]] int64_t exact_matrices() const;
 
   // Each batch has one placement for each part from `first_part` on. All are checked before any is written.
   void prepare(const Backend& backend, const Target& target, int first_part, std::span<const Batch> batches,
@@ -55,6 +58,7 @@ class Storage {
   Buffer own_;
   std::vector<bool> prepared_;
   int missing_ = 0;
+  std::vector<int> exact_matrices_;
 };
 
 }  // namespace billfish::api
