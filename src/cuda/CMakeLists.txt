@@ -1,6 +1,17 @@
+# The host model in the tests compiles these sources too.
+set(host_sources backends.cpp prepare.cpp sm80/backend.cpp sm80/plan.cpp)
+set(kernel_sources
+  combine.cu grouping.cu repack.cu router.cu
+  sm80/gemm_fp8_bf16.cu sm80/gemm_fp8_f16.cu sm80/gemm_mxfp4_bf16.cu sm80/gemm_mxfp4_f16.cu)
+set(BILLFISH_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
+set(BILLFISH_CUDA_KERNEL_SOURCES ${kernel_sources} PARENT_SCOPE)
+
 if(BILLFISH_CUDA)
   billfish_add_room(runtime SOURCES buffer.cpp runtime.cpp USES billfish_layer CUDA::cudart_static)
+  billfish_add_room(cuda SOURCES ${host_sources} ${kernel_sources} USES billfish_runtime)
+  list(JOIN BILLFISH_ARCHITECTURES "," architectures)
+  target_compile_definitions(billfish_cuda PRIVATE BILLFISH_ARCHITECTURES=${architectures})
 else()
   billfish_add_room(runtime SOURCES buffer.cpp runtime_absent.cpp USES billfish_layer)
+  billfish_add_room(cuda SOURCES backends_absent.cpp USES billfish_runtime)
 endif()
-billfish_add_room(cuda SOURCES backends_absent.cpp USES billfish_runtime)

@@ -78,6 +78,16 @@ void copy_async(void* to, const void* from, size_t bytes, void* stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copying");
 }
 
+void copy_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows, void* stream) {
+  if (stride == row_bytes || rows == 1) {
+    copy_async(to, from, row_bytes * rows, stream);
+    return;
+  }
+  check(cudaMemcpy2DAsync(to, row_bytes, from, stride, row_bytes, rows, cudaMemcpyDefault,
+                          static_cast<cudaStream_t>(stream)),
+        "copying rows");
+}
+
 void fill_async(void* memory, uint8_t byte, size_t bytes, void* stream) {
   check(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(stream)), "filling memory");
 }

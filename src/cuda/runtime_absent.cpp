@@ -20,6 +20,10 @@ DeviceScope::~DeviceScope() = default;
 void* allocate(size_t /*bytes*/) { refuse(); }
 void release(void* /*memory*/) noexcept {}
 void copy_async(void* /*to*/, const void* /*from*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
+void copy_rows_async(void* /*to*/, const void* /*from*/, size_t /*stride*/, size_t /*row_bytes*/,
+                     size_t /*rows*/, void* /*stream*/) {
+  refuse();
+}
 void fill_async(void* /*memory*/, uint8_t /*byte*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
 void synchronize(void* /*stream*/) { refuse(); }
 

@@ -1,0 +1,23 @@
+// Sums each token's weighted expert outputs, in the order of its slots, then its shared expert's.
+#pragma once
+
+#include "cuda/queue.hpp"
+#include "layer/call.hpp"
+
+namespace billfish::cuda {
+
+struct CombineArguments {
+  Routing routing;
+  int experts;
+  int top_k;
+  int hidden;
+  const uint16_t* slot_outputs;    // [slots, hidden]; the rows of slots without an expert are not read
+  const uint16_t* shared_outputs;  // [tokens, hidden] or null
+  uint8_t* output;
+  int64_t output_stride;
+};
+
+// Follows a kernel of the same call, which has made the routing visible.
+void launch_combine(const Queue& queue, DType dtype, int64_t tokens, const CombineArguments& arguments);
+
+}  // namespace billfish::cuda

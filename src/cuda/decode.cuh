@@ -1,0 +1,127 @@
+// Slabs to MMA fragments, in registers. Every decoded weight is exact.
+//
+// A decoder reads kPanels neighbouring panels for one lane: `load` a slab, then for each of its two blocks of
+// 32 k `load_block`, and `decode` each panel's two fragments. Where 16 bits cannot hold the scale
+// (kScalesSums), the caller multiplies that block's fp32 sums by `factor` instead.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/slabs.hpp"
+
+namespace billfish::cuda {
+
+using Fragment = uint32_t[4];
+
+template <DType kDType, int kPanels>
+class Mxfp4Decoder {
+ public:
+  using Slab = Mxfp4Slab;
+  static constexpr DType kType = kDType;
+  static constexpr bool kScalesSums = kType == BILLFISH_F16;
+
+  // `slab` is a shared address, which `load` adds its offset to.
+  __device__ __forceinline__ Mxfp4Decoder(uint32_t slab, int first_panel, int lane)
+      : codes_address_(ptx::pinned(slab + (first_panel * 32 + lane) * sizeof(Words4))),
+        scales_address_(
+            ptx::pinned(slab + offsetof(Slab, scales) + (lane / 4 * kStripPanels + first_panel) * 4)) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    ptx::load_shared(scales_, scales_address_ + offset);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_shared(codes_[panel], codes_address_ + offset + panel * sizeof(Slab::codes[0]));
+    }
+  }
+
+  __device__ __forceinline__ void load_block(int block) { block_ = block; }
+
+  __device__ __forceinline__ void decode(int panel, Fragment (&fragments)[2]) const {
+    const uint32_t multipliers = unpack_scales(scales_[panel], block_);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Fragment& pairs = fragments[i];
+      unpack_e2m1(codes_[panel][2 * block_ + i], pairs);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        if constexpr (kScalesSums) {
+          // Moves the magnitude up three bits, to fp16's exponent: the value times 2^-14.
+          pairs[r] += (pairs[r] & 0x01C001C0U) * 7;
+        } else {
+          pairs[r] = r % 2 == 0 ? ptx::scale_bf16_pair<0>(pairs[r], multipliers)
+                                : ptx::scale_bf16_pair<1>(pairs[r], multipliers);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float factor(int panel, int half) const {
+    return ptx::widen_half<BILLFISH_BF16>(unpack_scales(scales_[panel], block_), half) * 0x1p-112F;
+  }
+
+ private:
+  uint32_t codes_address_;
+  uint32_t scales_address_;
+  uint32_t codes_[kPanels][4] = {};
+  uint32_t scales_[kPanels] = {};
+  int block_ = 0;
+};
+
+template <DType kDType, int kPanels>
+class Fp8Decoder {
+ public:
+  using Slab = Fp8Slab;
+  static constexpr DType kType = kDType;
+  static constexpr bool kScalesSums = true;  // a scale may be any float
+
+  __device__ __forceinline__ Fp8Decoder(uint32_t slab, int first_panel, int lane)
+      : codes_address_(ptx::pinned(slab + (first_panel * 64 + lane) * sizeof(Words4))),
+        scales_address_(slab + offsetof(Slab, scales) + first_panel / 2 * sizeof(Slab::scales[0])) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) { offset_ = offset; }
+
+  __device__ __forceinline__ void load_block(int block) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_shared(codes_[panel],
+                       codes_address_ + offset_ + (panel * 2 + block) * sizeof(Slab::codes[0][0]));
+      if (panel % 2 != 0) continue;
+      ptx::load_shared(scales_[panel / 2],
+                       scales_address_ + offset_ + (panel + block) * sizeof(Slab::scales[0][0]));
+    }
+  }
+
+  __device__ __forceinline__ void decode(int panel, Fragment (&fragments)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      // Two bytes, each sign-extended to 16 bits, then moved to the bottom of the wider exponent.
+      const uint32_t bytes = ptx::permute_bytes(codes_[panel][i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
+      if constexpr (kType == BILLFISH_F16) {
+        fragments[i / 4][i % 4] = (bytes << 7) & 0xBF80BF80U;
+      } else {
+        constexpr uint32_t kTwoTo120 = 0x7B807B80U;
+        fragments[i / 4][i % 4] = ptx::scale_bf16_pair<0>((bytes << 4) & 0x87F087F0U, kTwoTo120);
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float factor(int panel, int half) const {
+    return float_from_bits(scales_[panel / 2][half]) * (kType == BILLFISH_F16 ? 0x1p8F : 1.0F);
+  }
+
+ private:
+  uint32_t codes_address_;
+  uint32_t scales_address_;
+  uint32_t offset_ = 0;
+  uint32_t codes_[kPanels][4] = {};
+  uint32_t scales_[(kPanels + 1) / 2][2] = {};
+};
+
+template <billfish_format kFormat, DType kType, int kPanels>
+using DecoderFor =
+    std::conditional_t<kFormat == BILLFISH_MXFP4, Mxfp4Decoder<kType, kPanels>, Fp8Decoder<kType, kPanels>>;
+
+}  // namespace billfish::cuda

@@ -1,0 +1,120 @@
+// A counting sort in one block: count each expert's slots, scan the counts, then place the slots.
+#include "cuda/grouping.hpp"
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/warp.cuh"
+#include "layer/limits.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+constexpr int kMaxGroupingThreads = 1024;
+constexpr int kSlotsInFlight = 8;
+
+// Slots and tiles.
+struct Tally {
+  int slots;
+  int tiles;
+};
+
+struct GroupingStorage {
+  int cursors[kMaxExperts];  // an expert's count, and then where its next slot goes
+  Tally warp_totals[kWarp];
+};
+
+template <typename Visit>
+__device__ void for_each_live_slot(const GroupingArguments& arguments, Visit visit) {
+  const int threads = static_cast<int>(blockDim.x);
+  for (int first = thread_index(); first < arguments.slots; first += threads * kSlotsInFlight) {
+    int experts[kSlotsInFlight];
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      const int slot = first + i * threads;
+      experts[i] = slot < arguments.slots ? expert_of_slot(arguments.routing, arguments.experts, slot) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      if (experts[i] >= 0) visit(first + i * threads, experts[i]);
+    }
+  }
+}
+
+__device__ Tally inclusive_warp_scan(Tally tally) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int slots = __shfl_up_sync(kAllLanes, tally.slots, distance);
+    const int tiles = __shfl_up_sync(kAllLanes, tally.tiles, distance);
+    if (lane_index() >= distance) tally = {tally.slots + slots, tally.tiles + tiles};
+  }
+  return tally;
+}
+
+// Tiles of near-equal width, since a narrow remainder would decode all the weights for a few tokens.
+__device__ void write_tiles(TokenTile* tiles, int expert, int first, Tally size) {
+  int groups = ceil_div(size.slots, kTokenGroup);
+  for (int left = size.tiles; left > 0; --left) {
+    const int taken = ceil_div(groups, left);
+    const int count = min(taken * kTokenGroup, size.slots);
+    *tiles++ = {expert, first, count};
+    groups -= taken;
+    first += count;
+    size.slots -= count;
+  }
+}
+
+__global__ void __launch_bounds__(kMaxGroupingThreads)
+    grouping_kernel(const __grid_constant__ GroupingArguments arguments) {
+  auto& shared = ptx::shared_storage<GroupingStorage>();
+  const int threads = static_cast<int>(blockDim.x);
+  for (int expert = thread_index(); expert < arguments.experts; expert += threads) shared.cursors[expert] = 0;
+  __syncthreads();
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+  for_each_live_slot(arguments, [&](int /*slot*/, int expert) { atomicAdd(&shared.cursors[expert], 1); });
+  __syncthreads();
+
+  const int share = ceil_div(arguments.experts, threads);
+  const int first_expert = thread_index() * share;
+  const int end_expert = min(first_expert + share, arguments.experts);
+  const auto size_of = [&](int expert) {
+    return Tally{shared.cursors[expert], ceil_div(shared.cursors[expert], arguments.tile_tokens)};
+  };
+  Tally own{};
+  for (int expert = first_expert; expert < end_expert; ++expert) {
+    own = {own.slots + size_of(expert).slots, own.tiles + size_of(expert).tiles};
+  }
+  const Tally through_own = inclusive_warp_scan(own);
+  const int warp = warp_index();
+  if (lane_index() == kWarp - 1) shared.warp_totals[warp] = through_own;
+  __syncthreads();
+  const Tally warps =
+      inclusive_warp_scan(lane_index() < threads / kWarp ? shared.warp_totals[lane_index()] : Tally{});
+  const int all_tiles = __shfl_sync(kAllLanes, warps.tiles, kWarp - 1);
+  Tally next{__shfl_sync(kAllLanes, warps.slots, warp), __shfl_sync(kAllLanes, warps.tiles, warp)};
+  next.slots += through_own.slots - own.slots - shared.warp_totals[warp].slots;
+  next.tiles += through_own.tiles - own.tiles - shared.warp_totals[warp].tiles;
+
+  for (int expert = first_expert; expert < end_expert; ++expert) {
+    const Tally size = size_of(expert);
+    write_tiles(arguments.tiles + next.tiles, expert, next.slots, size);
+    shared.cursors[expert] = next.slots;
+    next = {next.slots + size.slots, next.tiles + size.tiles};
+  }
+  for (int tile = all_tiles + thread_index(); tile < arguments.tile_capacity; tile += threads) {
+    arguments.tiles[tile] = {};
+  }
+  __syncthreads();
+  for_each_live_slot(arguments, [&](int slot, int expert) {
+    arguments.grouped_slots[atomicAdd(&shared.cursors[expert], 1)] = slot;
+  });
+}
+
+}  // namespace
+
+void launch_grouping(const Queue& queue, const GroupingArguments& arguments) {
+  const int threads = arguments.slots <= 2048 ? 256 : kMaxGroupingThreads;
+  launch<grouping_kernel>(queue, {1, threads, sizeof(GroupingStorage)}, arguments);
+}
+
+}  // namespace billfish::cuda

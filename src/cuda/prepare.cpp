@@ -1,0 +1,126 @@
+#include "cuda/prepare.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cuda/buffer.hpp"
+#include "cuda/repack.hpp"
+#include "cuda/runtime.hpp"
+#include "layer/workspace.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+std::span<const PrepareJob> batch_from(std::span<const PrepareJob> jobs, size_t first) {
+  return jobs.subspan(first, std::min(kJobsPerLaunch, jobs.size() - first));
+}
+
+void check_device_weights(const Queue& queue, const Projection& projection,
+                          std::span<const PrepareJob> jobs) {
+  const Buffer first_fault(queue.device, std::vector{kNoFault});
+  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    launch_find_faults(queue, projection, batch_from(jobs, first), first, first_fault.data<FaultKey>());
+  }
+  synchronize(queue.stream);
+  const FaultKey key = first_fault.to_host<FaultKey>().front();
+  if (key == kNoFault) return;
+  const auto index_at = [key](int field) {
+    return static_cast<int64_t>(key >> (2 + field * kFaultIndexBits) & ((1 << kFaultIndexBits) - 1));
+  };
+  const PrepareJob& job = jobs[index_at(2) / 2];
+  report_fault(projection.encoding, index_at(2) % 2 == 0 ? job.first : job.second, index_at(1),
+               {static_cast<WeightFault::Kind>(key & 3), index_at(0)});
+}
+
+// Copies some features of host matrices into a dense form on the GPU. Without memory it only counts bytes.
+class Stager {
+ public:
+  Stager(void* memory, void* stream) : cutter_(memory), stream_(stream) {}
+
+  Matrix stage(const Encoding& encoding, Matrix matrix, int64_t first, int64_t count) {
+    stage_rows(matrix.values, matrix.values_stride, value_row_bytes(encoding, matrix.k), first, count);
+    stage_rows(matrix.scales, matrix.scales_stride,
+               scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype),
+               first / block_rows(encoding), scale_rows(encoding, count));
+    if (matrix.bias != nullptr) {
+      stage_rows(matrix.bias, matrix.bias_stride, dtype_bytes(matrix.bias_dtype), first, count);
+    }
+    return matrix;
+  }
+
+  [[nodiscard]] size_t bytes() const { return cutter_.bytes(); }
+
+ private:
+  void stage_rows(const void*& rows, int64_t& stride, int64_t row_bytes, int64_t first, int64_t count) {
+    auto* staged = cutter_.take<uint8_t>(row_bytes * count);
+    if (staged == nullptr) return;
+    copy_rows_async(staged, static_cast<const uint8_t*>(rows) + first * stride, stride, row_bytes, count,
+                    stream_);
+    rows = staged;
+    stride = row_bytes;
+  }
+
+  WorkspaceCutter cutter_;
+  void* stream_;
+};
+
+PrepareJob stage_job(Stager& stager, const Projection& projection, PrepareJob job, StripRange strips) {
+  const int64_t strip_features = projection.gated ? kStripRows / 2 : kStripRows;
+  const int64_t first = strips.first * strip_features;
+  const int64_t count = std::min(strips.count * strip_features, projection.features - first);
+  job.first = stager.stage(projection.encoding, job.first, first, count);
+  if (projection.gated) job.second = stager.stage(projection.encoding, job.second, first, count);
+  return job;
+}
+
+void prepare_from_host(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                       size_t staging_bytes) {
+  const SlabLayout layout = slab_layout(projection);
+  // A piece ends where a block of scales does.
+  const int unit = std::lcm(block_rows(projection.encoding), kStripRows) / (kStripRows / 2);
+  const auto fitting =
+      static_cast<int>(std::min(staging_bytes / (layout.bytes / layout.strips), size_t{1} << 20));
+  const int piece = std::min(layout.strips, std::max(unit, fitting / unit * unit));
+
+  size_t bytes = 0;
+  for (const PrepareJob& job : jobs) {
+    Stager counter(nullptr, nullptr);
+    stage_job(counter, projection, job, {0, piece});
+    bytes = std::max(bytes, counter.bytes());
+  }
+  const Buffer staging(queue.device, bytes);
+  for (const PrepareJob& job : jobs) {
+    for (int first = 0; first < layout.strips; first += piece) {
+      const StripRange strips{first, std::min(piece, layout.strips - first)};
+      Stager stager(staging.data(), queue.stream);
+      const PrepareJob staged = stage_job(stager, projection, job, strips);
+      launch_repack(queue, projection, {&staged, 1}, strips);
+    }
+  }
+  synchronize(queue.stream);
+}
+
+}  // namespace
+
+void check_weights(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   billfish_memory memory) {
+  if (memory == BILLFISH_DEVICE_MEMORY) {
+    check_device_weights(queue, projection, jobs);
+    return;
+  }
+  for (const PrepareJob& job : jobs) check_host_weights(projection, job, find_slab_fault);
+}
+
+void prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   billfish_memory memory, size_t staging_bytes) {
+  if (memory == BILLFISH_HOST_MEMORY) {
+    prepare_from_host(queue, projection, jobs, staging_bytes);
+    return;
+  }
+  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    launch_repack(queue, projection, batch_from(jobs, first), {0, slab_layout(projection).strips});
+  }
+  synchronize(queue.stream);
+}
+
+}  // namespace billfish::cuda

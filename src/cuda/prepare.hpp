@@ -1,0 +1,20 @@
+// Backend::check_weights and Backend::prepare, for every backend that reads slabs.
+#pragma once
+
+#include <span>
+
+#include "cuda/queue.hpp"
+#include "layer/shape.hpp"
+
+namespace billfish::cuda {
+
+// Weights in host memory pass through a buffer of about this size, however large they are.
+inline constexpr size_t kStagingBytes = size_t{64} << 20;
+
+void check_weights(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   billfish_memory memory);
+
+void prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   billfish_memory memory, size_t staging_bytes = kStagingBytes);
+
+}  // namespace billfish::cuda

@@ -1,0 +1,96 @@
+// Arithmetic, SM80 and later. A "pair" is two 16-bit values in a word, the first in the low half.
+#pragma once
+
+#include <cstdint>
+
+#include "format/dtype.hpp"
+
+namespace billfish::cuda::ptx {
+
+// Each nibble of `selector` picks a byte of {high, low}; its top bit asks for that byte's sign instead.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Multiplies a bf16 pair by one half of `factors`, keeping subnormals. Picking the half costs no instruction.
+template <int kHalf>
+__device__ __forceinline__ uint32_t scale_bf16_pair(uint32_t pair, uint32_t factors) {
+  uint32_t result;
+  uint16_t halves[2];
+  uint32_t factor;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(factors));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(factor) : "h"(halves[kHalf]));
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(pair), "r"(factor));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(pair), "r"(factor), "r"(0x80008000U));
+#endif
+  return result;
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t round_to_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (kType == BILLFISH_BF16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+template <DType kType>
+__device__ __forceinline__ float widen_half(uint32_t pair, int half) {
+  if constexpr (kType == BILLFISH_BF16) {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  } else {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pair >> (16 * half))));
+    return value;
+  }
+}
+
+// Unlike fminf and fmaxf these keep a NaN, so that a clamp cannot hide one.
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float fast_exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+__device__ __forceinline__ float fast_reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// sums (16 x 8) += a (16 x 16) * b (16 x 8)
+template <DType kType>
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define BILLFISH_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == BILLFISH_BF16) {
+    BILLFISH_MMA("bf16");
+  } else {
+    BILLFISH_MMA("f16");
+  }
+#undef BILLFISH_MMA
+}
+
+}  // namespace billfish::cuda::ptx

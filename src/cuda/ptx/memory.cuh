@@ -1,0 +1,82 @@
+// Shared memory and asynchronous copies, SM80 and later. Shared addresses are 32-bit.
+#pragma once
+
+#include <cstdint>
+
+namespace billfish::cuda::ptx {
+
+// The block's dynamic shared memory.
+template <typename Storage>
+__device__ __forceinline__ Storage& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Hides how a value was computed, so that the compiler keeps it rather than recompute it in a loop.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  return __shfl_sync(0xFFFFFFFFU, value, threadIdx.x % 32);
+}
+
+template <int kWords>
+__device__ __forceinline__ void load_shared(uint32_t (&words)[kWords], uint32_t address) {
+  if constexpr (kWords == 4) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (kWords == 2) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    static_assert(kWords == 1);
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
+  }
+}
+
+// 16 bytes, past L1.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Writes zeros, and reads nothing, unless `present`.
+__device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(uint32_t (&fragments)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// Programmatic dependent launch. Before SM90 a kernel starts only after its predecessor, and these are empty.
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace billfish::cuda::ptx

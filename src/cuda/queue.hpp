@@ -1,0 +1,19 @@
+#pragma once
+
+#include "layer/device.hpp"
+
+namespace billfish::cuda {
+
+// Where kernels are launched.
+struct Queue {
+  const Device& device;
+  void* stream;
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+}  // namespace billfish::cuda

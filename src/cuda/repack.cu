@@ -1,0 +1,186 @@
+#include "cuda/repack.hpp"
+
+#include <algorithm>
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/warp.cuh"
+
+namespace billfish::cuda {
+namespace {
+
+constexpr int kRepackThreads = kStripPanels * kWarp;
+
+// One block serves one strip of one job.
+struct RepackArguments {
+  Projection projection;
+  SlabLayout layout;
+  PrepareJob jobs[kJobsPerLaunch];
+  StripRange strips;
+  size_t first_job;
+  FaultKey* first_fault;
+};
+static_assert(sizeof(RepackArguments) <= 4096);
+
+// A prepared row's place in the published matrices.
+struct SourceRow {
+  const Matrix* matrix;  // null in the padding
+  int64_t row;
+};
+
+__device__ SourceRow source_row(const RepackArguments& arguments, const PrepareJob& job, int row) {
+  if (row >= arguments.layout.rows) return {nullptr, 0};
+  row -= arguments.strips.first * kStripRows;
+  if (!arguments.projection.gated) return {&job.first, row};
+  return {row % 2 == 0 ? &job.first : &job.second, row / 2};
+}
+
+__global__ void find_faults_kernel(const __grid_constant__ RepackArguments arguments) {
+  ptx::wait_for_predecessor();
+  const int job_index = block_index() / arguments.layout.strips;
+  const PrepareJob& job = arguments.jobs[job_index];
+  const SourceRow source =
+      source_row(arguments, job, block_index() % arguments.layout.strips * kStripRows + thread_index());
+  if (source.matrix == nullptr) return;
+  const WeightFault fault = find_slab_fault(arguments.projection.encoding, *source.matrix, source.row);
+  if (fault.kind == WeightFault::kNone) return;
+  const FaultKey matrix = 2 * (arguments.first_job + job_index) + (source.matrix == &job.second ? 1 : 0);
+  const FaultKey position = (matrix << kFaultIndexBits | source.row) << kFaultIndexBits | fault.column;
+  atomicMin(arguments.first_fault, position << 2 | fault.kind);
+}
+
+// What one lane of one panel packs: the two rows whose sums it will hold.
+struct LaneSource {
+  SourceRow rows[2];
+  const uint8_t* values[2];
+  int shifts[2];
+  int64_t k;
+
+  [[nodiscard]] __device__ bool holds(int half, int64_t column) const {
+    return rows[half].matrix != nullptr && column < k;
+  }
+};
+
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, Mxfp4Slab& slab) {
+  Words4 codes{};
+#pragma unroll
+  for (int fragment = 0; fragment < 4; ++fragment) {
+    uint32_t bytes[4];
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const int64_t column = first_column + fragment * 16 + r / 2 * 8 + lane % 4 * 2;
+      bytes[r] = source.holds(r % 2, column) ? source.values[r % 2][column / 2] : 0;
+    }
+    codes.word[fragment] = pack_e2m1(bytes);
+  }
+  slab.codes[panel][lane] = codes;
+  if (lane % 4 != 0) return;
+  uint32_t exponents[2][2] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int half = i % 2;
+    const int64_t column = first_column + i / 2 * kMxBlock;
+    if (!source.holds(half, column)) continue;
+    const uint8_t scale = scale_row(*source.rows[half].matrix, source.rows[half].row)[column / kMxBlock];
+    exponents[i / 2][half] = multiplier_exponent(scale, source.shifts[half]);
+  }
+  slab.scales[lane / 4][panel] = pack_scales(exponents);
+}
+
+__device__ void pack_slab(const Encoding& encoding, const LaneSource& source, int64_t first_column, int panel,
+                          int lane, Fp8Slab& slab) {
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    const int64_t block_column = first_column + block * 32;
+    Words4 codes{};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int half = i / 2 % 2;
+      const int64_t column = block_column + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (source.holds(half, column)) codes.word[i / 4] |= uint32_t{source.values[half][column]} << i % 4 * 8;
+    }
+    slab.codes[panel][block][lane] = codes;
+    // Blocks are multiples of 32 rows, so the first lane's scales serve the whole pair of panels.
+    if (lane != 0 || panel % 2 != 0) continue;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const SourceRow& row = source.rows[half];
+      slab.scales[panel / 2][block][half] =
+          source.holds(half, block_column)
+              ? load_float(scale_row(*row.matrix, row.row / encoding.block_rows), row.matrix->scales_dtype,
+                           block_column / encoding.block_k)
+              : 0.0F;
+    }
+  }
+}
+
+template <typename Slab>
+__global__ void repack_kernel(const __grid_constant__ RepackArguments arguments) {
+  ptx::wait_for_predecessor();
+  const SlabLayout& layout = arguments.layout;
+  const Encoding& encoding = arguments.projection.encoding;
+  const PrepareJob& job = arguments.jobs[block_index() / arguments.strips.count];
+  const int strip = arguments.strips.first + block_index() % arguments.strips.count;
+  const int panel = thread_index() / kWarp;
+  const int lane = lane_index();
+
+  LaneSource source{.k = arguments.projection.k};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = strip * kStripRows + strip_row(panel, lane / 4, half);
+    const SourceRow from = source_row(arguments, job, row);
+    source.rows[half] = from;
+    if (from.matrix != nullptr) {
+      source.values[half] = value_row(*from.matrix, from.row);
+      if (encoding.format == BILLFISH_MXFP4)
+        source.shifts[half] = row_shift(largest_scale(*from.matrix, from.row));
+    }
+    if (lane % 4 != 0) continue;
+    job.prepared[layout.shifts_offset + row] = static_cast<uint8_t>(source.shifts[half]);
+    if (layout.has_bias) {
+      reinterpret_cast<float*>(job.prepared + layout.bias_offset)[row] =
+          from.matrix == nullptr ? 0.0F : bias_at(*from.matrix, from.row);
+    }
+  }
+
+  Slab* slabs = reinterpret_cast<Slab*>(job.prepared) + int64_t{strip} * layout.steps;
+  for (int step = 0; step < layout.steps; ++step) {
+    pack_slab(encoding, source, int64_t{step} * kStepDepth, panel, lane, slabs[step]);
+  }
+
+  if (strip != 0) return;
+  const size_t used = layout.bias_offset + (layout.has_bias ? sizeof(float) * layout.strips * kStripRows : 0);
+  for (size_t byte = used + thread_index(); byte < layout.bytes; byte += kRepackThreads)
+    job.prepared[byte] = 0;
+}
+
+RepackArguments arguments_for(const Projection& projection, std::span<const PrepareJob> jobs) {
+  RepackArguments arguments{.projection = projection, .layout = slab_layout(projection)};
+  std::copy(jobs.begin(), jobs.end(), arguments.jobs);
+  return arguments;
+}
+
+}  // namespace
+
+void launch_find_faults(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                        size_t first_job, FaultKey* first_fault) {
+  RepackArguments arguments = arguments_for(projection, jobs);
+  arguments.first_job = first_job;
+  arguments.first_fault = first_fault;
+  launch<find_faults_kernel>(queue, {std::ssize(jobs) * arguments.layout.strips, kStripRows}, arguments);
+}
+
+void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   StripRange strips) {
+  RepackArguments arguments = arguments_for(projection, jobs);
+  arguments.strips = strips;
+  const Grid grid{std::ssize(jobs) * strips.count, kRepackThreads};
+  if (projection.encoding.format == BILLFISH_MXFP4) {
+    launch<repack_kernel<Mxfp4Slab>>(queue, grid, arguments);
+  } else {
+    launch<repack_kernel<Fp8Slab>>(queue, grid, arguments);
+  }
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,60 @@
+// The kernels of preparation. All pointers are to the GPU's memory.
+#pragma once
+
+#include <span>
+
+#include "cuda/queue.hpp"
+#include "cuda/slabs.hpp"
+#include "layer/weight_faults.hpp"
+
+namespace billfish::cuda {
+
+inline constexpr size_t kJobsPerLaunch = 16;  // they travel as kernel arguments, which end at 4 KB
+
+BILLFISH_HOST_DEVICE int largest_scale(const Matrix& matrix, int64_t row) {
+  const uint8_t* scales = scale_row(matrix, row);
+  int largest = 0;
+  for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
+    largest = scales[block] > largest ? scales[block] : largest;
+  }
+  return largest;
+}
+
+// find_row_fault, and the scales that slabs cannot apply exactly.
+BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const Matrix& matrix,
+                                                 int64_t row) {
+  const WeightFault fault = find_row_fault(encoding, matrix, row);
+  if (fault.kind != WeightFault::kNone || encoding.format != BILLFISH_MXFP4) return fault;
+  const int largest = largest_scale(matrix, row);
+  if (row_shift(largest) == 0) return {};
+  for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
+    if (scale_row(matrix, row)[block] + kMaxShiftedSpread >= largest) continue;
+    for (int byte = 0; byte < kMxBlock / 2; ++byte) {
+      const bool zeros = (value_row(matrix, row)[block * (kMxBlock / 2) + byte] & 0x77) == 0;
+      if (!zeros) return {WeightFault::kScaleSpread, block};
+    }
+  }
+  return {};
+}
+
+// A fault as one number, so that the smallest is the first: matrix (2 * job, plus 1 for up), row, column,
+// kind.
+using FaultKey = unsigned long long;
+inline constexpr FaultKey kNoFault = ~FaultKey{0};
+inline constexpr int kFaultIndexBits = 20;
+static_assert(kMaxDimension <= 1 << kFaultIndexBits);
+
+// Lowers `*first_fault` to the first fault of up to kJobsPerLaunch jobs, which are numbered from `first_job`.
+void launch_find_faults(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                        size_t first_job, FaultKey* first_fault);
+
+struct StripRange {
+  int first;
+  int count;
+};
+
+// The jobs' matrices start at the range's first row, which starts a block of scales too.
+void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                   StripRange strips);
+
+}  // namespace billfish::cuda

@@ -1,0 +1,51 @@
+#include "cuda/backends.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/router_choice.cuh"
+#include "cuda/router_logits.cuh"
+#include "layer/limits.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+// A few tokens need all of the weights in flight at once; many need each load to serve several MMAs.
+using FewTokens = LogitsTile<1, 1, 16, 4>;
+using ManyTokens = LogitsTile<4, 4, 4, 1>;
+constexpr int64_t kMaxFewTokens = 256;
+
+template <typename Tile>
+void launch_logits(const Queue& queue, DType dtype, const LogitsArguments& arguments) {
+  const Grid grid{int64_t{ceil_div(arguments.experts, Tile::kPanels * 16)} *
+                      ceil_div(arguments.tokens, Tile::kGroups * 8),
+                  Tile::kWarps * kWarp, sizeof(Tile)};
+  if (dtype == BILLFISH_BF16) {
+    launch<logits_kernel<Tile, BILLFISH_BF16>>(queue, grid, arguments);
+  } else {
+    launch<logits_kernel<Tile, BILLFISH_F16>>(queue, grid, arguments);
+  }
+}
+
+}  // namespace
+
+size_t route_workspace_bytes(const Router& router, int64_t tokens) {
+  return round_up(tokens * router.experts * sizeof(float), kBufferAlignment);
+}
+
+void route(const Device& device, const Router& router, const Call& call, const RouterChoice& choice) {
+  const Queue queue{device, call.stream};
+  const LogitsArguments logits{.weight = static_cast<const uint16_t*>(router.weight),
+                               .input = static_cast<const uint8_t*>(call.input),
+                               .input_stride = call.input_stride,
+                               .hidden = static_cast<int>(router.hidden),
+                               .experts = router.experts,
+                               .tokens = static_cast<int>(call.tokens),
+                               .logits = static_cast<float*>(call.workspace)};
+  if (call.tokens <= kMaxFewTokens) {
+    launch_logits<FewTokens>(queue, router.dtype, logits);
+  } else {
+    launch_logits<ManyTokens>(queue, router.dtype, logits);
+  }
+  launch<choice_kernel>(queue, {call.tokens, kWarp, choice_shared_bytes(router)},
+                        ChoiceArguments{router, choice, logits.logits});
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,130 @@
+// The router's logits in fp32, on tensor cores, straight from global memory.
+//
+// A dot product does not care about the order of k, so a lane takes eight neighbouring values of each operand
+// in one load and calls them two fragments. A block's warps split k, and are summed in a fixed order.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/slabs.hpp"
+#include "cuda/warp.cuh"
+
+namespace billfish::cuda {
+
+struct LogitsArguments {
+  const uint16_t* weight;
+  const uint8_t* input;
+  int64_t input_stride;
+  int hidden;
+  int experts;
+  int tokens;
+  float* logits;  // [tokens, experts]
+};
+
+template <int kPanelCount, int kGroupCount, int kWarpCount, int kUnrollCount>
+struct LogitsTile {
+  static constexpr int kPanels = kPanelCount;  // of 16 experts
+  static constexpr int kGroups = kGroupCount;  // of 8 tokens
+  static constexpr int kWarps = kWarpCount;
+  static constexpr int kUnroll = kUnrollCount;  // blocks of 32 k in flight
+  static constexpr int kSums = kPanels * kGroups * 4;
+
+  float partial_sums[kWarps][kSums][kWarp];
+};
+
+// Weights are bf16. An fp16 value is exactly the sum of two bf16 values, so it takes two MMAs.
+template <DType kType>
+__device__ __forceinline__ void multiply_by_bf16(float (&sums)[4], const uint32_t (&weights)[4],
+                                                 uint32_t first, uint32_t second) {
+  if constexpr (kType == BILLFISH_F16) {
+    uint32_t pairs[2] = {first, second};
+    uint32_t rests[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float low = ptx::widen_half<kType>(pairs[i], 0);
+      const float high = ptx::widen_half<kType>(pairs[i], 1);
+      pairs[i] = ptx::round_to_pair<BILLFISH_BF16>(low, high);
+      rests[i] = ptx::round_to_pair<BILLFISH_BF16>(low - ptx::widen_half<BILLFISH_BF16>(pairs[i], 0),
+                                                   high - ptx::widen_half<BILLFISH_BF16>(pairs[i], 1));
+    }
+    ptx::mma<BILLFISH_BF16>(sums, weights, rests[0], rests[1]);
+    first = pairs[0];
+    second = pairs[1];
+  }
+  ptx::mma<BILLFISH_BF16>(sums, weights, first, second);
+}
+
+template <typename Tile, DType kType>
+__global__ void __launch_bounds__(Tile::kWarps* kWarp)
+    logits_kernel(const __grid_constant__ LogitsArguments arguments) {
+  const int expert_tiles = ceil_div(arguments.experts, Tile::kPanels * 16);
+  const int first_expert = block_index() % expert_tiles * Tile::kPanels * 16;
+  const int first_token = block_index() / expert_tiles * Tile::kGroups * 8;
+  const int warp = warp_index();
+  const int lane = lane_index();
+
+  // Rows past the last repeat it, and are never stored.
+  const Words4* weight_rows[Tile::kPanels * 2];
+  const Words4* input_rows[Tile::kGroups];
+#pragma unroll
+  for (int i = 0; i < Tile::kPanels * 2; ++i) {
+    const int64_t expert = min(first_expert + i * 8 + lane / 4, arguments.experts - 1);
+    weight_rows[i] = reinterpret_cast<const Words4*>(arguments.weight + expert * arguments.hidden) + lane % 4;
+  }
+#pragma unroll
+  for (int i = 0; i < Tile::kGroups; ++i) {
+    const int token = min(first_token + i * 8 + lane / 4, arguments.tokens - 1);
+    input_rows[i] =
+        reinterpret_cast<const Words4*>(arguments.input + token * arguments.input_stride) + lane % 4;
+  }
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+
+  float sums[Tile::kPanels][Tile::kGroups][4] = {};
+  const int blocks = arguments.hidden / 32;
+  for (int first = warp * Tile::kUnroll; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
+    Words4 weights[Tile::kUnroll][Tile::kPanels * 2] = {};
+    Words4 inputs[Tile::kUnroll][Tile::kGroups] = {};
+#pragma unroll
+    for (int u = 0; u < Tile::kUnroll; ++u) {
+      if (first + u >= blocks) continue;
+#pragma unroll
+      for (int i = 0; i < Tile::kPanels * 2; ++i) weights[u][i] = weight_rows[i][(first + u) * 4];
+#pragma unroll
+      for (int i = 0; i < Tile::kGroups; ++i) inputs[u][i] = input_rows[i][(first + u) * 4];
+    }
+#pragma unroll
+    for (int step = 0; step < Tile::kUnroll * 2; ++step) {
+      const int word = step % 2 * 2;
+#pragma unroll
+      for (int i = 0; i < Tile::kPanels * Tile::kGroups; ++i) {
+        const int panel = i / Tile::kGroups;
+        const Words4& top = weights[step / 2][panel * 2];
+        const Words4& bottom = weights[step / 2][panel * 2 + 1];
+        const Words4& input = inputs[step / 2][i % Tile::kGroups];
+        multiply_by_bf16<kType>(
+            sums[panel][i % Tile::kGroups],
+            {top.word[word], bottom.word[word], top.word[word + 1], bottom.word[word + 1]}, input.word[word],
+            input.word[word + 1]);
+      }
+    }
+  }
+
+  auto& shared = ptx::shared_storage<Tile>();
+#pragma unroll
+  for (int i = 0; i < Tile::kSums; ++i) {
+    shared.partial_sums[warp][i][lane] = sums[i / 4 / Tile::kGroups][i / 4 % Tile::kGroups][i % 4];
+  }
+  __syncthreads();
+  for (int i = warp; i < Tile::kSums; i += Tile::kWarps) {
+    float logit = 0;
+#pragma unroll
+    for (int other = 0; other < Tile::kWarps; ++other) logit += shared.partial_sums[other][i][lane];
+    const int expert = first_expert + i / 4 / Tile::kGroups * 16 + i % 4 / 2 * 8 + lane / 4;
+    const int64_t token = first_token + i / 4 % Tile::kGroups * 8 + lane % 4 * 2 + i % 2;
+    if (expert < arguments.experts && token < arguments.tokens)
+      arguments.logits[token * arguments.experts + expert] = logit;
+  }
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,135 @@
+// The layout of prepared weights on a GPU, for host and device.
+//
+// A projection's *rows* are its features, or for a gated one gate and up features in turn. They are cut into
+// *strips* of 64 rows, and a strip into *slabs* of 64 k. A slab holds four *panels*, each the 16 rows of one
+// MMA, in the order in which lanes read them, and then its scales. Padding is zero.
+//
+//   [strip][step along k] slab, then a shift byte for each row, then an fp32 bias for each row if it has one
+#pragma once
+
+#include "layer/limits.hpp"
+#include "layer/shape.hpp"
+
+namespace billfish::cuda {
+
+inline constexpr int kStripRows = 64;
+inline constexpr int kStepDepth = 64;
+inline constexpr int kStripPanels = 4;
+
+// Lane 4 * g + q of an MMA holds the sums of its rows g (half 0) and g + 8 (half 1). In this order, two
+// panels give a lane four consecutive rows: gating needs no shuffle, and stores are whole sectors.
+BILLFISH_HOST_DEVICE constexpr int strip_row(int panel, int g, int half) {
+  return panel / 2 * 32 + g * 4 + panel % 2 * 2 + half;
+}
+
+struct alignas(16) Words4 {
+  uint32_t word[4];
+};
+
+struct Mxfp4Slab {
+  Words4 codes[kStripPanels][32];    // [panel][lane]: one word for each 16 k, see pack_e2m1
+  uint32_t scales[8][kStripPanels];  // [g][panel], see pack_scales
+};
+
+struct Fp8Slab {
+  Words4 codes[kStripPanels][2][32];  // [panel][32 k][lane]: the bytes of two fragments, in MMA order
+  float scales[2][2][2];              // [pair of panels][32 k][half]
+};
+
+// ---- MXFP4 codes ----
+
+// An e2m1 code's sign and magnitude at the bottom of bf16's exponent mean its value times 2^-126.
+inline constexpr uint32_t kE2m1PairMask = 0x81C081C0U;
+
+BILLFISH_HOST_DEVICE constexpr uint32_t rotate_right(uint32_t word, int bits) {
+  return word >> bits | word << (32 - bits);
+}
+
+// The four registers of an MMA's A fragment, in eight integer instructions. Three pairs are whole bit
+// fields. The multiply maps the bits that they leave over one-to-one onto the fourth pair's codes.
+BILLFISH_HOST_DEVICE constexpr void unpack_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
+  const uint32_t turned = rotate_right(word, 6);
+  pairs[0] = word & kE2m1PairMask;
+  pairs[1] = turned & kE2m1PairMask;
+  pairs[2] = (turned * 8) & kE2m1PairMask;
+  pairs[3] = ((word & 0x001B001BU) * 0x888U) & kE2m1PairMask;
+}
+
+BILLFISH_HOST_DEVICE constexpr uint32_t place_e2m1_pair(uint32_t byte) {
+  const uint32_t codes = (byte & 0xF) | (byte >> 4) << 16;
+  return (codes & 0x00080008U) << 12 | (codes & 0x00070007U) << 6;
+}
+
+// Nibble c holds the four spare bits (0, 1, 3 and 4) that unpack_e2m1 multiplies into code c.
+inline constexpr uint64_t kSpareBitsOfCode = [] {
+  uint64_t table = 0;
+  for (uint32_t packed = 0; packed < 16; ++packed) {
+    const uint32_t product = ((packed & 3) | (packed & 12) << 1) * 0x888U;
+    table |= uint64_t{packed} << 4 * ((product >> 12 & 8) | (product >> 6 & 7));
+  }
+  return table;
+}();
+
+// The inverse of unpack_e2m1, from the published byte of each pair.
+BILLFISH_HOST_DEVICE constexpr uint32_t pack_e2m1(const uint32_t (&bytes)[4]) {
+  const auto spare = static_cast<uint32_t>((kSpareBitsOfCode >> 4 * (bytes[3] & 0xF) & 0xF) |
+                                           (kSpareBitsOfCode >> 4 * (bytes[3] >> 4) & 0xF) << 16);
+  return place_e2m1_pair(bytes[0]) | rotate_right(place_e2m1_pair(bytes[1]), 26) |
+         rotate_right(place_e2m1_pair(bytes[2]), 29) | (spare & 0x00030003U) | (spare & 0x000C000CU) << 1;
+}
+
+// ---- MXFP4 scales ----
+
+// One bf16 multiplier both undoes the 2^-126 and applies the scale, which works for scale bytes up to 128.
+// A row with larger ones is shifted down as a whole, and the shift is put back in fp32.
+inline constexpr int kLargestUnshiftedScale = 128;
+// In a shifted row, a block further below the largest than this could underflow, and is refused.
+inline constexpr int kMaxShiftedSpread = 100;
+
+BILLFISH_HOST_DEVICE constexpr int row_shift(int largest_scale) {
+  return largest_scale > kLargestUnshiftedScale ? largest_scale - kLargestUnshiftedScale : 0;
+}
+
+BILLFISH_HOST_DEVICE constexpr uint32_t multiplier_exponent(int scale, int shift) {
+  return scale + 126 - shift;
+}
+
+// From exponents [32 k][half].
+BILLFISH_HOST_DEVICE constexpr uint32_t pack_scales(const uint32_t (&exponents)[2][2]) {
+  return rotate_right(exponents[0][0] | exponents[1][0] << 8 | exponents[0][1] << 16 | exponents[1][1] << 24,
+                      25);
+}
+
+// The multipliers of a lane's two rows for one block of 32 k, as a bf16 pair.
+BILLFISH_HOST_DEVICE constexpr uint32_t unpack_scales(uint32_t word, int block) {
+  return (block == 0 ? word : rotate_right(word, 8)) & 0x7F807F80U;
+}
+
+// ---- A whole projection ----
+
+struct SlabLayout {
+  int rows;
+  int strips;
+  int steps;
+  bool has_bias;
+  size_t shifts_offset;
+  size_t bias_offset;
+  size_t bytes;
+};
+
+constexpr SlabLayout slab_layout(const Projection& projection) {
+  SlabLayout layout{.rows = static_cast<int>(projection.features * (projection.gated ? 2 : 1)),
+                    .steps = static_cast<int>(ceil_div(projection.k, kStepDepth)),
+                    .has_bias = projection.bias};
+  layout.strips = ceil_div(layout.rows, kStripRows);
+  const size_t slab_bytes =
+      projection.encoding.format == BILLFISH_MXFP4 ? sizeof(Mxfp4Slab) : sizeof(Fp8Slab);
+  const size_t padded_rows = static_cast<size_t>(layout.strips) * kStripRows;
+  layout.shifts_offset = slab_bytes * layout.strips * layout.steps;
+  layout.bias_offset = layout.shifts_offset + padded_rows;
+  layout.bytes =
+      round_up(layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0), kBufferAlignment);
+  return layout;
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+namespace billfish::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
+
+__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+
+// The shuffle tells the compiler that the result is the same in every lane.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, thread_index() / kWarp, 0); }
+
+// Every lane gets the same bits.
+template <typename T, typename Combine>
+__device__ __forceinline__ T warp_reduce(T value, Combine combine) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// Bit i is `low` of lane i, and bit 32 + i is its `high`.
+__device__ __forceinline__ uint64_t ballot_64(bool low, bool high) {
+  const uint64_t low_bits = __ballot_sync(kAllLanes, low);
+  return low_bits | uint64_t{__ballot_sync(kAllLanes, high)} << kWarp;
+}
+
+}  // namespace billfish::cuda
