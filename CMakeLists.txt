@@ -20,6 +20,7 @@ foreach(part cli bench)
     add_subdirectory(${part})
   endif()
 endforeach()
+include(Install)
 
 if(BILLFISH_TESTS)
   enable_testing()

@@ -23,6 +23,7 @@ set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on
 if(BILLFISH_STRICT)
   list(APPEND host_flags -Werror)
   list(APPEND cuda_flags --Werror=all-warnings -Xptxas=--warning-as-error)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse-serialised-wgmma.sh)
 endif()
 target_compile_options(billfish_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
