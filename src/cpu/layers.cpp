@@ -1,0 +1,249 @@
+#include "cpu/layers.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "cpu/rows.hpp"
+#include "cpu/threads.hpp"
+#include "layer/workspace.hpp"
+
+namespace billfish::cpu {
+namespace {
+
+constexpr int64_t kTileInputs = 48;    // that share one decoding of a panel, and stay in the cache
+constexpr int64_t kPassTokens = 1024;  // taken through the experts at once, which bounds the workspace
+
+// A tile of inputs times one prepared projection, a panel at a time. Each thread has its own.
+class TileProduct {
+ public:
+  TileProduct(const Kernel& kernel, const Projection& projection, const uint8_t* weights)
+      : kernel_(kernel), layout_(projection), weights_(weights) {}
+
+  void add_input(const float* row) { inputs_[count_++] = row; }
+
+  [[nodiscard]] int64_t panels() const { return layout_.panels; }
+
+  // One entry for each input, with the bias. Valid until the next call.
+  const PanelSums* sums(int64_t index) {
+    const uint8_t* panel = weights_ + index * layout_.panel_bytes;
+    const std::span<const float* const> inputs(inputs_.data(), count_);
+    const auto steps = static_cast<size_t>(layout_.steps);
+    std::fill_n(sums_.begin(), count_, load_unaligned<PanelSums>(panel + layout_.bias_offset));
+    if (layout_.format == BILLFISH_MXFP4) {
+      kernel_.mxfp4({reinterpret_cast<const Mxfp4Step*>(panel), steps}, inputs, sums_.data());
+    } else {
+      kernel_.fp8({reinterpret_cast<const Fp8Step*>(panel), steps}, inputs, sums_.data());
+    }
+    return sums_.data();
+  }
+
+ private:
+  alignas(sizeof(PanelSums)) std::array<PanelSums, kTileInputs> sums_;
+  std::array<const float*, kTileInputs> inputs_;
+  size_t count_ = 0;
+  const Kernel& kernel_;
+  PanelLayout layout_;
+  const uint8_t* weights_;
+};
+
+// A token on its way through one expert.
+struct Use {
+  int32_t token;  // within the pass
+  float weight;
+};
+
+struct Scratch {
+  float* inputs;   // [tokens, hidden]
+  float* outputs;  // [tokens, hidden]
+  int32_t* ends;   // of each routed expert's uses
+  Use* uses;       // by expert, and within one by slot
+  float* gated;    // [uses, width]
+  Use* shared_uses;
+  float* shared_gated;
+  size_t bytes;
+};
+
+Scratch cut_scratch(void* workspace, const ExpertsShape& shape, int64_t all_tokens) {
+  const int64_t tokens = std::min(all_tokens, kPassTokens);
+  WorkspaceCutter cutter(workspace);
+  return {.inputs = cutter.take<float>(tokens * shape.hidden),
+          .outputs = cutter.take<float>(tokens * shape.hidden),
+          .ends = cutter.take<int32_t>(shape.experts),
+          .uses = cutter.take<Use>(tokens * shape.top_k),
+          .gated = cutter.take<float>(tokens * shape.top_k * shape.width),
+          .shared_uses = cutter.take<Use>(tokens),
+          .shared_gated = cutter.take<float>(tokens * shape.shared_width),
+          .bytes = cutter.bytes()};
+}
+
+// Some uses of one expert.
+struct Tile {
+  Projection gate_up;
+  Projection down;
+  const uint8_t* gate_up_weights;
+  const uint8_t* down_weights;
+  std::span<const Use> uses;
+  float* gated;  // [uses, the expert's width]
+};
+
+// The order of the arguments of min and clamp keeps a NaN.
+float apply_gating(const Gating& gating, float gate, float up) {
+  gate = std::min(gate, gating.limit);
+  up = std::clamp(up, -gating.limit, gating.limit);
+  return gate / (1 + std::exp(-gating.slope * gate)) * (up + gating.up_offset);
+}
+
+// Up to kPassTokens tokens of a call.
+struct Pass {
+  const Kernel& kernel;
+  const ExpertsShape& shape;
+  const PreparedExperts& weights;
+  Scratch scratch;
+  int64_t first_token;
+  int32_t tokens;
+
+  // A counting sort.
+  void group(const Routing& routing) const {
+    const int64_t first_slot = first_token * shape.top_k;
+    const int32_t slots = tokens * shape.top_k;
+    int32_t* ends = scratch.ends;
+    std::fill_n(ends, shape.experts, 0);
+    for (int32_t slot = 0; slot < slots; ++slot) {
+      const int expert = expert_of_slot(routing, shape.experts, first_slot + slot);
+      if (expert >= 0) ++ends[expert];
+    }
+    for (int32_t expert = 0, start = 0; expert < shape.experts; ++expert) {
+      start += std::exchange(ends[expert], start);
+    }
+    for (int32_t slot = 0; slot < slots; ++slot) {
+      const int expert = expert_of_slot(routing, shape.experts, first_slot + slot);
+      if (expert < 0) continue;
+      scratch.uses[ends[expert]++] = {slot / shape.top_k, weight_of_slot(routing, first_slot + slot)};
+    }
+    for (int32_t token = 0; token < tokens; ++token) scratch.shared_uses[token] = {token, 1};
+  }
+
+  using Stage = void (Pass::*)(const Tile&) const;
+
+  void in_tiles(Stage stage, Tile tile) const {
+    for (std::span<const Use> left = tile.uses; !left.empty(); left = left.subspan(tile.uses.size())) {
+      tile.uses = left.first(std::min<size_t>(left.size(), kTileInputs));
+      (this->*stage)(tile);
+      tile.gated += tile.uses.size() * tile.down.k;
+    }
+  }
+
+  // Every thread of the team calls this, and leaves when all have finished.
+  void for_each_tile(Stage stage) const {
+    for (int32_t expert = 0, start = 0; expert < shape.experts; start = scratch.ends[expert++]) {
+      const size_t offset = expert * weights.expert_bytes;
+      in_tiles(stage, {gate_up_of(shape), down_of(shape), weights.gate_up + offset, weights.down + offset,
+                       std::span(scratch.uses + start, scratch.uses + scratch.ends[expert]),
+                       scratch.gated + start * shape.width});
+    }
+    if (shape.shared_width > 0) {
+      in_tiles(stage, {shared_gate_up_of(shape), shared_down_of(shape), weights.shared_gate_up,
+                       weights.shared_down, std::span(scratch.shared_uses, tokens), scratch.shared_gated});
+    }
+#pragma omp barrier
+  }
+
+  void gate_up(const Tile& tile) const {
+    const Gating gating = gating_of(shape);
+    TileProduct product(kernel, tile.gate_up, tile.gate_up_weights);
+    for (const Use& use : tile.uses) product.add_input(scratch.inputs + use.token * shape.hidden);
+#pragma omp for schedule(guided) nowait
+    for (int64_t panel = 0; panel < product.panels(); ++panel) {
+      const PanelSums* sums = product.sums(panel);
+      for (size_t use = 0; use < tile.uses.size(); ++use) {
+        float* gated = tile.gated + use * tile.down.k + panel * kHalfRows;
+        for (int row = 0; row < kHalfRows; ++row) {
+          gated[row] = apply_gating(gating, sums[use][row], sums[use][kHalfRows + row]);
+        }
+      }
+    }
+  }
+
+  void down(const Tile& tile) const {
+    TileProduct product(kernel, tile.down, tile.down_weights);
+    for (size_t use = 0; use < tile.uses.size(); ++use) product.add_input(tile.gated + use * tile.down.k);
+      // A static schedule gives a thread the same columns in every tile, so tiles need no barrier between
+      // them.
+#pragma omp for schedule(static) nowait
+    for (int64_t panel = 0; panel < product.panels(); ++panel) {
+      const PanelSums* sums = product.sums(panel);
+      for (const Use& use : tile.uses) {
+        float* outputs = scratch.outputs + use.token * shape.hidden + panel * kPanelRows;
+        for (int row = 0; row < kPanelRows; ++row) outputs[row] += use.weight * (*sums)[row];
+        ++sums;
+      }
+    }
+  }
+
+  void run(DType dtype, const Call& call) const {
+    const int64_t token_work = 3 * shape.hidden * (shape.top_k * shape.width + shape.shared_width);
+#pragma omp parallel if (is_worth_threads(tokens * token_work))
+    {
+#pragma omp for
+      for (int32_t token = 0; token < tokens; ++token) {
+        load_input(call, dtype, first_token + token, shape.hidden, scratch.inputs + token * shape.hidden);
+        std::fill_n(scratch.outputs + token * shape.hidden, shape.hidden, 0.0F);
+      }
+      for_each_tile(&Pass::gate_up);
+      for_each_tile(&Pass::down);
+#pragma omp for nowait
+      for (int32_t token = 0; token < tokens; ++token) {
+        store_output(call, dtype, first_token + token, 0, shape.hidden,
+                     scratch.outputs + token * shape.hidden);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+size_t experts_workspace_bytes(const ExpertsShape& shape, int64_t tokens) {
+  return cut_scratch(nullptr, shape, tokens).bytes;
+}
+
+void run_experts(const Kernel& kernel, DType dtype, const ExpertsShape& shape, const PreparedExperts& weights,
+                 const Call& call, const Routing& routing) {
+  const Scratch scratch = cut_scratch(call.workspace, shape, call.tokens);
+  for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
+    const auto tokens = static_cast<int32_t>(std::min(kPassTokens, call.tokens - first));
+    const Pass pass{kernel, shape, weights, scratch, first, tokens};
+    pass.group(routing);
+    pass.run(dtype, call);
+  }
+}
+
+size_t linear_workspace_bytes(const LinearShape& shape, int64_t tokens) {
+  return round_up(std::min(tokens, kTileInputs) * shape.k * sizeof(float), kBufferAlignment);
+}
+
+void run_linear(const Kernel& kernel, DType dtype, const LinearShape& shape, const uint8_t* weights,
+                const Call& call) {
+  auto* inputs = static_cast<float*>(call.workspace);
+#pragma omp parallel if (is_worth_threads(std::min(call.tokens, kTileInputs) * shape.features * shape.k))
+  for (int64_t first = 0; first < call.tokens; first += kTileInputs) {
+    const int64_t tokens = std::min(kTileInputs, call.tokens - first);
+#pragma omp for
+    for (int64_t token = 0; token < tokens; ++token) {
+      load_input(call, dtype, first + token, shape.k, inputs + token * shape.k);
+    }
+    TileProduct product(kernel, projection_of(shape), weights);
+    for (int64_t token = 0; token < tokens; ++token) product.add_input(inputs + token * shape.k);
+#pragma omp for schedule(guided)
+    for (int64_t panel = 0; panel < product.panels(); ++panel) {
+      const PanelSums* sums = product.sums(panel);
+      const int64_t column = panel * kPanelRows;
+      const int64_t columns = std::min<int64_t>(kPanelRows, shape.features - column);
+      for (int64_t token = 0; token < tokens; ++token) {
+        store_output(call, dtype, first + token, column, columns, sums[token].data());
+      }
+    }
+  }
+}
+
+}  // namespace billfish::cpu

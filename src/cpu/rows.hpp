@@ -1,0 +1,21 @@
+// The 16-bit rows of a call, to and from fp32.
+#pragma once
+
+#include "layer/call.hpp"
+
+namespace billfish::cpu {
+
+inline void load_input(const Call& call, DType dtype, int64_t token, int64_t columns, float* values) {
+  const uint8_t* row = static_cast<const uint8_t*>(call.input) + token * call.input_stride;
+  for (int64_t column = 0; column < columns; ++column) values[column] = load_float(row, dtype, column);
+}
+
+inline void store_output(const Call& call, DType dtype, int64_t token, int64_t first_column, int64_t columns,
+                         const float* values) {
+  uint8_t* row = static_cast<uint8_t*>(call.output) + token * call.output_stride;
+  for (int64_t column = 0; column < columns; ++column) {
+    store_float(row, dtype, first_column + column, values[column]);
+  }
+}
+
+}  // namespace billfish::cpu
