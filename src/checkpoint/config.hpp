@@ -10,6 +10,7 @@
 namespace billfish::checkpoint {
 
 inline constexpr int kMaxLayers = 4096;
+inline constexpr size_t kMaxConfigBytes = size_t{16} << 20;
 inline constexpr std::string_view kRandomWeightsKey = "billfish_random_weights";
 
 struct ModelConfig {

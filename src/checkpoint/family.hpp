@@ -37,7 +37,7 @@ struct Layout {
   std::string_view logit_bias;
   std::string_view selection_bias;
   std::string_view hash_table;
-  std::string_view scales;  // stands in place of ".weight" in the name of a weight's scales
+  std::string_view scales = ".scale";  // stands in place of ".weight" in the name of a weight's scales
   SeparateExperts separate;
   StackedProjection gate_up;  // row 2i is gate i, and row 2i + 1 is up i
   StackedProjection down;
@@ -82,7 +82,6 @@ inline constexpr std::array kDeepSeekV4Layouts{Layout{
     .router_weight = "gate.weight",
     .selection_bias = "gate.bias",
     .hash_table = "gate.tid2eid",
-    .scales = ".scale",
     .separate = {.routed = "experts.", .shared = "shared_experts.", .gate = "w1", .up = "w3", .down = "w2"},
 }};
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <span>
@@ -30,6 +31,7 @@ using JsonVisitor = std::function<void(JsonPath, const JsonValue&)>;
 // Visits everything inside the root, which must be an object; a container comes before its contents.
 // `text` is UTF-8, or UTF-16 with a byte order mark. Errors begin with `source`.
 void visit_json(std::string_view text, const std::string& source, const JsonVisitor& visit);
+void visit_json_file(const std::filesystem::path& path, size_t max_bytes, const JsonVisitor& visit);
 
 // `text` as a JSON string in printable ASCII. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);

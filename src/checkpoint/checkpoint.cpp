@@ -1,0 +1,70 @@
+#include "checkpoint/checkpoint.hpp"
+
+#include "checkpoint/matrices.hpp"
+#include "checkpoint/router_tensors.hpp"
+#include "checkpoint/tensor_store.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+const Layout& layout_of(const Family& family, const TensorStore& tensors) {
+  for (const Layout& layout : family.layouts) {
+    if (tensors.lists_prefix(layout.layers)) return layout;
+  }
+  return family.layouts.front();
+}
+
+void check_index(const ModelConfig& config, int index) {
+  if (index >= 0 && index < config.layers) return;
+  fail(BILLFISH_INVALID_ARGUMENT, "there is no layer {}: {} has layers 0 to {}", index, config.file,
+       config.layers - 1);
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& path) {
+  const ModelFiles files = find_model_files(path);
+  config_ = read_config(files.config);
+  tensors_ = std::make_unique<TensorStore>(files);
+  layout_ = &layout_of(*config_.family, *tensors_);
+}
+
+Checkpoint::Checkpoint(Checkpoint&&) noexcept = default;
+Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
+Checkpoint::~Checkpoint() = default;
+
+ExpertsShape Checkpoint::moe_shape(int index) const {
+  check_index(config_, index);
+  const RouterTensors checked_router(*this, index);
+  std::vector<const Tensor*> biases;
+  return find_experts(*this, index, biases).shape;
+}
+
+MoeLayer Checkpoint::moe_layer(int index) const {
+  check_index(config_, index);
+  if (const auto gap = config_.gap()) throw Failure(BILLFISH_BAD_DATA, *gap);
+  const RouterTensors router(*this, index);
+  std::vector<const Tensor*> biases;
+  MoeLayer layer = find_experts(*this, index, biases);
+  for (const Tensor* bias : biases) bias->require_finite();
+  layer.router = router.read();
+  return layer;
+}
+
+LinearLayer Checkpoint::linear(std::string_view name) const {
+  const std::string stem(name);
+  if (stem.ends_with(".weight") && tensors_->lists(stem)) {
+    fail(BILLFISH_INVALID_ARGUMENT, "{} is a tensor; the linear layer's name leaves out \".weight\"", stem);
+  }
+  LinearLayer layer = find_weight(*this, stem);
+  if (tensors_->lists(stem + ".bias")) {
+    const Tensor& bias = tensors_->at(stem + ".bias");
+    bias.require_shape({layer.shape.features});
+    bias.require_finite();
+    attach_bias(layer.weight, bias);
+    layer.shape.bias = 1;
+  }
+  return layer;
+}
+
+}  // namespace billfish::checkpoint

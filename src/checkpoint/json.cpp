@@ -1,0 +1,147 @@
+#include "checkpoint/json.hpp"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "checkpoint/mapped_file.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kMaxQuotedBytes = 160;
+constexpr double kLargestExactInteger = 0x1p53;
+
+std::string shortened(std::string_view text) {
+  if (text.size() <= kMaxQuotedBytes) return std::string(text);
+  return std::string(text.substr(0, kMaxQuotedBytes)) + "...";
+}
+
+// The parser's events, as calls of a visitor.
+class Walk {
+ public:
+  Walk(const std::string& source, const JsonVisitor& visit) : source_(source), visit_(visit) {}
+
+  bool null() { return value({}); }
+  bool boolean(bool flag) { return value({JsonValue::kBool, flag ? 1.0 : 0.0}); }
+  bool number_integer(int64_t number) {
+    return value({JsonValue::kNumber, static_cast<double>(number), number});
+  }
+  bool number_unsigned(uint64_t number) {
+    if (number <= INT64_MAX) return number_integer(static_cast<int64_t>(number));
+    return value({JsonValue::kNumber, static_cast<double>(number)});
+  }
+  bool number_float(double number, const std::string& /*spelling*/) {
+    if (std::abs(number) <= kLargestExactInteger && number == std::trunc(number)) {
+      return number_integer(static_cast<int64_t>(number));
+    }
+    return value({JsonValue::kNumber, number});
+  }
+  bool string(const std::string& text) { return value({.kind = JsonValue::kString, .text = text}); }
+  static bool binary(const Json::binary_t& /*bytes*/) { return false; }
+  bool start_object(size_t /*size*/) { return enter(JsonValue::kObject); }
+  bool start_array(size_t /*size*/) { return enter(JsonValue::kArray); }
+  bool end_object() { return leave(); }
+  bool end_array() { return leave(); }
+  bool key(const std::string& name) {
+    path_.back() = name;
+    return true;
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+    const std::string_view cause = error.what();
+    // What comes before "] " is the parser's own number for the error.
+    fail(BILLFISH_BAD_DATA, "{}: this is not valid JSON: {}", source_,
+         shortened(cause.substr(cause.find("] ") + 2)));
+  }
+
+ private:
+  static constexpr int64_t kNotAnArray = -1;
+
+  bool value(const JsonValue& found) {
+    if (path_.empty()) {
+      if (found.kind == JsonValue::kObject) return true;
+      fail(BILLFISH_BAD_DATA, "{}: the JSON is {}, but must be an object", source_, found.describe());
+    }
+    if (next_index_.back() != kNotAnArray) path_.back() = std::to_string(next_index_.back()++);
+    visit_(path_, found);
+    return true;
+  }
+
+  bool enter(JsonValue::Kind kind) {
+    if (path_.size() == kMaxJsonDepth) {
+      fail(BILLFISH_BAD_DATA, "{}: the JSON is nested deeper than the limit of {}", source_, kMaxJsonDepth);
+    }
+    value({kind});
+    path_.emplace_back();
+    next_index_.push_back(kind == JsonValue::kArray ? 0 : kNotAnArray);
+    return true;
+  }
+
+  bool leave() {
+    path_.pop_back();
+    next_index_.pop_back();
+    return true;
+  }
+
+  const std::string& source_;
+  const JsonVisitor& visit_;
+  std::vector<std::string> path_;
+  std::vector<int64_t> next_index_;
+};
+
+std::u16string utf16_units(std::string_view text) {
+  const size_t high = text.starts_with("\xFE") ? 0 : 1;
+  std::u16string units;
+  for (size_t at = 2; at + 1 < text.size(); at += 2) {
+    units += static_cast<char16_t>(static_cast<uint8_t>(text[at + high]) << 8 |
+                                   static_cast<uint8_t>(text[at + 1 - high]));
+  }
+  return units;
+}
+
+}  // namespace
+
+std::string JsonValue::describe() const {
+  switch (kind) {
+    case kBool:
+      return number != 0 ? "true" : "false";
+    case kNumber:
+      return integer ? std::to_string(*integer) : fmt::format("{}", number);
+    case kString:
+      return json_string(shortened(text));
+    case kObject:
+      return "an object";
+    case kArray:
+      return "a list";
+    default:
+      return "null";
+  }
+}
+
+void visit_json(std::string_view text, const std::string& source, const JsonVisitor& visit) {
+  Walk walk(source, visit);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    Json::sax_parse(utf16_units(text), &walk);
+  } else {
+    Json::sax_parse(text.data(), text.data() + text.size(), &walk);
+  }
+}
+
+void visit_json_file(const std::filesystem::path& path, size_t max_bytes, const JsonVisitor& visit) {
+  const MappedFile file(path);
+  if (file.bytes().size() > max_bytes) {
+    fail(BILLFISH_BAD_DATA, "{}: the file has {} bytes, and the limit is {}", path.native(),
+         file.bytes().size(), max_bytes);
+  }
+  visit_json(file.bytes(), path.native(), visit);
+}
+
+std::string json_string(std::string_view text) {
+  return Json(text).dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+}  // namespace billfish::checkpoint

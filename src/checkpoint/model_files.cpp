@@ -1,0 +1,70 @@
+#include "checkpoint/model_files.hpp"
+
+#include <algorithm>
+
+#include "checkpoint/descriptor.hpp"
+#include "checkpoint/mapped_file.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Leaves out hidden files, such as the "._" twins that macOS makes.
+std::vector<fs::path> files_ending(const fs::path& folder, std::string_view ending) {
+  std::vector<fs::path> found;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(entry->path());
+  }
+  if (error) fail_io(folder, "list", error.value());
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+bool present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+// Gives the reason why a file that is meant as weights cannot be read.
+void require_readable(const fs::path& path) { const MappedFile file(path); }
+
+}  // namespace
+
+ModelFiles find_model_files(const fs::path& path) {
+  if (path.empty()) fail(BILLFISH_INVALID_ARGUMENT, "the checkpoint's path is empty");
+  std::error_code error;
+  const bool is_folder = fs::is_directory(path, error);
+  if (error) fail_io(path, "open", error.value());
+  if (!is_folder) require_readable(path);
+
+  ModelFiles files;
+  files.folder = is_folder ? path : (path.has_parent_path() ? path.parent_path() : ".");
+  files.config = files.folder / kConfigName;
+  const std::string name = is_folder ? "" : path.filename();
+  if (name.ends_with(".index.json")) {
+    files.index = path;
+  } else if (name.ends_with(".json")) {
+    files.config = path;
+  } else if (!is_folder && name.find("-of-") == std::string::npos) {
+    files.weights = {path};  // a whole model, not one shard of several
+  }
+  if (files.index.empty() && present(files.folder / kIndexName)) {
+    files.index = files.folder / kIndexName;
+    files.weights.clear();
+  }
+  if (files.index.empty() && files.weights.empty())
+    files.weights = files_ending(files.folder, ".safetensors");
+  if (files.index.empty() && files.weights.empty() && is_folder) {
+    for (const fs::path& other : files_ending(files.folder, ".gguf")) require_readable(other);
+  }
+  if (!present(files.config) && present(files.folder / "snapshots")) {
+    fail(BILLFISH_BAD_DATA, "{}: the file is missing; in a hub cache, the model is a folder inside {}",
+         files.config.native(), (files.folder / "snapshots").native());
+  }
+  return files;
+}
+
+}  // namespace billfish::checkpoint

@@ -1,0 +1,23 @@
+// Which files make up the model that a path means.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+namespace billfish::checkpoint {
+
+inline constexpr std::string_view kConfigName = "config.json";
+inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+
+struct ModelFiles {
+  std::filesystem::path folder;
+  std::filesystem::path config;
+  std::filesystem::path index;                 // empty without one
+  std::vector<std::filesystem::path> weights;  // only without an index
+};
+
+// Links are not resolved: in a hub cache, a file's neighbours are beside its link.
+ModelFiles find_model_files(const std::filesystem::path& path);
+
+}  // namespace billfish::checkpoint

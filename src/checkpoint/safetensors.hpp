@@ -1,0 +1,31 @@
+// Reads a safetensors file.
+#pragma once
+
+#include <span>
+
+#include "checkpoint/mapped_file.hpp"
+#include "checkpoint/tensor.hpp"
+
+namespace billfish::checkpoint {
+
+inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
+inline constexpr size_t kMaxTensors = 2'000'000;          // in a file, and in an index
+inline constexpr size_t kMaxRank = 16;
+
+// Opening reads the header alone, and checks that the tensors cover the rest of the file exactly.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  // Sorted by name.
+  [[nodiscard]] std::span<const Tensor> tensors() const { return tensors_; }
+  [[nodiscard]] const Tensor* find(std::string_view name) const;
+  [[nodiscard]] const Tensor& at(std::string_view name) const;
+
+ private:
+  std::string name_;
+  MappedFile file_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace billfish::checkpoint

@@ -1,0 +1,53 @@
+// A model's tensors by name, whichever files they are in.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "checkpoint/model_files.hpp"
+#include "checkpoint/safetensors.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::checkpoint {
+
+inline constexpr size_t kMaxIndexBytes = size_t{256} << 20;
+inline constexpr size_t kMaxShards = 32768;
+
+// With an index, a shard is opened when one of its tensors is first wanted. Without one, every header is read
+// at once. Either way, a shard that is damaged or missing only fails those who need it. Thread-safe.
+class TensorStore {
+ public:
+  explicit TensorStore(const ModelFiles& files);
+
+  // Whether the index or a header has the name. These open nothing.
+  [[nodiscard]] bool lists(const std::string& name) const { return shard_of_.contains(name); }
+  [[nodiscard]] bool lists_prefix(std::string_view prefix) const;
+
+  [[nodiscard]] const Tensor& at(const std::string& name) const;
+
+  [[nodiscard]] size_t shards() const { return shards_.size(); }
+  [[nodiscard]] const std::filesystem::path& shard_path(size_t shard) const { return shards_[shard].path; }
+  [[nodiscard]] const SafetensorsFile& open(size_t shard) const;
+  // Whether a tensor of this name is taken from this shard.
+  [[nodiscard]] bool takes_from(size_t shard, const std::string& name) const;
+
+ private:
+  struct Shard {
+    std::filesystem::path path;
+    mutable std::unique_ptr<SafetensorsFile> file;
+  };
+
+  void read_index(const ModelFiles& files);
+  void read_headers(const ModelFiles& files);
+
+  std::string source_;  // the index, or the folder
+  std::vector<Shard> shards_;
+  std::unordered_map<std::string, size_t> shard_of_;
+  // Without an index: a second shard that has a name, and the first file that could not be read.
+  std::unordered_map<std::string, size_t> also_in_;
+  std::optional<Failure> unreadable_;
+  mutable std::mutex opening_;
+};
+
+}  // namespace billfish::checkpoint
