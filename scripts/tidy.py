@@ -8,6 +8,7 @@ translation unit. It cannot parse CUDA 13, so kernels are read as the host model
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -43,6 +44,13 @@ def parsing_flags(command: str) -> Flags:
     return tuple(flags)
 
 
+def sources_of(unit: Path) -> list[Path]:
+    """Looks through CMake's unity builds."""
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', unit.read_text())]
+
+
 def read_build(build: Path) -> tuple[dict[Path, Flags], bool]:
     """Returns the flags of each source that the host compiler builds, and whether the build has CUDA."""
     flags: dict[Path, Flags] = {}
@@ -51,7 +59,8 @@ def read_build(build: Path) -> tuple[dict[Path, Flags], bool]:
         if " -x cu " in entry["command"]:
             has_cuda = True
         else:
-            flags.setdefault(Path(entry["file"]).resolve(), parsing_flags(entry["command"]))
+            for source in sources_of(Path(entry["file"])):
+                flags.setdefault(source.resolve(), parsing_flags(entry["command"]))
     return flags, has_cuda
 
 

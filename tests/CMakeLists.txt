@@ -10,7 +10,7 @@ function(billfish_add_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
-foreach(room format reference checkpoint cpu backends cuda select api cli)
+foreach(room format reference checkpoint cpu backends cuda select api cli install)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${room}/CMakeLists.txt)
     add_subdirectory(${room})
   endif()

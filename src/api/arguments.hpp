@@ -34,10 +34,10 @@ inline void require_aligned(Name name, const void* pointer, size_t alignment) {
 }
 
 inline void require_range(Name name, int64_t value, int64_t lowest, int64_t highest) {
-  if (value < lowest || value > highest) {
-    fail(BILLFISH_INVALID_ARGUMENT, "{} is {}, but must be from {} to {}", name.text(), value, lowest,
-         highest);
-  }
+  if (value >= lowest && value <= highest) return;
+  if (lowest == highest)
+    fail(BILLFISH_INVALID_ARGUMENT, "{} is {}, but must be {}", name.text(), value, lowest);
+  fail(BILLFISH_INVALID_ARGUMENT, "{} is {}, but must be from {} to {}", name.text(), value, lowest, highest);
 }
 
 inline void require_multiple(Name name, int64_t value, int64_t multiple) {

@@ -45,7 +45,8 @@ void check_routing(const Routing& routing) {
   require_dtype("routing.ids_dtype", routing.ids_dtype, {BILLFISH_I32, BILLFISH_I64});
   require_dtype("routing.weights_dtype", routing.weights_dtype, {BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16});
   require_range("routing.expert_offset", routing.expert_offset, 0, INT32_MAX);
-  if (routing.expert_map == nullptr) return;
+  if (routing.expert_map == nullptr && routing.expert_map_size == 0) return;
+  require_pointer("routing.expert_map", routing.expert_map);
   require_range("routing.expert_map_size", routing.expert_map_size, 1, INT32_MAX);
   if (routing.expert_offset != 0) {
     fail(BILLFISH_INVALID_ARGUMENT, "routing.expert_offset is {}, but must be 0 with an expert map",

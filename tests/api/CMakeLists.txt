@@ -1,0 +1,10 @@
+set(sources allocation_test.cpp create_test.cpp prepare_test.cpp run_test.cpp)
+if(BILLFISH_CUDA)
+  list(APPEND sources graph_test.cpp)
+else()
+  # So that the cases left out are counted as skipped.
+  add_test(NAME Graph.NeedsABuildWithCuda COMMAND ${CMAKE_COMMAND} -E false)
+  set_tests_properties(Graph.NeedsABuildWithCuda PROPERTIES DISABLED ON)
+endif()
+billfish_add_test(api SOURCES ${sources} USES billfish billfish_reference billfish_cuda)
+set_target_properties(api_test PROPERTIES UNITY_BUILD ON)

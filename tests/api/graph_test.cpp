@@ -1,0 +1,93 @@
+// CUDA graphs. A global capture fails on any allocation or synchronisation, so it also shows there is none.
+#include <cuda_runtime_api.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "api/every_call.hpp"
+#include "cuda/backends.hpp"
+#include "cuda/runtime.hpp"
+
+namespace billfish::testing {
+namespace {
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+#define ASSERT_CUDA(call) ASSERT_STREQ(cudaGetErrorName(call), "cudaSuccess")
+
+// Stream-ordered allocation is captured instead of being refused.
+void expect_no_allocation_nodes(cudaGraph_t graph) {
+  size_t count = 0;
+  ASSERT_CUDA(cudaGraphGetNodes(graph, nullptr, &count));
+  ASSERT_GT(count, 0U);
+  std::vector<cudaGraphNode_t> nodes(count);
+  ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
+  for (cudaGraphNode_t node : nodes) {
+    cudaGraphNodeType type{};
+    ASSERT_CUDA(cudaGraphNodeGetType(node, &type));
+    EXPECT_NE(type, cudaGraphNodeTypeMemAlloc);
+  }
+}
+
+void expect_replays_to_equal_direct_calls(const billfish_options& options, int64_t tokens) {
+  cudaStream_t stream = nullptr;
+  ASSERT_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  const Owned<cudaStream_t> stream_owner(stream, cudaStreamDestroy);
+  EveryCall calls(options, tokens, stream);
+
+  // With no warm-up: an engine may capture its very first call.
+  cudaGraph_t graph = nullptr;
+  ASSERT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  EXPECT_NO_THROW(calls.run());
+  ASSERT_CUDA(cudaStreamEndCapture(stream, &graph));
+  const Owned<cudaGraph_t> graph_owner(graph, cudaGraphDestroy);
+  expect_no_allocation_nodes(graph);
+  cudaGraphExec_t replay = nullptr;
+  ASSERT_CUDA(cudaGraphInstantiate(&replay, graph, 0));
+  const Owned<cudaGraphExec_t> replay_owner(replay, cudaGraphExecDestroy);
+
+  std::vector<std::vector<uint8_t>> previous;
+  for (int round = 0; round < 4; ++round) {
+    SCOPED_TRACE(round);
+    if (round == 2) calls.update_weights(2);
+    calls.renew(round);
+    ASSERT_CUDA(cudaGraphLaunch(replay, stream));
+    ASSERT_CUDA(cudaStreamSynchronize(stream));
+    EXPECT_TRUE(calls.wrote_outputs());
+    const auto replayed = calls.outputs();
+    EXPECT_TRUE(replayed != previous);
+    previous = replayed;
+
+    calls.renew(round);
+    calls.run();
+    ASSERT_CUDA(cudaStreamSynchronize(stream));
+    EXPECT_TRUE(replayed == calls.outputs());
+  }
+}
+
+class Graph : public ::testing::TestWithParam<std::tuple<const Backend*, int>> {};
+
+TEST_P(Graph, ReplaysWithNewInputRoutingAndWeights) {
+  const auto [backend, tokens] = GetParam();
+  if (const auto reason = cuda::unavailable()) GTEST_SKIP() << *reason;
+  if (const auto reason = backend->refusal({cuda::describe_device(0)}, projection_of(kLinearShape))) {
+    GTEST_SKIP() << backend->name() << ": " << *reason;
+  }
+  expect_replays_to_equal_direct_calls({.device = {BILLFISH_CUDA}, .backend = backend->name()}, tokens);
+}
+
+std::string case_name(const ::testing::TestParamInfo<Graph::ParamType>& info) {
+  std::string name = std::get<0>(info.param)->name();
+  std::ranges::replace(name, '-', '_');
+  return name + "_" + std::to_string(std::get<1>(info.param));
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Graph,
+                         ::testing::Combine(::testing::ValuesIn(cuda::backends().begin(),
+                                                                cuda::backends().end()),
+                                            ::testing::Values(1, 8, 200)),
+                         case_name);
+
+}  // namespace
+}  // namespace billfish::testing

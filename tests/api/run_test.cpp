@@ -1,0 +1,134 @@
+// Running and routing: what is refused, and what callers may rely on.
+#include <cmath>
+#include <future>
+
+#include "api/refusal.hpp"
+#include "api/small_layers.hpp"
+
+namespace billfish::testing {
+namespace {
+
+TEST(Running, AWrongCallIsRefusedBeforeAnyOutputIsWritten) {
+  const Layer experts = random_experts();
+  const Layer linear = random_linear();
+  const Fault<Arguments> call_faults[] = {
+      {[](auto& a) { a.call.tokens = -1; }, "call.tokens is -1, but must be from 0 to 16777216"},
+      {[](auto& a) { a.call.input = nullptr; }, "call.input is null"},
+      {[](auto& a) { a.call.input = a.input.data() + 1; }, "must be aligned to 2 bytes"},
+      {[](auto& a) { a.call.input_stride = 510; }, "call.input_stride is 510, but a row takes 512 bytes"},
+      {[](auto& a) { a.call.output_stride = -512; }, "call.output_stride is -512, but a row takes 512 bytes"},
+      {[](auto& a) { a.call.output_stride = int64_t{1} << 62; }, "4 rows overflow a 64-bit offset"},
+      {[](auto& a) { a.call.input = a.output.data() + kRowBytes; }, "call.output overlaps call.input"},
+      {[](auto& a) { a.call.storage = a.input.data() + 128; }, "must be aligned to 256 bytes"}};
+  for (const auto& [spoil, message] : call_faults) {
+    Arguments a({}, 4, experts.workspace_bytes(4) + linear.workspace_bytes(4));
+    spoil(a);
+    EXPECT_TRUE(refused(billfish_experts_run(experts.get(), &a.call, &a.routing), message));
+    EXPECT_TRUE(refused(billfish_linear_run(linear.get(), &a.call), message));
+    EXPECT_TRUE(a.output_untouched()) << message;
+  }
+
+  const Fault<Arguments> experts_faults[] = {
+      {[](auto& a) { --a.call.workspace_bytes; }, "call.workspace_bytes is"},
+      {[](auto& a) { a.call.output = a.workspace.data(); }, "call.output overlaps call.workspace"},
+      {[](auto& a) { a.routing.ids = a.workspace.data(); }, "call.workspace overlaps routing.ids"},
+      {[](auto& a) { a.routing.weights = nullptr; }, "routing.weights is null"},
+      {[](auto& a) { a.routing.ids_dtype = BILLFISH_BF16; },
+       "routing.ids_dtype is BF16, but must be I32 or I64"},
+      {[](auto& a) { a.routing.expert_map = &kTopK; }, "routing.expert_map_size is 0, but must be from 1"},
+      {[](auto& a) { a.routing.expert_map_size = 8; }, "routing.expert_map is null"}};
+  for (const auto& [spoil, message] : experts_faults) {
+    Arguments a(experts, 4);
+    spoil(a);
+    EXPECT_TRUE(refused(billfish_experts_run(experts.get(), &a.call, &a.routing), message));
+    EXPECT_TRUE(a.output_untouched()) << message;
+  }
+}
+
+TEST(Running, RefusesTheWrongKindOfLayer) {
+  const Layer linear = random_linear();
+  const Arguments a(linear, 1);
+  billfish_router router{.struct_size = sizeof router};
+  EXPECT_TRUE(refused(billfish_experts_run(linear.get(), &a.call, &a.routing), "layer is a linear layer"));
+  EXPECT_TRUE(refused(billfish_layer_router(linear.get(), &router), "layer has no router"));
+}
+
+TEST(Running, NoTokensNeedNoBuffers) {
+  const Layer experts = random_experts();
+  EXPECT_EQ(experts.workspace_bytes(0), 0U);
+  EXPECT_NO_THROW(experts.run({}, {}));
+  EXPECT_NO_THROW(random_linear().run({}));
+  EXPECT_NO_THROW(route(RandomRouter({}).view, {}, nullptr, nullptr, nullptr));
+}
+
+TEST(Running, WorkspaceNeverShrinksAsTokensGrow) {
+  for (const billfish_options& options : {kOnCpu, billfish_options{}}) {
+    for (const Layer& layer :
+         {Layer::experts(kExpertsShape, options), Layer::linear(kLinearShape, options)}) {
+      for (int64_t tokens = 0; tokens < 5000; ++tokens) {
+        ASSERT_LE(layer.workspace_bytes(tokens), layer.workspace_bytes(tokens + 1)) << tokens;
+      }
+    }
+  }
+}
+
+TEST(Running, TheOutputMayBeTheInputOrOtherColumnsOfItsBuffer) {
+  constexpr int64_t kTokens = 5;
+  const Layer layer = random_experts();
+  Arguments a(layer, kTokens);
+  const std::vector<uint16_t> expected = a.run(layer);
+  for (const int64_t output_column : {int64_t{0}, kRowBytes}) {
+    Buffer wide({}, kTokens * 2 * kRowBytes);
+    for (int64_t row = 0; row < kTokens; ++row) {
+      wide.write(2 * row * kRowBytes, a.input.data() + row * kRowBytes, kRowBytes);
+    }
+    a.call.input = wide.data();
+    a.call.output = wide.data() + output_column;
+    a.call.input_stride = a.call.output_stride = 2 * kRowBytes;
+    layer.run(a.call, a.routing);
+    std::vector<uint16_t> actual(expected.size());
+    for (int64_t row = 0; row < kTokens; ++row) {
+      wide.read(2 * row * kRowBytes + output_column, &actual[row * kHidden], kRowBytes);
+    }
+    EXPECT_TRUE(actual == expected) << output_column;
+  }
+}
+
+TEST(Running, ThreadsShareALayer) {
+  const Layer layer = random_experts();
+  const auto run = [&](int64_t tokens) { return Arguments(layer, tokens).run(layer); };
+  std::vector<std::future<bool>> threads;
+  for (const int64_t tokens : {1, 7, 16, 33}) {
+    threads.push_back(std::async(std::launch::async, [&run, tokens, alone = run(tokens)] {
+      bool same = true;
+      for (int repeat = 0; repeat < 20; ++repeat) same &= run(tokens) == alone;
+      return same;
+    }));
+  }
+  for (std::future<bool>& same : threads) EXPECT_TRUE(same.get());
+}
+
+TEST(Running, AWrongRouterIsRefusedBeforeAnyOutputIsWritten) {
+  const RandomRouter valid({});
+  const Fault<billfish_router> faults[] = {
+      {[](auto& r) { r.device.kind = BILLFISH_AUTO; }, "router.device.kind is AUTO"},
+      {[](auto& r) { r.top_k = 9; }, "router.top_k is 9, but only 8 experts compete"},
+      {[](auto& r) { r.groups = r.groups_kept = 3; },
+       "router.groups is 3, which does not divide the 8 experts"},
+      {[](auto& r) { r.groups = 4; }, "router.groups_kept is 0, but must be from 1 to 4"},
+      {[](auto& r) { r.scale = INFINITY; }, "router.scale is inf, but must be finite"},
+      {[](auto& r) { r.weight = nullptr; }, "router.weight is null"},
+      {[](auto& r) { r.vocabulary = 1, r.hash_table = &kTopK; }, "token_ids is null"}};
+  for (const auto& [spoil, message] : faults) {
+    const Arguments a({}, 4, route_workspace_bytes(valid.view, 4));
+    billfish_router router = valid.view;
+    spoil(router);
+    auto* weights = reinterpret_cast<float*>(a.output.data() + kRowBytes);
+    EXPECT_TRUE(
+        refused(billfish_route(&router, &a.call, nullptr, a.output.data<int32_t>(), weights), message));
+    EXPECT_TRUE(a.output_untouched()) << message;
+  }
+}
+
+}  // namespace
+}  // namespace billfish::testing

@@ -1,0 +1,20 @@
+# The library exports the functions of billfish.h and nothing else, and needs no library of CUDA's.
+cmake_minimum_required(VERSION 3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/run.cmake)
+
+file(READ ${HEADER} header)
+string(REGEX MATCHALL "\nBILLFISH_API [^(]+" declared "${header}")
+list(TRANSFORM declared REPLACE ".* " "")
+list(SORT declared)
+
+run(${NM} --dynamic --defined-only --format=posix ${LIBRARY})
+string(REGEX REPLACE " [^\n]*" "" output "${output}")
+string(REPLACE "\n" ";" exported "${output}")
+list(SORT exported)
+expect_equal("${exported}" "${declared}")
+
+run(${READELF} --dynamic ${LIBRARY})
+string(REGEX MATCHALL "NEEDED[^\n]*" needed "${output}")
+if(NOT needed MATCHES "libc\\.so" OR needed MATCHES "lib(cu|nv)")
+  message(FATAL_ERROR "the library must need libc and nothing of CUDA's, but has: ${needed}")
+endif()
