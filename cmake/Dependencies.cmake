@@ -20,3 +20,14 @@ billfish_depend(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
 if(BILLFISH_TESTS)
   billfish_depend(GTest 1.12 google/googletest v1.14.0)
 endif()
+
+# fmt goes inside the library, so that users need no copy of it. Debian has no static fmt, and header-only fmt adds
+# four seconds to every source that formats.
+if(fmt_VERSION_MAJOR EQUAL 9)
+  add_library(billfish_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/compiled_fmt.cpp)
+  target_include_directories(billfish_fmt SYSTEM PUBLIC
+    $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  add_library(billfish_fmt INTERFACE)
+  target_link_libraries(billfish_fmt INTERFACE fmt::fmt-header-only)
+endif()

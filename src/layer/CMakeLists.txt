@@ -1,1 +1,1 @@
-billfish_add_room(layer SOURCES weight_faults.cpp USES fmt::fmt-header-only OpenMP::OpenMP_CXX)
+billfish_add_room(layer SOURCES weight_faults.cpp USES billfish_fmt OpenMP::OpenMP_CXX)
