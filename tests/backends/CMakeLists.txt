@@ -1,0 +1,17 @@
+# One list of cases for every backend. A program links these objects, billfish_api_core, a provider of Buffer
+# and of the cuda:: functions, and its own runs_on_gpu_model().
+add_library(billfish_backend_cases OBJECT
+  examples.cpp harness.cpp rigs.cpp subjects.cpp
+  experts_cases.cpp linear_cases.cpp)
+target_include_directories(billfish_backend_cases PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(billfish_backend_cases PUBLIC billfish_cpu billfish_reference GTest::gtest)
+target_compile_options(billfish_backend_cases PRIVATE -O1)
+
+set(all_skipped 77)
+add_executable(backends_test main.cpp)
+target_compile_definitions(backends_test PRIVATE BILLFISH_ALL_SKIPPED=${all_skipped})
+target_link_libraries(backends_test PRIVATE billfish_backend_cases billfish_api_core billfish_cuda billfish_runtime)
+gtest_discover_tests(backends_test TEST_FILTER */cpu* DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+# The GPU's many cases share one process, so that CUDA starts once and the oracle's results are reused.
+add_test(NAME backends_on_gpu COMMAND backends_test --gtest_filter=-*/cpu* --gtest_brief=1)
+set_tests_properties(backends_on_gpu PROPERTIES SKIP_RETURN_CODE ${all_skipped})

@@ -1,0 +1,38 @@
+// What the cases run on: each backend, with each kind of activations and each format that it offers.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <ostream>
+#include <vector>
+
+#include "layer/backend.hpp"
+
+namespace billfish::testing {
+
+// Defined by each program that links the cases. True leaves out the CPU and every Large* suite.
+bool runs_on_gpu_model();
+
+struct Subject {
+  const Backend* backend;
+  billfish_device_kind kind;
+  billfish_activations activations;
+  billfish_format format;
+  bool forced;  // to one tile configuration
+};
+
+// Such as sm80_a0_exact_mxfp4.
+std::ostream& operator<<(std::ostream& stream, const Subject& subject);
+
+std::vector<Subject> all_subjects();
+std::vector<Subject> large_subjects();
+std::vector<Subject> unforced_gpu_subjects();
+
+// A projection that a backend takes if it takes the format at all.
+Projection plain_projection(billfish_format format);
+
+}  // namespace billfish::testing
+
+#define BILLFISH_RUN_ON(suite, parameters)              \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(suite); \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::ValuesIn(parameters), ::testing::PrintToStringParamName())
