@@ -87,31 +87,24 @@ def lint(batch: Batch) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=suffix) as unit:
         unit.writelines(f'#include "{source}"  // NOLINT\n' for source in batch.sources)
         unit.flush()
-        # Private names may clash between sources. Finding that out costs a small part of a full run.
-        if len(batch.sources) > 1 and tidy(unit.name, batch, "--checks=-*,misc-misplaced-const").returncode:
-            half = len(batch.sources) // 2
-            return all(
-                [lint(Batch(batch.flags, part)) for part in (batch.sources[:half], batch.sources[half:])]
-            )
-        result = tidy(unit.name, batch)
+        command = [
+            "clang-tidy",
+            "--quiet",
+            f"--config-file={ROOT}/.clang-tidy",
+            unit.name,
+            "--",
+            *batch.flags,
+        ]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if len(batch.sources) > 1 and "[clang-diagnostic-error]" in result.stdout:
+        # Private names may clash between sources.
+        half = len(batch.sources) // 2
+        return all([lint(Batch(batch.flags, part)) for part in (batch.sources[:half], batch.sources[half:])])
     first, more = batch.sources[0].relative_to(ROOT), len(batch.sources) - 1
     print(f"{time.monotonic() - started:4.0f} s  {first}" + (f" and {more} more" if more else ""), flush=True)
     if result.returncode:
         print(result.stdout + result.stderr, flush=True)
     return result.returncode == 0
-
-
-def tidy(unit: str, batch: Batch, *options: str) -> subprocess.CompletedProcess[str]:
-    command = [
-        "clang-tidy",
-        "--quiet",
-        f"--config-file={ROOT}/.clang-tidy",
-        *options,
-        unit,
-        "--",
-        *batch.flags,
-    ]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def main() -> int:

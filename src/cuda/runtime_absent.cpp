@@ -15,7 +15,7 @@ const Device& describe_device(int /*index*/) { refuse(); }
 DeviceScope::DeviceScope(const Device& device) {
   if (device.kind == BILLFISH_CUDA) refuse();
 }
-DeviceScope::~DeviceScope() = default;
+DeviceScope::~DeviceScope() {}  // NOLINT(modernize-use-equals-default): not trivial in builds with CUDA
 
 void* allocate(size_t /*bytes*/) { refuse(); }
 void release(void* /*memory*/) noexcept {}
