@@ -22,23 +22,23 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// --device, --backend and --activations.
+// --device, --backend, --activations and --batch-invariant.
 struct TargetFlags {
   billfish_device device{};
   std::string backend;  // empty for the fastest
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
+  bool batch_invariant = false;
 
   // The result points into these flags and to `progress`.
   [[nodiscard]] billfish_options options(billfish_dtype dtype, Progress* progress = nullptr) const;
 };
 
+// A decimal number from `least` to `most`. `what` names it in the UsageError.
+int64_t parse_number(std::string_view what, std::string_view text, int64_t least, int64_t most);
 // "auto", "cpu", "cuda" or "cuda:N".
 billfish_device parse_device(const std::string& text);
 
 const char* activations_name(billfish_activations activations);
-
-// Throws billfish_last_error() as a Failure unless `status` is BILLFISH_OK.
-void require_ok(billfish_status status);
 
 // The device on which a layer's Buffers belong.
 Device device_of(const billfish_layer_info& info);

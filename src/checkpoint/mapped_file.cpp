@@ -7,6 +7,7 @@
 #include <array>
 
 #include "checkpoint/descriptor.hpp"
+#include "checkpoint/missing.hpp"
 
 namespace billfish::checkpoint {
 namespace {
@@ -33,8 +34,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   struct stat status {};
   if (!file.valid()) {
     if (errno != ENOENT) fail_io(name, "open");
-    fail(BILLFISH_BAD_DATA, "{}: the file is missing{}", name,
-         lstat(path.c_str(), &status) == 0 ? " (the link leads nowhere)" : "");
+    throw Missing(fmt::format("{}: the file is missing{}", name,
+                              lstat(path.c_str(), &status) == 0 ? " (the link leads nowhere)" : ""));
   }
   if (fstat(file.get(), &status) != 0) fail_io(name, "read");
   if (!S_ISREG(status.st_mode)) {

@@ -64,6 +64,9 @@ RouterTensors::RouterTensors(const Checkpoint& checkpoint, int layer) : config_(
 }
 
 RouterWeights RouterTensors::read() const {
+  for (const Tensor* tensor : {weight_, logit_bias_, selection_bias_}) {
+    if (tensor != nullptr) tensor->require_finite();
+  }
   RouterWeights router{.settings = {.struct_size = sizeof(Router),
                                     .score = config_.score,
                                     .hidden = config_.hidden,
@@ -73,9 +76,9 @@ RouterWeights RouterTensors::read() const {
                                     .groups_kept = 1,
                                     .normalize = config_.normalize ? 1 : 0,
                                     .scale = config_.routed_scale.value_or(1)}};
-  for (const float value : weight_->finite_floats()) router.weight.push_back(float_to_bf16(value));
-  if (logit_bias_ != nullptr) router.logit_bias = logit_bias_->finite_floats();
-  if (selection_bias_ != nullptr) router.selection_bias = selection_bias_->finite_floats();
+  for (const float value : weight_->floats()) router.weight.push_back(float_to_bf16(value));
+  if (logit_bias_ != nullptr) router.logit_bias = logit_bias_->floats();
+  if (selection_bias_ != nullptr) router.selection_bias = selection_bias_->floats();
   if (hash_table_ != nullptr) {
     router.hash_table = experts_in(*hash_table_, config_);
     router.settings.vocabulary = hash_table_->shape[0];

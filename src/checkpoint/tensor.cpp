@@ -63,8 +63,7 @@ void Tensor::require_finite() const {
   }
 }
 
-std::vector<float> Tensor::finite_floats() const {
-  require_finite();
+std::vector<float> Tensor::floats() const {
   const DType type = float_dtype();
   std::vector<float> values(bytes / dtype_bytes(type));
   for (int64_t index = 0; index < std::ssize(values); ++index) values[index] = load_float(data, type, index);

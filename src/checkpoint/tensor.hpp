@@ -32,7 +32,7 @@ struct Tensor : TensorSpec {
   // Each fails unless the dtype is of its kind: BF16, F16 or F32; or I64, I32 or U32.
   [[nodiscard]] DType float_dtype() const;
   void require_finite() const;
-  [[nodiscard]] std::vector<float> finite_floats() const;
+  [[nodiscard]] std::vector<float> floats() const;
   [[nodiscard]] std::vector<int64_t> integers() const;
 };
 

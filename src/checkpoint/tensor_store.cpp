@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/json.hpp"
+#include "checkpoint/missing.hpp"
 
 namespace billfish::checkpoint {
 namespace {
@@ -81,8 +82,8 @@ const Tensor& TensorStore::at(const std::string& name) const {
     if (unreadable_) {
       fail(unreadable_->status(), "{}; no other file has the tensor {}", unreadable_->what(), name);
     }
-    fail(BILLFISH_BAD_DATA, "{}: the tensor {} is missing{}", source_, name,
-         shards_.empty() ? ", since there are no safetensors files" : "");
+    throw Missing(fmt::format("{}: the tensor {} is missing{}", source_, name,
+                              shards_.empty() ? ", since there are no safetensors files" : ""));
   }
   if (const auto other = also_in_.find(name); other != also_in_.end()) {
     fail(BILLFISH_BAD_DATA, "{} is in both {} and {}, and there is no index to choose between them", name,

@@ -26,6 +26,8 @@ class TensorStore {
 
   [[nodiscard]] const Tensor& at(const std::string& name) const;
 
+  // The index, or else the folder.
+  [[nodiscard]] const std::string& source() const { return source_; }
   [[nodiscard]] size_t shards() const { return shards_.size(); }
   [[nodiscard]] const std::filesystem::path& shard_path(size_t shard) const { return shards_[shard].path; }
   [[nodiscard]] const SafetensorsFile& open(size_t shard) const;
@@ -41,7 +43,7 @@ class TensorStore {
   void read_index(const ModelFiles& files);
   void read_headers(const ModelFiles& files);
 
-  std::string source_;  // the index, or the folder
+  std::string source_;
   std::vector<Shard> shards_;
   std::unordered_map<std::string, size_t> shard_of_;
   // Without an index: a second shard that has a name, and the first file that could not be read.

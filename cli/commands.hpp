@@ -1,0 +1,45 @@
+// The commands other than bench. Each returns the exit code, or throws.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common.hpp"
+
+namespace billfish::cli {
+
+struct InspectOptions {
+  std::string checkpoint;
+  bool json = false;
+};
+
+struct RunOptions {
+  std::string checkpoint;
+  std::optional<int> layer;  // if empty, `linear` names the layer
+  std::string linear;
+  std::string input;
+  std::string output;
+  TargetFlags target;
+};
+
+struct CheckOptions {
+  std::string checkpoint;
+  std::optional<int> layer;  // if empty, all of them
+  bool json = false;
+  TargetFlags target;
+};
+
+struct SampleOptions {
+  std::string folder;
+  int experts = 16;
+  int layers = 1;
+};
+
+int run_inspect(const InspectOptions& options);
+int run_layer(const RunOptions& options);
+int run_check(const CheckOptions& options);
+int run_sample(const SampleOptions& options);
+
+inline constexpr const char* kRandomWeightsNote = "These weights are random: they are not a trained model's.";
+
+}  // namespace billfish::cli

@@ -1,0 +1,119 @@
+#include "comparison.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "reference/random_weights.hpp"
+
+namespace billfish::cli {
+namespace {
+
+using reference::Arithmetic;
+
+constexpr int64_t kRoutedTokens = 32;
+constexpr double kNearTie = 1e-4;
+constexpr double kNarrowAllowance = 1.15;  // times the error of DeepSeek-V4's own arithmetic
+constexpr int64_t kOutlierSpacing = 251;   // channels
+constexpr float kOutlierFactor = 16;
+constexpr uint64_t kSeed = 1;
+
+// Like a model's hidden states, a few channels are far larger than the rest.
+std::vector<uint16_t> random_input(int64_t tokens, int64_t hidden) {
+  std::vector<uint16_t> bits = reference::random_normal(tokens * hidden, BILLFISH_BF16, kSeed);
+  for (int64_t row = 0; row < tokens * hidden; row += hidden) {
+    for (int64_t index = row; index < row + hidden; index += kOutlierSpacing) {
+      bits[index] = float_to_bf16(bf16_to_float(bits[index]) * kOutlierFactor);
+    }
+  }
+  return bits;
+}
+
+// From the table's first row to its last.
+std::vector<int64_t> spread_token_ids(int64_t tokens, int64_t vocabulary) {
+  std::vector<int64_t> ids(vocabulary > 0 ? tokens : 0);
+  for (int64_t token = 0; token < std::ssize(ids); ++token)
+    ids[token] = token * (vocabulary - 1) / (tokens - 1);
+  return ids;
+}
+
+// The first tokens keep the router's choice. The others take the experts in turn.
+HostRouting reaching_every_expert(HostRouting routing, const ExpertsShape& shape) {
+  const int64_t first = kRoutedTokens * shape.top_k;
+  for (int64_t slot = first; slot < std::ssize(routing.ids); ++slot) {
+    routing.ids[slot] = static_cast<int32_t>((slot - first) % shape.experts);
+    routing.weights[slot] = 1 / static_cast<float>(shape.top_k);
+  }
+  return routing;
+}
+
+// Decoding may use other kernels than a batch does.
+std::vector<uint16_t> run_one_by_one(const Layer& layer, std::span<const uint16_t> input,
+                                     const HostRouting& routing, const ExpertsShape& shape,
+                                     const std::function<void()>& step) {
+  std::vector<uint16_t> output;
+  for (int64_t token = 0; token < std::ssize(input) / shape.hidden; ++token) {
+    const std::vector<uint16_t> row = run_tokens(layer, input.subspan(token * shape.hidden, shape.hidden),
+                                                 routing.rows(token, 1, shape.top_k));
+    output.insert(output.end(), row.begin(), row.end());
+    step();
+  }
+  return output;
+}
+
+}  // namespace
+
+RouterComparison compare_routing(const HostRouting& actual, const reference::Routed& expected, int top_k) {
+  RouterComparison result{.tokens = std::ssize(expected.margins)};
+  for (int64_t token = 0; token < result.tokens; ++token) {
+    const HostRouting row = actual.rows(token, 1, top_k);
+    if (!std::equal(row.ids.begin(), row.ids.end(), expected.choice.ids.begin() + token * top_k)) {
+      ++(expected.margins[token] <= kNearTie ? result.near_ties : result.wrong);
+      continue;
+    }
+    const std::vector<double> weights(row.weights.begin(), row.weights.end());
+    const auto expected_weights = std::span(expected.choice.weights).subspan(token * top_k, top_k);
+    result.error = std::max(result.error, reference::worst_row_error(weights, expected_weights, top_k));
+  }
+  return result;
+}
+
+Comparison compare(const Layer& layer, const checkpoint::MoeLayer& published,
+                   billfish_activations activations, Progress& progress) {
+  const ExpertsShape& shape = published.shape;
+  const bool exact = activations == BILLFISH_ACTIVATIONS_EXACT;
+  const int64_t tokens = kRoutedTokens + ceil_div(shape.experts, shape.top_k);
+  const int64_t steps = tokens + (shape.experts + (published.shared ? 1 : 0)) * (exact ? 1 : 2);
+  int64_t done = 0;
+  const auto step = [&] { progress.update(++done, steps); };
+
+  const std::vector<uint16_t> bits = random_input(tokens, shape.hidden);
+  const std::vector<double> input = reference::widen(bits, BILLFISH_BF16);
+  const std::vector<int64_t> token_ids = spread_token_ids(tokens, published.router.settings.vocabulary);
+  const HostRouting routed = route_tokens(layer, bits, token_ids);
+  Comparison result{
+      compare_routing(routed, reference::route(published.router.view(), input, token_ids), shape.top_k)};
+
+  const HostRouting routing = reaching_every_expert(routed, shape);
+  const auto oracle = [&](Arithmetic arithmetic) {
+    const auto source = [&](int expert) {
+      step();
+      return expert == BILLFISH_SHARED_EXPERT ? published.shared.value() : published.experts[expert];
+    };
+    return reference::experts(shape, source, input,
+                              {routing.ids, {routing.weights.begin(), routing.weights.end()}}, arithmetic);
+  };
+  const std::vector<double> expected = oracle(Arithmetic::kExact);
+  const auto error_of = [&](const std::vector<double>& output) {
+    return reference::worst_row_error(output, expected, exact ? shape.hidden : std::ssize(expected));
+  };
+  result.tolerance =
+      exact ? reference::kLayerTolerance : kNarrowAllowance * error_of(oracle(Arithmetic::kDeepSeekV4));
+  if (!std::isfinite(result.tolerance)) result.tolerance = 0;  // an overflow must not excuse everything
+  for (const auto& output :
+       {run_tokens(layer, bits, routing), run_one_by_one(layer, bits, routing, shape, step)}) {
+    result.error = std::max(result.error, error_of(reference::widen(output, BILLFISH_BF16)));
+  }
+  return result;
+}
+
+}  // namespace billfish::cli

@@ -1,0 +1,147 @@
+// `billfish inspect`
+#include <array>
+
+#include "commands.hpp"
+#include "inventory.hpp"
+#include "json_object.hpp"
+
+namespace billfish::cli {
+namespace {
+
+using checkpoint::Checkpoint;
+using checkpoint::ModelConfig;
+
+constexpr std::array kRankCounts{1, 2, 4, 8};
+constexpr size_t kMaxMessagesOfAKind = 5;
+
+// Only known when the whole model is here.
+std::optional<int64_t> total_per_rank(const ModelConfig& config, const Inventory& inventory, int ranks) {
+  if (std::ssize(inventory.complete_layers) < config.layers || !inventory.missing_files.empty() ||
+      !inventory.problems.empty()) {
+    return std::nullopt;
+  }
+  return ceil_div(inventory.bytes, ranks);
+}
+
+// "0-2, 5"
+std::string ranges_of(const std::vector<int>& numbers) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    text.append(text.empty() ? "" : ", ").append(std::to_string(numbers[first]));
+    if (last > first) text.append("-").append(std::to_string(numbers[last]));
+  }
+  return text.empty() ? "none" : text;
+}
+
+void print_field(std::string_view name, std::string_view value) {
+  print_line(fmt::format("{:<17}{}", name, value));
+}
+
+std::string number_or_unknown(const std::optional<float>& number) {
+  return number ? fmt::format("{}", *number) : "unknown";
+}
+
+void print_text(const Checkpoint& files, const Inventory& inventory) {
+  const ModelConfig& config = files.config();
+  const int hashed = std::min(config.hash_layers.value_or(0), config.layers);
+  print_field("Family", config.family->model_type);
+  if (config.random_weights) print_field("Weights", "random, not a trained model's");
+  print_field("Layers",
+              fmt::format("{}{}", config.layers,
+                          hashed > 0 ? fmt::format(", the first {} routed by token id", hashed) : ""));
+  print_field("Experts",
+              fmt::format("{} routed ({}) and {} shared, hidden size {}, width {}", config.experts,
+                          inventory.expert_format, config.shared_experts, config.hidden, config.width));
+  print_field("Router",
+              fmt::format("top-{} by {}, scaled by {}", config.top_k, checkpoint::score_name(config.score),
+                          number_or_unknown(config.routed_scale)));
+  print_field("SwiGLU limit", number_or_unknown(config.limit));
+  print_field("Files", fmt::format("{} read, {} missing, {}", inventory.files_read,
+                                   inventory.missing_files.size(), readable_bytes(inventory.bytes)));
+  print_field("Complete layers", ranges_of(inventory.complete_layers));
+
+  if (!inventory.groups.empty()) {
+    print_line("");
+    print_line(fmt::format("{:<20}{:<11}{:>8}{:>12}", "Group", "Format", "Tensors", "Size"));
+  }
+  for (const auto& [key, size] : inventory.groups) {
+    print_line(fmt::format("{:<20}{:<11}{:>8}{:>12}", key.first, key.second, size.tensors,
+                           readable_bytes(size.bytes)));
+  }
+  print_line("");
+  print_line("Weights per rank, split evenly:");
+  print_line(fmt::format("{:>5}{:>17}{:>14}", "Ranks", "Routed experts", "All tensors"));
+  for (const int ranks : kRankCounts) {
+    const auto total = total_per_rank(config, inventory, ranks);
+    print_line(fmt::format("{:>5}{:>17}{:>14}", ranks,
+                           readable_bytes(ceil_div(inventory.routed_bytes, ranks)),
+                           total ? readable_bytes(*total) : "unknown"));
+  }
+}
+
+void print_json(const Checkpoint& files, const Inventory& inventory) {
+  const ModelConfig& config = files.config();
+  std::vector<JsonObject> groups;
+  for (const auto& [key, size] : inventory.groups) {
+    groups.emplace_back()
+        .add("group", key.first)
+        .add("format", key.second)
+        .add("tensors", size.tensors)
+        .add("bytes", size.bytes);
+  }
+  std::vector<JsonObject> per_rank;
+  for (const int ranks : kRankCounts) {
+    per_rank.emplace_back()
+        .add("ranks", ranks)
+        .add("routed_expert_bytes", ceil_div(inventory.routed_bytes, ranks))
+        .add("total_bytes", total_per_rank(config, inventory, ranks));
+  }
+  print_line(JsonObject()
+                 .add("family", config.family->model_type)
+                 .add("random_weights", config.random_weights)
+                 .add("layers", config.layers)
+                 .add("hash_layers", config.hash_layers)
+                 .add("hidden", config.hidden)
+                 .add("width", config.width)
+                 .add("experts", config.experts)
+                 .add("shared_experts", config.shared_experts)
+                 .add("top_k", config.top_k)
+                 .add("score", checkpoint::score_name(config.score))
+                 .add("routed_scale", config.routed_scale)
+                 .add("swiglu_limit", config.limit)
+                 .add("expert_format", inventory.expert_format)
+                 .add("groups", groups)
+                 .add("per_rank", per_rank)
+                 .add("complete_layers", inventory.complete_layers)
+                 .add("missing_files", inventory.missing_files)
+                 .add("problems", inventory.problems)
+                 .text());
+}
+
+void print_some(std::string_view prefix, const std::vector<std::string>& messages) {
+  for (size_t index = 0; index < std::min(messages.size(), kMaxMessagesOfAKind); ++index) {
+    print_message(fmt::format("{}{}", prefix, messages[index]));
+  }
+  if (messages.size() > kMaxMessagesOfAKind) {
+    print_message(
+        fmt::format("{}and {} more, which --json lists", prefix, messages.size() - kMaxMessagesOfAKind));
+  }
+}
+
+}  // namespace
+
+int run_inspect(const InspectOptions& options) {
+  const Checkpoint files(options.checkpoint);
+  const Inventory inventory = take_inventory(files);
+  (options.json ? print_json : print_text)(files, inventory);
+  if (const auto gap = files.config().gap()) print_message(*gap);
+  if (inventory.expert_format == "nvfp4")
+    print_message("These experts are NVFP4, which Billfish cannot run.");
+  print_some("Missing: ", inventory.missing_files);
+  if (!inventory.first_incomplete.empty()) print_message(inventory.first_incomplete);
+  print_some("billfish: ", inventory.problems);
+  return inventory.problems.empty() ? kExitSuccess : kExitFailure;
+}
+
+}  // namespace billfish::cli

@@ -1,0 +1,206 @@
+#include "program.hpp"
+
+#include <CLI/CLI.hpp>
+#include <billfish/billfish.hpp>
+
+#include "bench.hpp"
+#include "checkpoint/config.hpp"
+#include "commands.hpp"
+#include "layer/error.hpp"
+#include "layer/limits.hpp"
+
+namespace billfish::cli {
+namespace {
+
+using Reader = std::function<void(const std::string&)>;
+
+CLI::Option* add_value(CLI::App& command, const std::string& name, const std::string& kind,
+                       const std::string& help, const Reader& read) {
+  return command.add_option_function<std::string>(name, read, help)->type_name(kind);
+}
+
+CLI::Option* add_text(CLI::App& command, const std::string& name, const std::string& kind,
+                      const std::string& help, std::string& value) {
+  return add_value(command, name, kind, help, [name, &value](const std::string& text) {
+    if (text.empty()) throw UsageError(name + " is empty");
+    value = text;
+  });
+}
+
+// CLI11's own conversion would read 010 as eight.
+template <typename Number>
+CLI::Option* add_number(CLI::App& command, const std::string& name, const std::string& help, int least,
+                        int most, Number& value) {
+  return add_value(command, name, "N", help, [=, &value](const std::string& text) {
+    value = static_cast<int>(parse_number(name, text, least, most));
+  });
+}
+
+template <typename T>
+void add_choice(CLI::App& command, const std::string& name, const std::string& help,
+                const std::vector<std::pair<std::string, T>>& choices, T& value) {
+  std::string names;
+  for (const auto& choice : choices) names.append(names.empty() ? "" : "|").append(choice.first);
+  add_value(command, name, names, help, [=, &value](const std::string& text) {
+    const auto found = std::ranges::find(choices, text, &std::pair<std::string, T>::first);
+    if (found == choices.end()) throw UsageError(name + " is \"" + text + "\", but must be one of " + names);
+    value = found->second;
+  });
+}
+
+void add_switch(CLI::App& command, const std::string& name, const std::string& help, bool& value) {
+  command.add_flag_callback(
+      name, [&value] { value = true; }, help);
+}
+
+CLI::Option* add_checkpoint(CLI::App& command, std::string& path) {
+  return add_text(command, "CHECKPOINT", "",
+                  "A model's folder, or its config, its index or a safetensors file", path);
+}
+
+CLI::Option* add_layer(CLI::App& command, const std::string& help, std::optional<int>& layer) {
+  return add_number(command, "--layer", help, 0, checkpoint::kMaxLayers - 1, layer);
+}
+
+void add_json(CLI::App& command, bool& json) { add_switch(command, "--json", "Print one JSON object", json); }
+
+void add_target(CLI::App& command, TargetFlags& target) {
+  add_value(command, "--device", "auto|cpu|cuda[:N]", "Where to run (default: a GPU if one fits)",
+            [&target](const std::string& text) { target.device = parse_device(text); });
+  add_text(command, "--backend", "NAME", "Use this backend or fail (default: the fastest)", target.backend);
+  add_choice(command, "--activations", "The type that weights are multiplied by (default: exact)",
+             {{"exact", BILLFISH_ACTIVATIONS_EXACT},
+              {"fp8", BILLFISH_ACTIVATIONS_FP8},
+              {"int8", BILLFISH_ACTIVATIONS_INT8}},
+             target.activations);
+  add_switch(command, "--batch-invariant", "Make a token's output bits independent of the other tokens",
+             target.batch_invariant);
+}
+
+std::vector<int64_t> parse_token_counts(std::string_view text) {
+  std::vector<int64_t> counts;
+  for (size_t start = 0; start <= text.size();) {
+    const size_t end = std::min(text.find(',', start), text.size());
+    const std::string count = CLI::detail::trim_copy(std::string(text.substr(start, end - start)));
+    counts.push_back(parse_number("a count in --tokens", count, 1, kMaxTokens));
+    start = end + 1;
+  }
+  return counts;
+}
+
+void describe(CLI::App& command, InspectOptions& options) {
+  command.description("Show a checkpoint's layers, formats and sizes, from its headers alone");
+  add_checkpoint(command, options.checkpoint)->required();
+  add_json(command, options.json);
+}
+
+void describe(CLI::App& command, RunOptions& options) {
+  command.description("Run one MoE layer or one linear layer on a safetensors file");
+  add_checkpoint(command, options.checkpoint)->required();
+  CLI::Option* layer = add_layer(command, "The MoE layer, counted from 0", options.layer);
+  add_text(command, "--linear", "NAME", "The linear layer: its weight's name without .weight", options.linear)
+      ->excludes(layer);
+  add_text(command, "--input", "FILE", "Holds hidden_states, and token_ids for a hash layer", options.input)
+      ->required();
+  add_text(command, "--output", "FILE", "Gets output, topk_ids and topk_weights", options.output)->required();
+  add_target(command, options.target);
+  command.callback([&options] {
+    if (!options.layer && options.linear.empty()) throw UsageError("run needs --layer N or --linear NAME");
+  });
+}
+
+void describe(CLI::App& command, CheckOptions& options) {
+  command.description("Run MoE layers on this machine and compare them with the float64 oracle");
+  add_checkpoint(command, options.checkpoint)->required();
+  add_layer(command, "Check this layer alone (default: every layer)", options.layer);
+  add_json(command, options.json);
+  add_target(command, options.target);
+}
+
+void describe(CLI::App& command, BenchOptions& options) {
+  command.description("Time a MoE layer");
+  CLI::Option* checkpoint = add_checkpoint(command, options.checkpoint);
+  add_text(command, "--model", "NAME", "Random weights in a published model's shape", options.model)
+      ->excludes(checkpoint);
+  add_layer(command, "The checkpoint's layer (default: the last)", options.layer)->needs(checkpoint);
+  add_value(command, "--tokens", "N,N,...", "The batch sizes to time",
+            [&options](const std::string& text) { options.tokens = parse_token_counts(text); });
+  add_number(command, "--experts", "Use this many experts", 1, kMaxExperts, options.experts);
+  add_number(command, "--tp", "Time one of this many tensor-parallel ranks", 1,
+             kMaxDimension / kDepthMultiple, options.tp);
+  add_choice(command, "--routing", "How tokens spread over experts (default: uniform)",
+             {{"uniform", "uniform"}, {"zipf", "zipf"}}, options.routing);
+  add_choice(command, "--dtype", "The type of inputs and outputs (default: bf16)",
+             {{"bf16", BILLFISH_BF16}, {"f16", BILLFISH_F16}}, options.dtype);
+  add_json(command, options.json);
+  add_target(command, options.target);
+  command.callback([&options] {
+    if (options.model.empty() && options.checkpoint.empty()) {
+      throw UsageError("bench needs a CHECKPOINT or --model NAME");
+    }
+  });
+}
+
+void describe(CLI::App& command, SampleOptions& options) {
+  command.description("Write a checkpoint of random weights in DeepSeek-V4-Flash's layout and widths");
+  add_text(command, "FOLDER", "", "A new or empty folder", options.folder)->required();
+  add_number(command, "--experts", "Routed experts in a layer, 12.8 MiB each (default: 16)", 1, kMaxExperts,
+             options.experts);
+  add_number(command, "--layers", "MoE layers (default: 1)", 1, checkpoint::kMaxLayers, options.layers);
+}
+
+template <typename Options>
+std::function<int()> add_command(CLI::App& app, const std::string& name, int (*run)(const Options&)) {
+  const auto options = std::make_shared<Options>();
+  describe(*app.add_subcommand(name), *options);
+  return [options, run] { return run(*options); };
+}
+
+int parse_and_run(int argc, const char* const* argv) {
+  CLI::App app("Runs the published low-precision weights of MoE models on GPUs and CPUs.", "billfish");
+  app.set_version_flag("--version", std::string("billfish ") + version());
+  app.require_subcommand(0, 1);
+  const std::map<std::string, std::function<int()>> commands{
+      {"inspect", add_command(app, "inspect", run_inspect)},
+      {"run", add_command(app, "run", run_layer)},
+      {"check", add_command(app, "check", run_check)},
+      {"bench", add_command(app, "bench", run_bench)},
+      {"sample", add_command(app, "sample", run_sample)}};
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(std::string(error.what()) + " (see --help)");
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kExitUsage;
+  }
+  return commands.at(app.get_subcommands().front()->get_name())();
+}
+
+int report(const char* message, bool wrong_call) {
+  print_message(std::string("billfish: ") + message);
+  return wrong_call ? kExitUsage : kExitFailure;
+}
+
+}  // namespace
+
+int run_program(int argc, const char* const* argv) {
+  try {
+    return parse_and_run(argc, argv);
+  } catch (const UsageError& error) {
+    return report(error.what(), true);
+  } catch (const Failure& failure) {
+    return report(failure.what(), failure.status() == BILLFISH_INVALID_ARGUMENT);
+  } catch (const Error& error) {
+    return report(error.what(), error.status() == BILLFISH_INVALID_ARGUMENT);
+  } catch (const std::bad_alloc&) {
+    return report("there is not enough memory", false);
+  } catch (const std::exception& error) {
+    return report(error.what(), false);
+  }
+}
+
+}  // namespace billfish::cli
