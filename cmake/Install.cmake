@@ -1,4 +1,4 @@
-# The library, its headers, the program, and the package that find_package(billfish) reads.
+# The library, its headers and the package that find_package(billfish) reads.
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/billfish)
@@ -10,9 +10,3 @@ install(FILES LICENSE TYPE DOC)
 install(EXPORT billfish NAMESPACE billfish:: FILE billfishConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(billfishConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/billfishConfigVersion.cmake DESTINATION ${package_dir})
-
-if(TARGET billfish_program)
-  file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(billfish_program PROPERTIES INSTALL_RPATH $ORIGIN/${library_from_program})
-  install(TARGETS billfish_program)
-endif()
