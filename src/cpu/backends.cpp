@@ -69,7 +69,12 @@ class CpuBackend final : public Backend {
 
 std::span<const Backend* const> backends() {
   static const CpuBackend portable(portable_kernel());
+#ifdef BILLFISH_X86
+  static const CpuBackend avx2(avx2_kernel());
+  static const std::array<const Backend*, 2> all{&avx2, &portable};
+#else
   static const std::array<const Backend*, 1> all{&portable};
+#endif
   return all;
 }
 

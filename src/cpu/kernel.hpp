@@ -8,13 +8,18 @@
 
 namespace billfish::cpu {
 
-using PanelSums = std::array<float, kPanelRows>;
+using PanelValues = std::array<float, kPanelRows>;  // one for each row
+
+struct alignas(sizeof(PanelValues)) DecodedStep {
+  PanelValues columns[kStepColumns];  // not yet scaled
+  PanelValues scales;
+};
 
 // Adds each input's products to its entry of `sums`. A step is summed column by column and only then scaled,
 // so no scale overflows a weight. An input's bits must not depend on how many others there are.
 template <typename Step>
 using PanelProduct = void (*)(std::span<const Step> panel, std::span<const float* const> inputs,
-                              PanelSums* sums);
+                              PanelValues* sums);
 
 struct Kernel {
   const char* name;
@@ -24,5 +29,6 @@ struct Kernel {
 };
 
 Kernel portable_kernel();
+Kernel avx2_kernel();  // only built for x86
 
 }  // namespace billfish::cpu

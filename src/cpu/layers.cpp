@@ -25,11 +25,11 @@ class TileProduct {
   [[nodiscard]] int64_t panels() const { return layout_.panels; }
 
   // One entry for each input, with the bias. Valid until the next call.
-  const PanelSums* sums(int64_t index) {
+  const PanelValues* sums(int64_t index) {
     const uint8_t* panel = weights_ + index * layout_.panel_bytes;
     const std::span<const float* const> inputs(inputs_.data(), count_);
     const auto steps = static_cast<size_t>(layout_.steps);
-    std::fill_n(sums_.begin(), count_, load_unaligned<PanelSums>(panel + layout_.bias_offset));
+    std::fill_n(sums_.begin(), count_, load_unaligned<PanelValues>(panel + layout_.bias_offset));
     if (layout_.format == BILLFISH_MXFP4) {
       kernel_.mxfp4({reinterpret_cast<const Mxfp4Step*>(panel), steps}, inputs, sums_.data());
     } else {
@@ -39,7 +39,7 @@ class TileProduct {
   }
 
  private:
-  alignas(sizeof(PanelSums)) std::array<PanelSums, kTileInputs> sums_;
+  alignas(sizeof(PanelValues)) std::array<PanelValues, kTileInputs> sums_;
   std::array<const float*, kTileInputs> inputs_;
   size_t count_ = 0;
   const Kernel& kernel_;
@@ -155,7 +155,7 @@ struct Pass {
     for (const Use& use : tile.uses) product.add_input(scratch.inputs + use.token * shape.hidden);
 #pragma omp for schedule(guided) nowait
     for (int64_t panel = 0; panel < product.panels(); ++panel) {
-      const PanelSums* sums = product.sums(panel);
+      const PanelValues* sums = product.sums(panel);
       for (size_t use = 0; use < tile.uses.size(); ++use) {
         float* gated = tile.gated + use * tile.down.k + panel * kHalfRows;
         for (int row = 0; row < kHalfRows; ++row) {
@@ -172,7 +172,7 @@ struct Pass {
       // them.
 #pragma omp for schedule(static) nowait
     for (int64_t panel = 0; panel < product.panels(); ++panel) {
-      const PanelSums* sums = product.sums(panel);
+      const PanelValues* sums = product.sums(panel);
       for (const Use& use : tile.uses) {
         float* outputs = scratch.outputs + use.token * shape.hidden + panel * kPanelRows;
         for (int row = 0; row < kPanelRows; ++row) outputs[row] += use.weight * (*sums)[row];
@@ -236,7 +236,7 @@ void run_linear(const Kernel& kernel, DType dtype, const LinearShape& shape, con
     for (int64_t token = 0; token < tokens; ++token) product.add_input(inputs + token * shape.k);
 #pragma omp for schedule(guided)
     for (int64_t panel = 0; panel < product.panels(); ++panel) {
-      const PanelSums* sums = product.sums(panel);
+      const PanelValues* sums = product.sums(panel);
       const int64_t column = panel * kPanelRows;
       const int64_t columns = std::min<int64_t>(kPanelRows, shape.features - column);
       for (int64_t token = 0; token < tokens; ++token) {

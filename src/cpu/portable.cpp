@@ -4,11 +4,6 @@
 namespace billfish::cpu {
 namespace {
 
-struct DecodedStep {
-  float values[kStepColumns][kPanelRows];
-  float scales[kPanelRows];
-};
-
 template <size_t kCodes>
 std::array<float, kCodes> tabulate(float (*value)(uint8_t)) {
   std::array<float, kCodes> table{};
@@ -21,7 +16,7 @@ void decode(const Mxfp4Step& step, DecodedStep& decoded) {
   for (int column = 0; column < kStepColumns; ++column) {
     const uint32_t* words = step.words[column / Mxfp4Step::kWordColumns];
     const int shift = column % Mxfp4Step::kWordColumns * 4;
-    for (int row = 0; row < kPanelRows; ++row) decoded.values[column][row] = e2m1[words[row] >> shift & 15];
+    for (int row = 0; row < kPanelRows; ++row) decoded.columns[column][row] = e2m1[words[row] >> shift & 15];
   }
   for (int row = 0; row < kPanelRows; ++row) decoded.scales[row] = e8m0_to_float(step.scales[row]);
 }
@@ -29,22 +24,22 @@ void decode(const Mxfp4Step& step, DecodedStep& decoded) {
 void decode(const Fp8Step& step, DecodedStep& decoded) {
   static const auto e4m3 = tabulate<256>(e4m3_to_float);
   for (int column = 0; column < kStepColumns; ++column) {
-    for (int row = 0; row < kPanelRows; ++row) decoded.values[column][row] = e4m3[step.values[column][row]];
+    for (int row = 0; row < kPanelRows; ++row) decoded.columns[column][row] = e4m3[step.values[column][row]];
   }
   for (int row = 0; row < kPanelRows; ++row) decoded.scales[row] = step.scales[row / kHalfRows];
 }
 
-void add_step(const DecodedStep& decoded, const float* input, PanelSums& sums) {
-  PanelSums unscaled{};
+void add_step(const DecodedStep& decoded, const float* input, PanelValues& sums) {
+  PanelValues unscaled{};
   for (int column = 0; column < kStepColumns; ++column) {
 #pragma omp simd
-    for (int row = 0; row < kPanelRows; ++row) unscaled[row] += decoded.values[column][row] * input[column];
+    for (int row = 0; row < kPanelRows; ++row) unscaled[row] += decoded.columns[column][row] * input[column];
   }
   for (int row = 0; row < kPanelRows; ++row) sums[row] += unscaled[row] * decoded.scales[row];
 }
 
 template <typename Step>
-void multiply(std::span<const Step> panel, std::span<const float* const> inputs, PanelSums* sums) {
+void multiply(std::span<const Step> panel, std::span<const float* const> inputs, PanelValues* sums) {
   DecodedStep decoded;
   for (size_t step = 0; step < panel.size(); ++step) {
     decode(panel[step], decoded);
