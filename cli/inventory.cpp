@@ -149,7 +149,7 @@ Inventory take_inventory(const Checkpoint& files) {
   for (const char* format : {"mxfp4", "nvfp4", "fp8_block"}) {
     if (inventory.groups.contains({kRoutedExperts, format})) inventory.expert_format = format;
   }
-  if (files.tensors().shards() > 0) check_layers(files, inventory);
+  if (files.tensors().shards() > 0 && inventory.expert_format != "nvfp4") check_layers(files, inventory);
   inventory.routed_bytes = routed_bytes_of(files, inventory.expert_format);
   return inventory;
 }

@@ -48,15 +48,12 @@ ModelFiles find_model_files(const fs::path& path) {
     files.index = path;
   } else if (name.ends_with(".json")) {
     files.config = path;
-  } else if (!is_folder && name.find("-of-") == std::string::npos) {
-    files.weights = {path};  // a whole model, not one shard of several
+  } else if (!is_folder) {
+    files.named_weights = path;
   }
-  if (files.index.empty() && present(files.folder / kIndexName)) {
-    files.index = files.folder / kIndexName;
-    files.weights.clear();
-  }
-  if (files.index.empty() && files.weights.empty())
-    files.weights = files_ending(files.folder, ".safetensors");
+  if (files.index.empty() && present(files.folder / kIndexName)) files.index = files.folder / kIndexName;
+  const bool whole_model = !files.named_weights.empty() && name.find("-of-") == std::string::npos;
+  files.weights = whole_model ? std::vector{path} : files_ending(files.folder, ".safetensors");
   if (files.index.empty() && files.weights.empty() && is_folder) {
     for (const fs::path& other : files_ending(files.folder, ".gguf")) require_readable(other);
   }

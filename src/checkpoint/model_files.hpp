@@ -14,7 +14,8 @@ struct ModelFiles {
   std::filesystem::path folder;
   std::filesystem::path config;
   std::filesystem::path index;                 // empty without one
-  std::vector<std::filesystem::path> weights;  // only without an index
+  std::vector<std::filesystem::path> weights;  // for when there is no index
+  std::filesystem::path named_weights;         // the path, if it is a safetensors file
 };
 
 // Links are not resolved: in a hub cache, a file's neighbours are beside its link.

@@ -16,13 +16,20 @@ bool stays_inside(const std::string& name) {
 
 }  // namespace
 
-TensorStore::TensorStore(const ModelFiles& files)
-    : source_(files.index.empty() ? files.folder : files.index) {
-  if (files.index.empty()) {
-    read_headers(files);
-  } else {
+TensorStore::TensorStore(const ModelFiles& files) {
+  if (!files.index.empty()) {
+    source_ = files.index;
     read_index(files);
+    const auto is_named = [&](const Shard& shard) {
+      return shard.path.filename() == files.named_weights.filename();
+    };
+    // A file that is asked for by name, but is no part of the index, is another model.
+    if (files.named_weights.empty() || std::ranges::any_of(shards_, is_named)) return;
+    shards_.clear();
+    shard_of_.clear();
   }
+  source_ = files.weights.size() == 1 ? files.weights.front() : files.folder;
+  read_headers(files);
 }
 
 void TensorStore::read_index(const ModelFiles& files) {

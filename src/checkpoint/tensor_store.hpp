@@ -26,7 +26,7 @@ class TensorStore {
 
   [[nodiscard]] const Tensor& at(const std::string& name) const;
 
-  // The index, or else the folder.
+  // The index, or else the only file, or else the folder.
   [[nodiscard]] const std::string& source() const { return source_; }
   [[nodiscard]] size_t shards() const { return shards_.size(); }
   [[nodiscard]] const std::filesystem::path& shard_path(size_t shard) const { return shards_[shard].path; }

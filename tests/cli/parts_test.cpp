@@ -1,0 +1,56 @@
+// The parts of the program that its output does not show enough of.
+#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/tiny_model.hpp"
+#include "comparison.hpp"
+
+namespace billfish::testing {
+namespace {
+
+TEST(PlainText, KeepsLettersAndEscapesTheRest) {
+  EXPECT_EQ(cli::plain_text("modèle 模型 \U0001F41F"), "modèle 模型 \U0001F41F");
+  EXPECT_EQ(cli::plain_text("\r\x1b\x7f\xc2\x9b"), R"(\u000d\u001b\u007f\u009b)");
+  EXPECT_EQ(cli::plain_text("\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8"), R"(\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8)");
+}
+
+TEST(ReadableBytes, UsesBinaryUnits) {
+  EXPECT_EQ(cli::readable_bytes(1023), "1023 B");
+  EXPECT_EQ(cli::readable_bytes((1 << 20) - 1), "1.0 MiB");
+  EXPECT_EQ(cli::readable_bytes(147169738752), "137.1 GiB");
+}
+
+TEST(RouterComparison, ExcusesOnlyAFewNearTies) {
+  constexpr int kTokens = 8;
+  reference::Routed expected{{std::vector<int32_t>(kTokens), std::vector<double>(kTokens, 1)},
+                             std::vector<double>(kTokens, 0.1)};
+  cli::HostRouting actual{std::vector<int32_t>(kTokens), std::vector<float>(kTokens, 1)};
+  const auto passes = [&] { return cli::compare_routing(actual, expected, 1).passed(); };
+  EXPECT_TRUE(passes());
+  actual.weights[7] = 1.01F;
+  EXPECT_FALSE(passes());
+  actual.ids[7] = 1;
+  EXPECT_FALSE(passes());
+  expected.margins.assign(kTokens, 1e-7);
+  EXPECT_TRUE(passes());
+  actual.ids[6] = 1;
+  EXPECT_FALSE(passes());
+}
+
+TEST(LayerComparison, NoticesOneWrongExpertThatTheRouterNeverChooses) {
+  TinyModel model = TinyModel::deepseek();
+  model.tensors.at("layers.1.ffn.gate.bias").bytes = bytes_of(std::vector<float>{0, 0, 0, 0, -100});
+  const Scratch scratch;
+  model.write_single(scratch.path());
+  const Layer layer = Checkpoint(scratch.path()).load_moe(1);
+  const checkpoint::Checkpoint files(scratch.path());
+  checkpoint::MoeLayer published = files.moe_layer(1);
+  cli::Progress progress("Comparing");
+  for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
+    EXPECT_TRUE(cli::compare(layer, published, activations, progress).passed());
+    std::swap(published.experts[4].gate, published.experts[4].up);
+    EXPECT_FALSE(cli::compare(layer, published, activations, progress).passed());
+    std::swap(published.experts[4].gate, published.experts[4].up);
+  }
+}
+
+}  // namespace
+}  // namespace billfish::testing
