@@ -10,12 +10,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+std::string lower_case_name(const fs::path& path) {
+  std::string name = path.filename();
+  for (char& letter : name) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return name;
+}
+
 // Leaves out hidden files, such as the "._" twins that macOS makes.
 std::vector<fs::path> files_ending(const fs::path& folder, std::string_view ending) {
   std::vector<fs::path> found;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
+    const std::string name = lower_case_name(entry->path());
     if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(entry->path());
   }
   if (error) fail_io(folder, "list", error.value());
@@ -43,7 +51,7 @@ ModelFiles find_model_files(const fs::path& path) {
   ModelFiles files;
   files.folder = is_folder ? path : (path.has_parent_path() ? path.parent_path() : ".");
   files.config = files.folder / kConfigName;
-  const std::string name = is_folder ? "" : path.filename();
+  const std::string name = is_folder ? "" : lower_case_name(path);
   if (name.ends_with(".index.json")) {
     files.index = path;
   } else if (name.ends_with(".json")) {

@@ -62,6 +62,8 @@ TEST_F(Files, AnyOfAModelsFilesMayBeThePath) {
        {folder_ / "", folder_ / "config.json", index_, folder_ / "scales-0.safetensors"}) {
     expect_layer(Checkpoint(path), model_, 1);
   }
+  fs::rename(folder_ / "config.json", folder_ / "CONFIG.JSON");
+  expect_layer(Checkpoint(folder_ / "CONFIG.JSON"), model_, 1);
 }
 
 TEST_F(Files, AFileOutsideTheIndexIsReadOnItsOwn) {
