@@ -81,25 +81,32 @@ def plan(build: Path, files: list[Path]) -> list[Batch]:
     return sorted(batches, key=lambda batch: -len(batch.sources))
 
 
-def lint(batch: Batch) -> bool:
-    started = time.monotonic()
-    suffix = ".c" if batch.sources[0].suffix == ".c" else ".cpp"
-    with tempfile.NamedTemporaryFile("w", suffix=suffix) as unit:
+def tidy(batch: Batch, *options: str) -> subprocess.CompletedProcess[str]:
+    with tempfile.NamedTemporaryFile("w", suffix=".c" if batch.sources[0].suffix == ".c" else ".cpp") as unit:
         unit.writelines(f'#include "{source}"  // NOLINT\n' for source in batch.sources)
         unit.flush()
-        command = [
-            "clang-tidy",
-            "--quiet",
-            f"--config-file={ROOT}/.clang-tidy",
-            unit.name,
-            "--",
-            *batch.flags,
-        ]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if len(batch.sources) > 1 and "[clang-diagnostic-error]" in result.stdout:
-        # Private names may clash between sources.
-        half = len(batch.sources) // 2
-        return all([lint(Batch(batch.flags, part)) for part in (batch.sources[:half], batch.sources[half:])])
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, unit.name]
+        return subprocess.run([*command, "--", *batch.flags], capture_output=True, text=True, check=False)
+
+
+def without_clashes(batch: Batch) -> list[Batch]:
+    """Splits a batch whose sources use the same private names. Parsing costs an eighth of linting."""
+    if len(batch.sources) == 1:
+        return [batch]
+    parsed = tidy(batch, "--checks=-*,misc-misplaced-const")  # clang-tidy insists on one check
+    if parsed.returncode == 0:
+        return [batch]
+    blamed = set(re.findall(r"^(.*):\d+:\d+: error:", parsed.stdout, re.MULTILINE))
+    apart = [source for source in batch.sources if str(source) in blamed]
+    if len(apart) in (0, len(batch.sources)):
+        apart = batch.sources[::2]
+    rest = [source for source in batch.sources if source not in apart]
+    return without_clashes(Batch(batch.flags, rest)) + without_clashes(Batch(batch.flags, apart))
+
+
+def lint(batch: Batch) -> bool:
+    started = time.monotonic()
+    result = tidy(batch)
     first, more = batch.sources[0].relative_to(ROOT), len(batch.sources) - 1
     print(f"{time.monotonic() - started:4.0f} s  {first}" + (f" and {more} more" if more else ""), flush=True)
     if result.returncode:
@@ -110,7 +117,8 @@ def lint(batch: Batch) -> bool:
 def main() -> int:
     batches = plan(Path(sys.argv[1]), [Path(name).resolve() for name in sys.argv[2:]])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return 0 if all(list(pool.map(lint, batches))) else 1
+        parts = [part for split in pool.map(without_clashes, batches) for part in split]
+        return 0 if all(list(pool.map(lint, parts))) else 1
 
 
 if __name__ == "__main__":
