@@ -108,6 +108,25 @@ struct Use {
   double weight;
 };
 
+// If the inputs already carry routing weights, `weighted` gives them, since the bias must carry them too.
+std::vector<double> project(const Encoding& encoding, const Matrix& matrix, std::span<const double> input,
+                            Arithmetic arithmetic, std::span<const Use> weighted) {
+  const bool exact = arithmetic == Arithmetic::kExact;
+  const std::vector<double> narrowed = exact ? std::vector<double>() : quantised(input, matrix.k);
+  std::vector<double> output =
+      multiply(exact ? input : narrowed, matrix.features, matrix.k,
+               [&](int64_t row, double* weights) { decode_row(encoding, matrix, row, weights); });
+  for (int64_t row = 0; matrix.bias != nullptr && row < matrix.features; ++row) {
+    const char* address = static_cast<const char*>(matrix.bias) + row * matrix.bias_stride;
+    const double bias = element_value(address, matrix.bias_dtype, 0);
+    for (int64_t token = 0; token < std::ssize(input) / matrix.k; ++token) {
+      output[token * matrix.features + row] += weighted.empty() ? bias : bias * weighted[token].weight;
+    }
+  }
+  if (!exact) std::transform(output.begin(), output.end(), output.begin(), round_to_bf16);
+  return output;
+}
+
 void add_expert(const ExpertsShape& shape, const Encoding& encoding, const ExpertMatrices& matrices,
                 std::span<const Use> uses, std::span<const double> input, Arithmetic arithmetic,
                 std::span<double> output) {
@@ -122,9 +141,11 @@ void add_expert(const ExpertsShape& shape, const Encoding& encoding, const Exper
     const double weight = uses[index / matrices.gate.features].weight;
     hidden[index] = gated(shape, hidden[index], up[index], weight, arithmetic);
   }
-  const std::vector<double> down = linear(encoding, matrices.down, hidden, arithmetic);
+  const bool exact = arithmetic == Arithmetic::kExact;
+  const std::vector<double> down =
+      project(encoding, matrices.down, hidden, arithmetic, exact ? std::span<const Use>() : uses);
   for (int64_t use = 0; use < std::ssize(uses); ++use) {
-    const double weight = arithmetic == Arithmetic::kExact ? uses[use].weight : 1;
+    const double weight = exact ? uses[use].weight : 1;
     for (int64_t column = 0; column < shape.hidden; ++column) {
       output[uses[use].token * shape.hidden + column] += weight * down[use * shape.hidden + column];
     }
@@ -221,18 +242,7 @@ double weight_at(const Encoding& encoding, const Matrix& matrix, int64_t row, in
 
 std::vector<double> linear(const Encoding& encoding, const Matrix& matrix, std::span<const double> input,
                            Arithmetic arithmetic) {
-  const bool exact = arithmetic == Arithmetic::kExact;
-  const std::vector<double> narrowed = exact ? std::vector<double>() : quantised(input, matrix.k);
-  std::vector<double> output =
-      multiply(exact ? input : narrowed, matrix.features, matrix.k,
-               [&](int64_t row, double* weights) { decode_row(encoding, matrix, row, weights); });
-  for (int64_t row = 0; matrix.bias != nullptr && row < matrix.features; ++row) {
-    const char* address = static_cast<const char*>(matrix.bias) + row * matrix.bias_stride;
-    const double bias = element_value(address, matrix.bias_dtype, 0);
-    for (int64_t index = row; index < std::ssize(output); index += matrix.features) output[index] += bias;
-  }
-  if (!exact) std::transform(output.begin(), output.end(), output.begin(), round_to_bf16);
-  return output;
+  return project(encoding, matrix, input, arithmetic, {});
 }
 
 double gated(const ExpertsShape& shape, double gate, double up, double routing_weight,

@@ -105,11 +105,17 @@ TEST(OracleExperts, WeighEachUseWithItsBiasAndAddTheSharedExpert) {
     asked.push_back(expert);
     return (expert == 1 ? routed : shared).view();
   };
-  const Values output = experts(shape, source, padded({1, 1}, 32), {{1, -1, 1, 2}, {0.5, 9, 2, 9}});
+  const Choice choice{{1, -1, 1, 2}, {0.5, 9, 2, 9}};
+  const Values output = experts(shape, source, padded({1, 1}, 32), choice);
   const double silu_of_one = 0.7310585786;
   EXPECT_NEAR(output[0], 2.5 * (2 * silu_of_one * 4 + 1) + silu_of_one, 1e-8);
   EXPECT_EQ(output[31], 2.5);
   EXPECT_EQ(asked, (std::vector{1, BILLFISH_SHARED_EXPERT}));
+
+  // The gated values round to 1.5, 6 and 0.75 in e4m3.
+  const Values narrow = experts(shape, source, padded({1, 1}, 32), choice, Arithmetic::kDeepSeekV4);
+  EXPECT_EQ(narrow[0], (2 * 1.5 + 0.5) + (2 * 6 + 2) + 0.75);
+  EXPECT_EQ(narrow[31], 2.5);
 }
 
 class OracleRouter : public ::testing::Test {
