@@ -1,4 +1,4 @@
-// Sums each token's weighted expert outputs, in the order of its slots, then its shared expert's.
+// Sums each token's weighted expert outputs, as a kernel of its own.
 #pragma once
 
 #include "cuda/queue.hpp"
@@ -9,6 +9,7 @@ namespace billfish::cuda {
 struct CombineArguments {
   Routing routing;
   int experts;
+  int tokens;
   int top_k;
   int hidden;
   const uint16_t* slot_outputs;    // [slots, hidden]; the rows of slots without an expert are not read
@@ -18,6 +19,6 @@ struct CombineArguments {
 };
 
 // Follows a kernel of the same call, which has made the routing visible.
-void launch_combine(const Queue& queue, DType dtype, int64_t tokens, const CombineArguments& arguments);
+void launch_combine(const Queue& queue, DType dtype, const CombineArguments& arguments);
 
 }  // namespace billfish::cuda

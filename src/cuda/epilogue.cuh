@@ -24,7 +24,7 @@ class RowFinisher {
       : gemm_(gemm), row_(row) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors_[i] = float_from_bits((127U + shifts[i]) << 23);
+      factors_[i] = row_factor(shifts[i], false);
       bias_[i] = gemm.layout.has_bias ? bias[i] : 0.0F;
     }
   }

@@ -1,7 +1,10 @@
 // One grouped GEMM, as any architecture's main loop is given it. A dense layer is one expert.
 #pragma once
 
+#include "cuda/combine.hpp"
+#include "cuda/dependence.hpp"
 #include "cuda/grouping.hpp"
+#include "cuda/quantize.hpp"
 #include "cuda/slabs.hpp"
 
 namespace billfish::cuda {
@@ -16,14 +19,6 @@ enum class TileSource {
   kUngrouped,  // tile i is the slots of slot i's expert, unless an earlier tile has them
 };
 
-// What a kernel needs from the one before it, where the two can overlap. A kernel lets its successor start
-// only when its own inputs are complete, so everything older than the predecessor is always visible.
-enum class Dependence {
-  kEverything,
-  kInput,  // weights are fetched while it runs
-  kNothing,
-};
-
 struct GemmArguments {
   const uint8_t* weights;  // the first expert's
   size_t expert_bytes;
@@ -35,9 +30,11 @@ struct GemmArguments {
   // Slot s reads row s / slots_per_input_row of the input, and writes row s of the output.
   const uint8_t* input;
   uint32_t input_stride;
+  QuantizedRows quantized;  // the same rows, for folded weights
   int slots_per_input_row;
   uint8_t* output;
   int64_t output_stride;
+  DType output_dtype;
   bool weighted;  // by the slot's routing weight
 
   TileSource source;
@@ -47,8 +44,22 @@ struct GemmArguments {
   const int* grouped_slots;
   Routing routing;
   int experts;
+  int* claims;  // a zeroed counter through which persistent blocks share out the work, or null
+
+  // For ungrouped slots, the down projections also do the sum: see sum.cuh. The gated one zeroes `arrivals`.
+  int* arrivals;
+  CombineArguments sum;
 
   Dependence dependence;
+  int knob;
+};
+
+// One tile configuration of one main loop.
+struct GemmKernel {
+  void (*launch)(const Queue& queue, size_t tile, const GemmArguments& gemm);
+  size_t tile;
+  int tile_tokens;
+  bool can_sum;
 };
 
 }  // namespace billfish::cuda

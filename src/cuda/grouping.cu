@@ -1,5 +1,9 @@
-// A counting sort in one block: count each expert's slots, scan the counts, then place the slots.
+// A counting sort: count each expert's slots, scan the counts, then place the slots. Every block counts all
+// of them and places only its share, so that no block needs another's results.
 #include "cuda/grouping.hpp"
+
+#include <algorithm>
+#include <cstddef>
 
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -19,19 +23,23 @@ struct Tally {
 };
 
 struct GroupingStorage {
-  int cursors[kMaxExperts];  // an expert's count, and then where its next slot goes
   Tally warp_totals[kWarp];
+  // Only the experts that exist have room.
+  struct {
+    int earlier;  // slots before the block's share
+    int cursor;   // counts the other slots, and then tells where the next one goes
+  } experts[kMaxExperts];
 };
 
 template <typename Visit>
-__device__ void for_each_live_slot(const GroupingArguments& arguments, Visit visit) {
+__device__ void for_each_live_slot(const GroupingArguments& arguments, int begin, int end, Visit visit) {
   const int threads = static_cast<int>(blockDim.x);
-  for (int first = thread_index(); first < arguments.slots; first += threads * kSlotsInFlight) {
+  for (int first = begin + thread_index(); first < end; first += threads * kSlotsInFlight) {
     int experts[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       const int slot = first + i * threads;
-      experts[i] = slot < arguments.slots ? expert_of_slot(arguments.routing, arguments.experts, slot) : -1;
+      experts[i] = slot < end ? expert_of_slot(arguments.routing, arguments.experts, slot) : -1;
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
@@ -56,7 +64,7 @@ __device__ void write_tiles(TokenTile* tiles, int expert, int first, Tally size)
   for (int left = size.tiles; left > 0; --left) {
     const int taken = ceil_div(groups, left);
     const int count = min(taken * kTokenGroup, size.slots);
-    *tiles++ = {expert, first, count};
+    *tiles++ = {expert, first, count, size.tiles};
     groups -= taken;
     first += count;
     size.slots -= count;
@@ -67,18 +75,24 @@ __global__ void __launch_bounds__(kMaxGroupingThreads)
     grouping_kernel(const __grid_constant__ GroupingArguments arguments) {
   auto& shared = ptx::shared_storage<GroupingStorage>();
   const int threads = static_cast<int>(blockDim.x);
-  for (int expert = thread_index(); expert < arguments.experts; expert += threads) shared.cursors[expert] = 0;
+  const int block_slots = ceil_div(arguments.slots, gridDim.x);
+  const int begin = block_index() * block_slots;
+  for (int expert = thread_index(); expert < arguments.experts; expert += threads)
+    shared.experts[expert] = {};
   __syncthreads();
-  ptx::wait_for_predecessor();
+  if (arguments.dependence == Dependence::kEverything) ptx::wait_for_predecessor();
   ptx::release_successor();
-  for_each_live_slot(arguments, [&](int /*slot*/, int expert) { atomicAdd(&shared.cursors[expert], 1); });
+  for_each_live_slot(arguments, 0, arguments.slots, [&](int slot, int expert) {
+    atomicAdd(slot < begin ? &shared.experts[expert].earlier : &shared.experts[expert].cursor, 1);
+  });
   __syncthreads();
 
   const int share = ceil_div(arguments.experts, threads);
   const int first_expert = thread_index() * share;
   const int end_expert = min(first_expert + share, arguments.experts);
   const auto size_of = [&](int expert) {
-    return Tally{shared.cursors[expert], ceil_div(shared.cursors[expert], arguments.tile_tokens)};
+    const int slots = shared.experts[expert].earlier + shared.experts[expert].cursor;
+    return Tally{slots, ceil_div(slots, arguments.tile_tokens)};
   };
   Tally own{};
   for (int expert = first_expert; expert < end_expert; ++expert) {
@@ -97,24 +111,33 @@ __global__ void __launch_bounds__(kMaxGroupingThreads)
 
   for (int expert = first_expert; expert < end_expert; ++expert) {
     const Tally size = size_of(expert);
-    write_tiles(arguments.tiles + next.tiles, expert, next.slots, size);
-    shared.cursors[expert] = next.slots;
+    if (block_index() == 0) write_tiles(arguments.tiles + next.tiles, expert, next.slots, size);
+    shared.experts[expert].cursor = next.slots + shared.experts[expert].earlier;
     next = {next.slots + size.slots, next.tiles + size.tiles};
   }
+  __syncthreads();
+  for_each_live_slot(arguments, begin, min(begin + block_slots, arguments.slots), [&](int slot, int expert) {
+    arguments.grouped_slots[atomicAdd(&shared.experts[expert].cursor, 1)] = slot;
+  });
+
+  if (block_index() != 0) return;
   for (int tile = all_tiles + thread_index(); tile < arguments.tile_capacity; tile += threads) {
     arguments.tiles[tile] = {};
   }
-  __syncthreads();
-  for_each_live_slot(arguments, [&](int slot, int expert) {
-    arguments.grouped_slots[atomicAdd(&shared.cursors[expert], 1)] = slot;
-  });
+  if (thread_index() < kClaimCounters) arguments.claims[thread_index()] = 0;
+  ptx::wait_for_predecessor();
 }
 
 }  // namespace
 
 void launch_grouping(const Queue& queue, const GroupingArguments& arguments) {
-  const int threads = arguments.slots <= 2048 ? 256 : kMaxGroupingThreads;
-  launch<grouping_kernel>(queue, {1, threads, sizeof(GroupingStorage)}, arguments);
+  constexpr int kBlockSlots = 2048;
+  constexpr int kMaxBlocks = 32;
+  const Grid grid{
+      std::min(ceil_div(arguments.slots, kBlockSlots), kMaxBlocks),
+      arguments.slots <= kBlockSlots ? 256 : kMaxGroupingThreads,
+      offsetof(GroupingStorage, experts) + arguments.experts * sizeof(GroupingStorage::experts[0])};
+  launch<grouping_kernel>(queue, grid, arguments);
 }
 
 }  // namespace billfish::cuda

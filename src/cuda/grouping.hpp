@@ -1,6 +1,7 @@
 // Groups a call's slots by expert, into tiles of tokens.
 #pragma once
 
+#include "cuda/dependence.hpp"
 #include "cuda/queue.hpp"
 #include "layer/call.hpp"
 
@@ -8,11 +9,14 @@ namespace billfish::cuda {
 
 inline constexpr int kTokenGroup = 8;  // an MMA's width
 
+inline constexpr int kClaimCounters = 2;  // one for each GEMM
+
 // `count` consecutive entries of the grouped slots, all of one expert. A count of 0 ends the list.
 struct alignas(16) TokenTile {
   int expert;
   int first;
   int count;
+  int expert_tiles;
 };
 
 // No routing needs more, so launches can be sized without reading the ids.
@@ -29,6 +33,8 @@ struct GroupingArguments {
   int tile_capacity;
   int* grouped_slots;  // [slots]; the order within an expert varies, and no result depends on it
   TokenTile* tiles;    // [tile_capacity], in expert order
+  int* claims;         // [kClaimCounters], to be zeroed
+  Dependence dependence;
 };
 
 void launch_grouping(const Queue& queue, const GroupingArguments& arguments);

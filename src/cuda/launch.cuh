@@ -24,15 +24,21 @@ void launch(const Queue& queue, const Grid& grid, const Arguments& arguments) {
   }
   if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launching more than 2^31 blocks");
 
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  // Kernels share a multiprocessor only if they agree on its division into L1 and shared memory.
+  const bool leaves_room = grid.shared_bytes > 0 || grid.blocks <= 4 * queue.device.processors;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(queue.stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = queue.device.architecture >= 90 ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = queue.device.architecture < 90 ? 0U
+                                              : leaves_room                  ? 2U
+                                                                             : 1U};
   check(cudaLaunchKernelEx(&config, kKernel, arguments), "launching a kernel");
 }
 

@@ -32,6 +32,28 @@ void check_device_weights(const Queue& queue, const Projection& projection,
                {static_cast<WeightFault::Kind>(key & 3), index_at(0)});
 }
 
+// Non-zero for each job that has a row whose scales do not fold.
+std::vector<int> find_unfit(const Queue& queue, const Projection& projection,
+                            std::span<const PrepareJob> jobs, billfish_memory memory) {
+  std::vector<int> unfit(jobs.size());
+  if (memory == BILLFISH_HOST_MEMORY) {
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      for (int64_t row = 0; row < projection.features && unfit[i] == 0; ++row) {
+        const bool folds = scale_range(jobs[i].first, row).folds() &&
+                           (!projection.gated || scale_range(jobs[i].second, row).folds());
+        unfit[i] = folds ? 0 : 1;
+      }
+    }
+    return unfit;
+  }
+  const Buffer flags(queue.device, unfit);
+  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    launch_find_unfit(queue, projection, batch_from(jobs, first), flags.data<int>() + first);
+  }
+  synchronize(queue.stream);
+  return flags.to_host<int>();
+}
+
 // Copies some features of host matrices into a dense form on the GPU. Without memory it only counts bytes.
 class Stager {
  public:
@@ -74,7 +96,7 @@ PrepareJob stage_job(Stager& stager, const Projection& projection, PrepareJob jo
 }
 
 void prepare_from_host(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                       size_t staging_bytes) {
+                       bool folded, size_t staging_bytes) {
   const SlabLayout layout = slab_layout(projection);
   // A piece ends where a block of scales does.
   const int unit = std::lcm(block_rows(projection.encoding), kStripRows) / (kStripRows / 2);
@@ -94,7 +116,7 @@ void prepare_from_host(const Queue& queue, const Projection& projection, std::sp
       const StripRange strips{first, std::min(piece, layout.strips - first)};
       Stager stager(staging.data(), queue.stream);
       const PrepareJob staged = stage_job(stager, projection, job, strips);
-      launch_repack(queue, projection, {&staged, 1}, strips);
+      launch_repack(queue, projection, {&staged, 1}, strips, folded);
     }
   }
   synchronize(queue.stream);
@@ -111,16 +133,26 @@ void check_weights(const Queue& queue, const Projection& projection, std::span<c
   for (const PrepareJob& job : jobs) check_host_weights(projection, job, find_slab_fault);
 }
 
-void prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   billfish_memory memory, size_t staging_bytes) {
-  if (memory == BILLFISH_HOST_MEMORY) {
-    prepare_from_host(queue, projection, jobs, staging_bytes);
-    return;
+int prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                  billfish_memory memory, bool fold, size_t staging_bytes) {
+  const std::vector<int> unfit =
+      fold ? find_unfit(queue, projection, jobs, memory) : std::vector(jobs.size(), 1);
+  for (const bool folded : {false, true}) {
+    std::vector<PrepareJob> alike;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if ((unfit[i] == 0) == folded) alike.push_back(jobs[i]);
+    }
+    if (alike.empty()) continue;
+    if (memory == BILLFISH_HOST_MEMORY) {
+      prepare_from_host(queue, projection, alike, folded, staging_bytes);
+      continue;
+    }
+    for (size_t first = 0; first < alike.size(); first += kJobsPerLaunch) {
+      launch_repack(queue, projection, batch_from(alike, first), {0, slab_layout(projection).strips}, folded);
+    }
+    synchronize(queue.stream);
   }
-  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
-    launch_repack(queue, projection, batch_from(jobs, first), {0, slab_layout(projection).strips});
-  }
-  synchronize(queue.stream);
+  return static_cast<int>(std::count(unfit.begin(), unfit.end(), 0));
 }
 
 }  // namespace billfish::cuda

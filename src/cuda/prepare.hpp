@@ -14,7 +14,8 @@ inline constexpr size_t kStagingBytes = size_t{64} << 20;
 void check_weights(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                    billfish_memory memory);
 
-void prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   billfish_memory memory, size_t staging_bytes = kStagingBytes);
+// With `fold`, MXFP4 jobs whose scales allow it get folded slabs. Returns how many did.
+int prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                  billfish_memory memory, bool fold, size_t staging_bytes = kStagingBytes);
 
 }  // namespace billfish::cuda

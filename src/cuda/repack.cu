@@ -1,6 +1,7 @@
 #include "cuda/repack.hpp"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -19,6 +20,7 @@ struct RepackArguments {
   StripRange strips;
   size_t first_job;
   FaultKey* first_fault;
+  int* unfit;
 };
 static_assert(sizeof(RepackArguments) <= 4096);
 
@@ -47,6 +49,14 @@ __global__ void find_faults_kernel(const __grid_constant__ RepackArguments argum
   const FaultKey matrix = 2 * (arguments.first_job + job_index) + (source.matrix == &job.second ? 1 : 0);
   const FaultKey position = (matrix << kFaultIndexBits | source.row) << kFaultIndexBits | fault.column;
   atomicMin(arguments.first_fault, position << 2 | fault.kind);
+}
+
+__global__ void find_unfit_kernel(const __grid_constant__ RepackArguments arguments) {
+  ptx::wait_for_predecessor();
+  const int job = block_index() / arguments.layout.strips;
+  const SourceRow source = source_row(arguments, arguments.jobs[job],
+                                      block_index() % arguments.layout.strips * kStripRows + thread_index());
+  if (source.matrix != nullptr && !scale_range(*source.matrix, source.row).folds()) arguments.unfit[job] = 1;
 }
 
 // What one lane of one panel packs: the two rows whose sums it will hold.
@@ -88,6 +98,28 @@ __device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source
   slab.scales[lane / 4][panel] = pack_scales(exponents);
 }
 
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, FoldedSlab& slab) {
+  const int64_t column = first_column + lane % 4 * 16;
+  Words4 codes{};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    int offset = 0;
+    if (source.holds(half, column)) {
+      codes.word[half] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8));
+      codes.word[half + 2] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8 + 1));
+      offset = scale_row(*source.rows[half].matrix, source.rows[half].row)[column / kMxBlock] -
+               source.shifts[half];
+    }
+    // Only a block of zeros can be out of range.
+    if (lane % 2 == 0) {
+      slab.offsets[panel][lane / 4][lane % 4 / 2][half] =
+          static_cast<uint8_t>(min(max(offset, 0), kMaxFoldedOffset));
+    }
+  }
+  slab.codes[panel][lane] = codes;
+}
+
 __device__ void pack_slab(const Encoding& encoding, const LaneSource& source, int64_t first_column, int panel,
                           int lane, Fp8Slab& slab) {
 #pragma unroll
@@ -118,6 +150,7 @@ __device__ void pack_slab(const Encoding& encoding, const LaneSource& source, in
 template <typename Slab>
 __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments) {
   ptx::wait_for_predecessor();
+  constexpr bool kFolded = std::is_same_v<Slab, FoldedSlab>;
   const SlabLayout& layout = arguments.layout;
   const Encoding& encoding = arguments.projection.encoding;
   const PrepareJob& job = arguments.jobs[block_index() / arguments.strips.count];
@@ -133,8 +166,11 @@ __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments)
     source.rows[half] = from;
     if (from.matrix != nullptr) {
       source.values[half] = value_row(*from.matrix, from.row);
-      if (encoding.format == BILLFISH_MXFP4)
+      if constexpr (kFolded) {
+        source.shifts[half] = max(scale_range(*from.matrix, from.row).largest - kMaxFoldedOffset, 0);
+      } else if constexpr (std::is_same_v<Slab, Mxfp4Slab>) {
         source.shifts[half] = row_shift(largest_scale(*from.matrix, from.row));
+      }
     }
     if (lane % 4 != 0) continue;
     job.prepared[layout.shifts_offset + row] = static_cast<uint8_t>(source.shifts[half]);
@@ -150,9 +186,9 @@ __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments)
   }
 
   if (strip != 0) return;
-  const size_t used = layout.bias_offset + (layout.has_bias ? sizeof(float) * layout.strips * kStripRows : 0);
-  for (size_t byte = used + thread_index(); byte < layout.bytes; byte += kRepackThreads)
-    job.prepared[byte] = 0;
+  for (size_t byte = layout.folded_offset + thread_index(); byte < layout.bytes; byte += kRepackThreads) {
+    job.prepared[byte] = kFolded && byte == layout.folded_offset ? 1 : 0;
+  }
 }
 
 RepackArguments arguments_for(const Projection& projection, std::span<const PrepareJob> jobs) {
@@ -171,12 +207,21 @@ void launch_find_faults(const Queue& queue, const Projection& projection, std::s
   launch<find_faults_kernel>(queue, {std::ssize(jobs) * arguments.layout.strips, kStripRows}, arguments);
 }
 
+void launch_find_unfit(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                       int* unfit) {
+  RepackArguments arguments = arguments_for(projection, jobs);
+  arguments.unfit = unfit;
+  launch<find_unfit_kernel>(queue, {std::ssize(jobs) * arguments.layout.strips, kStripRows}, arguments);
+}
+
 void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   StripRange strips) {
+                   StripRange strips, bool folded) {
   RepackArguments arguments = arguments_for(projection, jobs);
   arguments.strips = strips;
   const Grid grid{std::ssize(jobs) * strips.count, kRepackThreads};
-  if (projection.encoding.format == BILLFISH_MXFP4) {
+  if (folded) {
+    launch<repack_kernel<FoldedSlab>>(queue, grid, arguments);
+  } else if (projection.encoding.format == BILLFISH_MXFP4) {
     launch<repack_kernel<Mxfp4Slab>>(queue, grid, arguments);
   } else {
     launch<repack_kernel<Fp8Slab>>(queue, grid, arguments);

@@ -20,6 +20,13 @@ BILLFISH_HOST_DEVICE int largest_scale(const Matrix& matrix, int64_t row) {
   return largest;
 }
 
+BILLFISH_HOST_DEVICE bool is_zero_block(const Matrix& matrix, int64_t row, int64_t block) {
+  for (int byte = 0; byte < kMxBlock / 2; ++byte) {
+    if ((value_row(matrix, row)[block * (kMxBlock / 2) + byte] & 0x77) != 0) return false;
+  }
+  return true;
+}
+
 // find_row_fault, and the scales that slabs cannot apply exactly.
 BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const Matrix& matrix,
                                                  int64_t row) {
@@ -29,13 +36,37 @@ BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const
   if (row_shift(largest) == 0) return {};
   for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
     if (scale_row(matrix, row)[block] + kMaxShiftedSpread >= largest) continue;
-    for (int byte = 0; byte < kMxBlock / 2; ++byte) {
-      const bool zeros = (value_row(matrix, row)[block * (kMxBlock / 2) + byte] & 0x77) == 0;
-      if (!zeros) return {WeightFault::kScaleSpread, block};
-    }
+    if (!is_zero_block(matrix, row, block)) return {WeightFault::kScaleSpread, block};
   }
   return {};
 }
+
+struct ScaleRange {
+  int smallest = 255;
+  int largest = 0;
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE bool folds() const { return largest - smallest <= kMaxFoldedOffset; }
+};
+
+// Of an MXFP4 row. The scales of blocks of zeros are left out where that matters for folding.
+BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row) {
+  const uint8_t* scales = scale_row(matrix, row);
+  ScaleRange range;
+  for (int pass = 0; pass < 2; ++pass) {
+    range = {};
+    for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
+      if (pass == 1 && is_zero_block(matrix, row, block)) continue;
+      range.smallest = scales[block] < range.smallest ? scales[block] : range.smallest;
+      range.largest = scales[block] > range.largest ? scales[block] : range.largest;
+    }
+    if (range.folds()) break;
+  }
+  return range;
+}
+
+// Sets `unfit[job]` to 1 for each of up to kJobsPerLaunch jobs that has a row which does not fold.
+void launch_find_unfit(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
+                       int* unfit);
 
 // A fault as one number, so that the smallest is the first: matrix (2 * job, plus 1 for up), row, column,
 // kind.
@@ -55,6 +86,6 @@ struct StripRange {
 
 // The jobs' matrices start at the range's first row, which starts a block of scales too.
 void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   StripRange strips);
+                   StripRange strips, bool folded);
 
 }  // namespace billfish::cuda

@@ -8,8 +8,8 @@ namespace billfish::cuda {
 namespace {
 
 // A few tokens need all of the weights in flight at once; many need each load to serve several MMAs.
-using FewTokens = LogitsTile<1, 1, 16, 4>;
-using ManyTokens = LogitsTile<4, 4, 4, 1>;
+using FewTokens = LogitsTile<1, 1, 8>;
+using ManyTokens = LogitsTile<4, 4, 1>;
 constexpr int64_t kMaxFewTokens = 256;
 
 template <typename Tile>

@@ -1,7 +1,8 @@
 // The router's logits in fp32, on tensor cores, straight from global memory.
 //
 // A dot product does not care about the order of k, so a lane takes eight neighbouring values of each operand
-// in one load and calls them two fragments. A block's warps split k, and are summed in a fixed order.
+// in one load and calls them two fragments. A block's warps split k in the same way for every tile, and are
+// summed in a fixed order, so a token's logits do not depend on the batch.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -21,11 +22,11 @@ struct LogitsArguments {
   float* logits;  // [tokens, experts]
 };
 
-template <int kPanelCount, int kGroupCount, int kWarpCount, int kUnrollCount>
+template <int kPanelCount, int kGroupCount, int kUnrollCount>
 struct LogitsTile {
   static constexpr int kPanels = kPanelCount;  // of 16 experts
   static constexpr int kGroups = kGroupCount;  // of 8 tokens
-  static constexpr int kWarps = kWarpCount;
+  static constexpr int kWarps = 8;
   static constexpr int kUnroll = kUnrollCount;  // blocks of 32 k in flight
   static constexpr int kSums = kPanels * kGroups * 4;
 
@@ -77,21 +78,29 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
     input_rows[i] =
         reinterpret_cast<const Words4*>(arguments.input + token * arguments.input_stride) + lane % 4;
   }
+  if (first_token == 0) {
+    constexpr int kLineValues = 64;
+    const int values = min(Tile::kPanels * 16, arguments.experts - first_expert) * arguments.hidden;
+    for (int i = thread_index() * kLineValues; i < values; i += Tile::kWarps * kWarp * kLineValues) {
+      ptx::prefetch_to_l2(arguments.weight + int64_t{first_expert} * arguments.hidden + i);
+    }
+  }
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
   float sums[Tile::kPanels][Tile::kGroups][4] = {};
   const int blocks = arguments.hidden / 32;
-  for (int first = warp * Tile::kUnroll; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
+  for (int first = warp; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
     Words4 weights[Tile::kUnroll][Tile::kPanels * 2] = {};
     Words4 inputs[Tile::kUnroll][Tile::kGroups] = {};
 #pragma unroll
     for (int u = 0; u < Tile::kUnroll; ++u) {
-      if (first + u >= blocks) continue;
+      const int block = first + u * Tile::kWarps;
+      if (block >= blocks) continue;
 #pragma unroll
-      for (int i = 0; i < Tile::kPanels * 2; ++i) weights[u][i] = weight_rows[i][(first + u) * 4];
+      for (int i = 0; i < Tile::kPanels * 2; ++i) weights[u][i] = weight_rows[i][block * 4];
 #pragma unroll
-      for (int i = 0; i < Tile::kGroups; ++i) inputs[u][i] = input_rows[i][(first + u) * 4];
+      for (int i = 0; i < Tile::kGroups; ++i) inputs[u][i] = input_rows[i][block * 4];
     }
 #pragma unroll
     for (int step = 0; step < Tile::kUnroll * 2; ++step) {

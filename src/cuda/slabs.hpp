@@ -4,7 +4,8 @@
 // *strips* of 64 rows, and a strip into *slabs* of 64 k. A slab holds four *panels*, each the 16 rows of one
 // MMA, in the order in which lanes read them, and then its scales. Padding is zero.
 //
-//   [strip][step along k] slab, then a shift byte for each row, then an fp32 bias for each row if it has one
+//   [strip][step along k] slab, then a shift byte for each row, then an fp32 bias for each row if it has one,
+//   then a byte that tells whether the slabs are folded
 #pragma once
 
 #include "layer/limits.hpp"
@@ -30,6 +31,13 @@ struct Mxfp4Slab {
   Words4 codes[kStripPanels][32];    // [panel][lane]: one word for each 16 k, see pack_e2m1
   uint32_t scales[8][kStripPanels];  // [g][panel], see pack_scales
 };
+
+// MXFP4 for FP8 tensor cores. Lane 4 * g + q holds k from 16 * q to 16 * q + 15, so it needs one scale a row.
+struct FoldedSlab {
+  Words4 codes[kStripPanels][32];          // [panel][lane]: words [8 k][half], see fold_e2m1
+  uint8_t offsets[kStripPanels][8][2][2];  // [panel][g][32 k][half]: the scale less its row's shift
+};
+static_assert(sizeof(FoldedSlab) == sizeof(Mxfp4Slab));
 
 struct Fp8Slab {
   Words4 codes[kStripPanels][2][32];  // [panel][32 k][lane]: the bytes of two fragments, in MMA order
@@ -105,6 +113,29 @@ BILLFISH_HOST_DEVICE constexpr uint32_t unpack_scales(uint32_t word, int block) 
   return (block == 0 ? word : rotate_right(word, 8)) & 0x7F807F80U;
 }
 
+// ---- MXFP4 folded into e4m3 ----
+
+// Every e2m1 value times 2^(offset - 5) is a normal e4m3 number for these offsets.
+inline constexpr int kMaxFoldedOffset = 11;
+
+// Eight published codes, with the signs moved to where the decoder's bytes need them.
+BILLFISH_HOST_DEVICE constexpr uint32_t fold_e2m1(uint32_t codes) {
+  uint32_t word = codes & 0x77777777U;
+  for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
+  return word;
+}
+
+// Where the MMA expects an activation: each 64 are transposed as a 4 x 4 matrix of runs of four.
+// It is its own inverse.
+BILLFISH_HOST_DEVICE constexpr int folded_position(int column) {
+  return (column & ~0x3C) | (column & 0x30) >> 2 | (column & 0x0C) << 2;
+}
+
+// What a row's sums are multiplied by.
+BILLFISH_HOST_DEVICE float row_factor(uint32_t shift, bool folded) {
+  return float_from_bits((shift + (folded ? 5 : 127)) << 23);
+}
+
 // ---- A whole projection ----
 
 struct SlabLayout {
@@ -114,6 +145,7 @@ struct SlabLayout {
   bool has_bias;
   size_t shifts_offset;
   size_t bias_offset;
+  size_t folded_offset;
   size_t bytes;
 };
 
@@ -127,8 +159,8 @@ constexpr SlabLayout slab_layout(const Projection& projection) {
   const size_t padded_rows = static_cast<size_t>(layout.strips) * kStripRows;
   layout.shifts_offset = slab_bytes * layout.strips * layout.steps;
   layout.bias_offset = layout.shifts_offset + padded_rows;
-  layout.bytes =
-      round_up(layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0), kBufferAlignment);
+  layout.folded_offset = layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0);
+  layout.bytes = round_up(layout.folded_offset + 1, kBufferAlignment);
   return layout;
 }
 

@@ -13,24 +13,30 @@ class TileFinder {
     if (gemm.source == TileSource::kGrouped) {
       tile_ = gemm.tiles[index];
     } else if (gemm.source == TileSource::kDense) {
-      tile_ = {0, index * tile_tokens, min(tile_tokens, gemm.slots - index * tile_tokens)};
+      tile_ = {0, index * tile_tokens, min(tile_tokens, gemm.slots - index * tile_tokens), gemm.tile_count};
     } else {
       const auto expert_of = [&](int slot) {
         return slot < gemm.slots ? expert_of_slot(gemm.routing, gemm.experts, slot) : -1;
       };
-      const int low = expert_of(lane_index());
+      int low = expert_of(lane_index());
       const int high = expert_of(lane_index() + kWarp);
+      // Some block has to write the sum even if no slot has an expert. The sum ignores this one's work.
+      if (__ballot_sync(kAllLanes, max(low, high) >= 0) == 0 && lane_index() == 0) low = 0;
       const int expert = __shfl_sync(kAllLanes, index < kWarp ? low : high, index % kWarp);
       const uint64_t same = ballot_64(low == expert, high == expert);
       members_ = same >> index << index;
       const bool leads = expert >= 0 && __popcll(same ^ members_) % tile_tokens == 0;
-      tile_ = {expert, index, leads ? min(tile_tokens, __popcll(members_)) : 0};
+      tile_ = {expert, index, leads ? min(tile_tokens, __popcll(members_)) : 0,
+               ceil_div(__popcll(same), tile_tokens)};
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ int expert() const { return tile_.expert; }
   // 0 if the tile has no work.
   [[nodiscard]] __device__ __forceinline__ int count() const { return tile_.count; }
+
+  // Whether no other tile reads this expert's weights.
+  [[nodiscard]] __device__ __forceinline__ bool is_only() const { return tile_.expert_tiles == 1; }
 
   [[nodiscard]] __device__ __forceinline__ int slot(int position) const {
     if (gemm_.source == TileSource::kGrouped) return gemm_.grouped_slots[tile_.first + position];

@@ -11,8 +11,10 @@ __device__ __forceinline__ int thread_index() { return static_cast<int>(threadId
 __device__ __forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// The shuffle tells the compiler that the result is the same in every lane.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, thread_index() / kWarp, 0); }
+// Tells the compiler that a value is the same in every lane.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(thread_index() / kWarp); }
 
 // Every lane gets the same bits.
 template <typename T, typename Combine>

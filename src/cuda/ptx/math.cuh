@@ -41,6 +41,17 @@ __device__ __forceinline__ uint32_t round_to_pair(float first, float second) {
   return pair;
 }
 
+// Two bytes. Saturates, and keeps a NaN.
+__device__ __forceinline__ uint32_t round_to_e4m3_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+#else
+  return float_to_e4m3(first) | float_to_e4m3(second) << 8;
+#endif
+}
+
 template <DType kType>
 __device__ __forceinline__ float widen_half(uint32_t pair, int half) {
   if constexpr (kType == BILLFISH_BF16) {

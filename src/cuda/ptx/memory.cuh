@@ -21,6 +21,12 @@ __device__ __forceinline__ uint32_t pinned(uint32_t value) {
   return __shfl_sync(0xFFFFFFFFU, value, threadIdx.x % 32);
 }
 
+__device__ __forceinline__ uint32_t load_shared_half(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 template <int kWords>
 __device__ __forceinline__ void load_shared(uint32_t (&words)[kWords], uint32_t address) {
   if constexpr (kWords == 4) {
@@ -46,8 +52,15 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
 
 // Writes zeros, and reads nothing, unless `present`.
 __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(present))
+      : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -56,6 +69,30 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ __forceinline__ void load_past_l1(uint32_t (&words)[4], const void* from) {
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from)
+               : "memory");
+}
+
+// L2 is coherent, so this is safe even while an earlier kernel may write the line.
+__device__ __forceinline__ void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// Returns the old count. What was written before an addition is visible after every later one.
+__device__ __forceinline__ int add_and_synchronize(int* counter, int amount) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return old;
 }
 
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.

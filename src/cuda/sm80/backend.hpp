@@ -1,12 +1,13 @@
 #pragma once
 
-#include "layer/backend.hpp"
+#include "cuda/slab_backend.hpp"
 
 namespace billfish::cuda::sm80 {
 
-const Backend& backend();
+// The planned one, then one for each tile configuration.
+std::span<const Backend* const> variants();
 
-// The same, held to each tile configuration in turn.
-std::span<const Backend* const> forced_backends();
+// For the formats that a later architecture has no main loop of its own for.
+GemmKernel planned_kernel(const Target& target, const GemmProblem& problem);
 
 }  // namespace billfish::cuda::sm80

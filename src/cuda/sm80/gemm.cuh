@@ -6,13 +6,12 @@
 // bf16, a word of eight MXFP4 weights costs 13 instructions, and one MMA for each group of 8 tokens.
 #pragma once
 
-#include <type_traits>
-#include <utility>
-
 #include "cuda/decode.cuh"
+#include "cuda/dispatch.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/sm80/pipeline.cuh"
+#include "cuda/sum.cuh"
 #include "cuda/token_tiles.cuh"
 
 namespace billfish::cuda::sm80 {
@@ -37,7 +36,7 @@ class WarpTile {
   }
 
   __device__ __forceinline__ void multiply(uint32_t stage_offset, int groups) {
-    with_width<kWidthStep>(groups, [&](auto width) {
+    with_width<kWidthStep, kGroups, kWidthStep>(groups, [&](auto width) {
 #pragma unroll
       for (int step = 0; step < kShape.stage_steps(); step += kShape.k_warps) {
         multiply_step<decltype(width)::value>(stage_offset, step);
@@ -89,21 +88,6 @@ class WarpTile {
   static constexpr int kPanels = kShape.warp_panels;
   static constexpr int kGroups = kShape.tokens / kTokenGroup;
   static constexpr int kWidthStep = kGroups > 8 ? 2 : 1;
-
-  // Each width has its own straight-line code, so that loads are scheduled ahead of their MMAs.
-  template <int kLow, int kHigh = kGroups, typename Body>
-  static __device__ __forceinline__ void with_width(int groups, Body body) {
-    if constexpr (kLow == kHigh) {
-      body(std::integral_constant<int, kLow>{});
-    } else {
-      constexpr int kMiddle = (kLow + kHigh) / 2 / kWidthStep * kWidthStep;
-      if (groups <= kMiddle) {
-        with_width<kLow, kMiddle>(groups, body);
-      } else {
-        with_width<kMiddle + kWidthStep, kHigh>(groups, body);
-      }
-    }
-  }
 
   template <int kWidth>
   __device__ __forceinline__ void multiply_step(uint32_t stage_offset, int step) {
@@ -177,6 +161,9 @@ __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].s
 
   if (gemm.dependence == Dependence::kEverything) ptx::wait_for_predecessor();
   if (gemm.dependence != Dependence::kInput) ptx::release_successor();
+  if (gemm.arrivals != nullptr && gemm.gated && block_index() == 0) {
+    clear_arrivals(gemm, thread_index(), kShape.threads());
+  }
 
   // One tile's blocks are neighbours, and so are one expert's tiles: both find their operands in L2.
   const int blocks_per_tile = ceil_div(gemm.layout.strips, kShape.strips);
@@ -233,23 +220,25 @@ __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].s
   }
 
   if (warp_tile.reduce_along_k(shared)) warp_tile.store(gemm, shared, first_strip * kStripRows, count);
+  if constexpr (kShape.can_sum()) {
+    if (gemm.arrivals != nullptr && !gemm.gated) {
+      sum_if_last<Decoder::kType>(gemm, first_strip, count, thread_index(), kShape.threads(), shared.arrived,
+                                  [] { __syncthreads(); });
+    }
+  }
   if (gemm.dependence == Dependence::kNothing && block_index() == 0) ptx::wait_for_predecessor();
 }
 
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
-  const auto launch_if_chosen = [&]<size_t kTile>(std::integral_constant<size_t, kTile>) {
-    if (kTile != tile) return;
+  with_index<kTiles.size()>(tile, [&](auto index) {
+    constexpr size_t kTile = decltype(index)::value;
     constexpr TileShape kShape = kTiles[kTile].shape;
     using Decoder = DecoderFor<kFormat, kType, kShape.warp_panels>;
     const Grid grid{int64_t{gemm.tile_count} * ceil_div(gemm.layout.strips, kShape.strips), kShape.threads(),
                     sizeof(SharedStorage<kShape, typename Decoder::Slab>)};
     launch<gemm_kernel<kTile, Decoder>>(queue, grid, gemm);
-  };
-  [&]<size_t... kTile>(std::index_sequence<kTile...>) {
-    (launch_if_chosen(std::integral_constant<size_t, kTile>{}), ...);
-  }
-  (std::make_index_sequence<kTiles.size()>{});
+  });
 }
 
 }  // namespace billfish::cuda::sm80

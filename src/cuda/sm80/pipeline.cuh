@@ -33,6 +33,7 @@ struct SharedStorage {
   alignas(16) uint8_t shifts[kRows];
   int slots[kShape.tokens];
   float slot_weights[kShape.tokens];
+  int arrived;
 };
 
 // A strip's slabs are one run of bytes, which its share of the threads copies as it is.

@@ -4,13 +4,13 @@
 
 namespace billfish::cuda::sm80 {
 
-size_t choose_tile(const Device& /*device*/, int64_t slots, int experts) {
-  const int64_t mean = ceil_div(slots, experts);
-  if (slots <= kMaxUngroupedSlots && mean <= 8) return 2;
-  if (mean <= 2) return 4;
-  if (mean <= 8) return 6;
-  if (mean <= 16) return 8;
-  return 11;
+size_t choose_tile(const Target& target, const GemmProblem& problem) {
+  const int64_t mean = ceil_div(problem.slots, problem.experts);
+  if (problem.slots <= kMaxUngroupedSlots && mean <= 8 && !target.batch_invariant) return 2;
+  if (mean <= 2) return 3;
+  if (mean <= 8) return 4;
+  if (mean <= 16) return 6;
+  return 8;
 }
 
 }  // namespace billfish::cuda::sm80

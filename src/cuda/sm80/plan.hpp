@@ -1,13 +1,10 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "layer/device.hpp"
+#include "cuda/slab_backend.hpp"
 
 namespace billfish::cuda::sm80 {
 
-// The index in kTiles for `slots` that fall on `experts` experts. It depends on no device data.
-size_t choose_tile(const Device& device, int64_t slots, int experts);
+// An index into kTiles.
+size_t choose_tile(const Target& target, const GemmProblem& problem);
 
 }  // namespace billfish::cuda::sm80

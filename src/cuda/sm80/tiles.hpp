@@ -22,6 +22,7 @@ struct TileShape {
   [[nodiscard]] constexpr int row_warps() const { return strips * kStripPanels / warp_panels; }
   [[nodiscard]] constexpr int threads() const { return row_warps() * k_warps * 32; }
   [[nodiscard]] constexpr int stage_steps() const { return k_warps * warp_steps; }
+  [[nodiscard]] constexpr bool can_sum() const { return strips == 1; }
 };
 
 struct Tile {
@@ -31,13 +32,10 @@ struct Tile {
 
 inline constexpr std::array kTiles{
     Tile{"sm80/a0", {1, 8, 2, 4, 1, 4, 3}},  Tile{"sm80/a1", {1, 8, 2, 2, 1, 5, 6}},
-    Tile{"sm80/a2", {1, 8, 2, 2, 2, 3, 5}},  Tile{"sm80/a3", {1, 8, 4, 4, 1, 3, 5}},
-    Tile{"sm80/a4", {2, 8, 2, 1, 2, 4, 5}},  Tile{"sm80/a5", {2, 8, 2, 2, 2, 3, 3}},
+    Tile{"sm80/a2", {1, 8, 2, 2, 2, 3, 5}},  Tile{"sm80/a4", {2, 8, 2, 1, 2, 4, 5}},
     Tile{"sm80/b0", {2, 16, 2, 1, 2, 4, 4}}, Tile{"sm80/b1", {2, 16, 4, 2, 1, 4, 4}},
-    Tile{"sm80/c0", {2, 32, 2, 1, 2, 3, 4}}, Tile{"sm80/c1", {4, 32, 4, 1, 1, 4, 4}},
-    Tile{"sm80/c2", {4, 40, 4, 1, 1, 4, 3}}, Tile{"sm80/d0", {4, 64, 4, 1, 1, 4, 2}},
-    Tile{"sm80/d1", {4, 64, 2, 1, 1, 4, 2}}, Tile{"sm80/d2", {4, 64, 4, 1, 2, 2, 2}},
-    Tile{"sm80/d3", {2, 64, 2, 1, 1, 4, 4}}, Tile{"sm80/e0", {2, 128, 2, 1, 1, 4, 2}},
+    Tile{"sm80/c0", {2, 32, 2, 1, 2, 3, 4}}, Tile{"sm80/c2", {4, 40, 4, 1, 1, 4, 3}},
+    Tile{"sm80/d0", {4, 64, 4, 1, 1, 4, 2}}, Tile{"sm80/d3", {2, 64, 2, 1, 1, 4, 3}},
 };
 
 // One translation unit for each decoder, so that they compile in parallel.

@@ -1,0 +1,5 @@
+if(BILLFISH_CUDA AND BILLFISH_TESTS)
+  add_executable(bench_tiles tiles.cpp)
+  target_link_libraries(bench_tiles PRIVATE billfish_cli billfish_api_core billfish_cuda CLI11::CLI11)
+  target_compile_options(bench_tiles PRIVATE -O0)
+endif()

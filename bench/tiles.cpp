@@ -1,0 +1,86 @@
+// Times GPU backends beside each of their tile configurations, which is how the planners' rules are found.
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+
+#include "api/layer.hpp"
+#include "bench/models.hpp"
+#include "bench/workload.hpp"
+#include "cuda/backends.hpp"
+#include "cuda/runtime.hpp"
+
+namespace billfish::cli {
+namespace {
+
+struct Sweep {
+  std::string backend;
+  std::string model = "deepseek-v4-flash";
+  std::vector<int64_t> tokens{1, 4, 16, 64, 256, 1024, 4096, 8192};
+  int tp = 1;
+  bool fp8 = false;
+  bool zipf = false;
+  bool shared = false;
+};
+
+void run_sweep(const Sweep& sweep) {
+  const Model& model = find_model(sweep.model);
+  ExpertsShape shape = share_of(model.shape, std::nullopt, sweep.tp);
+  if (!sweep.shared) shape.shared_width = 0;
+  const Target target{cuda::describe_device(0), BILLFISH_BF16,
+                      sweep.fp8 ? BILLFISH_ACTIVATIONS_FP8 : BILLFISH_ACTIVATIONS_EXACT};
+  std::vector<api::Experts> layers;
+  for (const auto backends : {cuda::backends(), cuda::forced_backends()}) {
+    for (const Backend* const& backend : backends) {
+      if (std::string_view(backend->name()).starts_with(sweep.backend)) {
+        layers.emplace_back(shape, target, std::span(&backend, 1));
+      }
+    }
+  }
+  if (layers.empty()) throw std::invalid_argument("there is no GPU backend named " + sweep.backend);
+
+  // A backend's tiles share one layout of weights.
+  const RandomLayer random(shape, model.score);
+  const Buffer storage(target.device, layers.front().info().storage_bytes);
+  const api::Transfer transfer{sizeof(api::Transfer), storage.data(), storage.size()};
+  layers.front().prepare(0, random.layer().experts, transfer);
+  if (sweep.shared)
+    layers.front().prepare(BILLFISH_SHARED_EXPERT, {&random.layer().shared.value(), 1}, transfer);
+
+  fmt::print("{:>6}", "tokens");
+  for (const api::Experts& layer : layers) fmt::print(" {:>12}", layer.info().backend);
+  for (const int64_t tokens : sweep.tokens) {
+    fmt::print("\n{:>6}", tokens);
+    Workload workload(random.layer(), target, tokens, sweep.zipf);
+    for (const api::Experts& layer : layers) {
+      const auto run = [&](int /*index*/, Call call, const Routing& routing) {
+        call.storage = storage.data();
+        layer.run(call, routing);
+      };
+      const Measurement result = workload.measure(run, layer.workspace_bytes(tokens), sweep.shared);
+      fmt::print(" {:>12}", result.correct() ? fmt::format("{:.1f}", result.microseconds)
+                                             : fmt::format("WRONG {:.2g}", result.error));
+    }
+  }
+  fmt::print("\n");
+}
+
+}  // namespace
+}  // namespace billfish::cli
+
+int main(int argc, char** argv) try {
+  billfish::cli::Sweep sweep;
+  CLI::App app("Times a GPU backend beside each of its tile configurations, in microseconds");
+  app.add_option("backend", sweep.backend, "A backend, or one of its tiles")->required();
+  app.add_option("--model", sweep.model);
+  app.add_option("--tokens", sweep.tokens)->delimiter(',')->check(CLI::PositiveNumber);
+  app.add_option("--tp", sweep.tp)->check(CLI::PositiveNumber);
+  app.add_flag("--fp8", sweep.fp8);
+  app.add_flag("--zipf", sweep.zipf);
+  app.add_flag("--shared", sweep.shared, "Include the shared expert");
+  CLI11_PARSE(app, argc, argv);
+  billfish::cli::run_sweep(sweep);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

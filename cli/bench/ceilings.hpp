@@ -1,0 +1,34 @@
+// What a device can do at best, measured now.
+#pragma once
+
+#include <algorithm>
+
+#include "layer/device.hpp"
+
+namespace billfish::cli {
+
+struct Work {
+  double bytes = 0;
+  double operations = 0;
+};
+
+struct Ceilings {
+  double bytes_per_microsecond = 0;
+  double operations_per_microsecond = 0;
+
+  [[nodiscard]] double floor_microseconds(const Work& work) const {
+    return std::max(work.bytes / bytes_per_microsecond, work.operations / operations_per_microsecond);
+  }
+};
+
+Ceilings measure_cpu_ceilings(const Device& device);
+Ceilings measure_gpu_ceilings(const Device& device, billfish_activations activations);
+
+inline Ceilings measure_ceilings(const Device& device, [[maybe_unused]] billfish_activations activations) {
+#if BILLFISH_CUDA_BUILT
+  if (device.kind == BILLFISH_CUDA) return measure_gpu_ceilings(device, activations);
+#endif
+  return measure_cpu_ceilings(device);
+}
+
+}  // namespace billfish::cli

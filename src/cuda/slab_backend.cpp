@@ -1,0 +1,273 @@
+#include "cuda/slab_backend.hpp"
+
+#include <algorithm>
+
+#include "cuda/prepare.hpp"
+#include "layer/error.hpp"
+#include "layer/workspace.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+int knob() {
+  const char* text = getenv("KNOB");
+  return text ? atoi(text) : 0;
+}
+
+// What a quantised GEMM reads in place of the caller's rows. All null for any other.
+struct QuantizedInput {
+  QuantizedRows rows{};
+  uint16_t* bf16_copy = nullptr;  // of fp16 rows, for the matrices that are not folded
+};
+
+QuantizedInput cut_quantized(WorkspaceCutter& cutter, const Target& target, const Projection& projection,
+                             int64_t rows, DType dtype) {
+  if (!is_quantized(target, projection)) return {};
+  const int64_t stride = round_up(projection.k, kStepDepth);
+  return {{cutter.take<uint8_t>(rows * stride), cutter.take<float>(rows), static_cast<uint32_t>(stride)},
+          dtype == BILLFISH_F16 ? cutter.take<uint16_t>(rows * projection.k) : nullptr};
+}
+
+struct Scratch {
+  int* claims;
+  int* arrivals;
+  int* grouped_slots;
+  TokenTile* tiles;
+  uint16_t* gated;         // [slots, width]
+  uint16_t* slot_outputs;  // [slots, hidden]
+  uint16_t* shared_gated;
+  uint16_t* shared_outputs;
+  QuantizedInput quantized_input;
+  QuantizedInput quantized_gated;
+  QuantizedInput quantized_shared_input;
+  QuantizedInput quantized_shared_gated;
+  size_t bytes;
+};
+
+Scratch cut_scratch(void* workspace, const Target& target, const ExpertsShape& shape, int64_t tokens) {
+  const int64_t slots = tokens * shape.top_k;
+  WorkspaceCutter cutter(workspace);
+  Scratch scratch{.claims = cutter.take<int>(kClaimCounters),
+                  .arrivals = cutter.take<int>(ceil_div(shape.hidden, kStripRows)),
+                  .grouped_slots = cutter.take<int>(slots),
+                  .tiles = cutter.take<TokenTile>(max_tiles(slots, shape.experts, kTokenGroup)),
+                  .gated = cutter.take<uint16_t>(slots * shape.width),
+                  .slot_outputs = cutter.take<uint16_t>(slots * shape.hidden),
+                  .quantized_input = cut_quantized(cutter, target, gate_up_of(shape), tokens, target.dtype),
+                  .quantized_gated = cut_quantized(cutter, target, down_of(shape), slots, BILLFISH_BF16)};
+  if (shape.shared_width > 0) {
+    scratch.shared_gated = cutter.take<uint16_t>(tokens * shape.shared_width);
+    scratch.shared_outputs = cutter.take<uint16_t>(tokens * shape.hidden);
+    scratch.quantized_shared_input =
+        cut_quantized(cutter, target, shared_gate_up_of(shape), tokens, target.dtype);
+    scratch.quantized_shared_gated =
+        cut_quantized(cutter, target, shared_down_of(shape), tokens, BILLFISH_BF16);
+  }
+  scratch.bytes = cutter.bytes();
+  return scratch;
+}
+
+// One GEMM, from its description to its launch. It starts out dense.
+class Gemm {
+ public:
+  Gemm(const SlabBackend& backend, const Target& target, const GemmProblem& problem, const uint8_t* weights)
+      : kernel_(backend.kernel_for(target, problem)) {
+    const Projection& projection = problem.projection;
+    gemm_ = {.weights = weights,
+             .layout = slab_layout(projection),
+             .k = static_cast<int>(projection.k),
+             .gated = projection.gated,
+             .slots_per_input_row = 1,
+             .output_dtype = target.dtype,
+             .source = TileSource::kDense,
+             .slots = static_cast<int>(problem.slots),
+             .tile_count = static_cast<int>(ceil_div(problem.slots, kernel_.tile_tokens)),
+             .knob = knob()};
+  }
+
+  [[nodiscard]] const GemmKernel& kernel() const { return kernel_; }
+  [[nodiscard]] GemmArguments& arguments() { return gemm_; }
+
+  void connect(const void* input, int64_t input_stride, void* output, int64_t output_stride) {
+    if (input_stride > UINT32_MAX) {
+      fail(BILLFISH_UNSUPPORTED, "input_stride is {} bytes, and on a GPU the limit is {}", input_stride,
+           UINT32_MAX);
+    }
+    gemm_.input = static_cast<const uint8_t*>(input);
+    gemm_.input_stride = static_cast<uint32_t>(input_stride);
+    gemm_.output = static_cast<uint8_t*>(output);
+    gemm_.output_stride = output_stride;
+  }
+
+  // Launches the quantisation of the input, and tells whether there is any.
+  bool quantize(const Queue& queue, DType dtype, const QuantizedInput& quantized) {
+    if (quantized.rows.values == nullptr) return false;
+    launch_quantize(queue, dtype,
+                    {gemm_.input, gemm_.input_stride, gemm_.slots / gemm_.slots_per_input_row, gemm_.k,
+                     quantized.rows, quantized.bf16_copy, gemm_.routing, gemm_.weighted ? gemm_.experts : 0});
+    gemm_.quantized = quantized.rows;
+    if (quantized.bf16_copy != nullptr)
+      connect(quantized.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
+    return true;
+  }
+
+  void launch(const Queue& queue, Dependence dependence) {
+    gemm_.dependence = dependence;
+    kernel_.launch(queue, kernel_.tile, gemm_);
+  }
+
+ private:
+  GemmKernel kernel_;
+  GemmArguments gemm_{};
+};
+
+// The two GEMMs of the routed experts, or of the shared one.
+struct FeedForward {
+  Gemm gate_up;
+  Gemm down;
+
+  void connect(const ExpertsShape& shape, const Call& call, uint16_t* gated, uint16_t* outputs) {
+    const int64_t gated_stride = int64_t{down.arguments().k} * 2;
+    gate_up.connect(call.input, call.input_stride, gated, gated_stride);
+    gate_up.arguments().gating = gating_of(shape);
+    down.connect(gated, gated_stride, outputs, shape.hidden * 2);
+  }
+};
+
+// Returns the grouping that has to be launched, if any.
+std::optional<GroupingArguments> route_slots(FeedForward& routed, const ExpertsShape& shape,
+                                             size_t expert_bytes, const Routing& routing,
+                                             const Scratch& scratch) {
+  const int slots = routed.down.arguments().slots;
+  const bool grouped = slots > kMaxUngroupedSlots;
+  const int tile_tokens = std::min(routed.gate_up.kernel().tile_tokens, routed.down.kernel().tile_tokens);
+  const int tile_count = grouped ? static_cast<int>(max_tiles(slots, shape.experts, tile_tokens)) : slots;
+  int* claims = scratch.claims;
+  for (GemmArguments* gemm : {&routed.gate_up.arguments(), &routed.down.arguments()}) {
+    gemm->expert_bytes = expert_bytes;
+    gemm->source = grouped ? TileSource::kGrouped : TileSource::kUngrouped;
+    gemm->tile_count = tile_count;
+    gemm->tiles = scratch.tiles;
+    gemm->grouped_slots = scratch.grouped_slots;
+    gemm->routing = routing;
+    gemm->experts = shape.experts;
+    gemm->claims = grouped && !(knob() & 4) ? claims++ : nullptr;
+  }
+  routed.gate_up.arguments().slots_per_input_row = shape.top_k;
+  routed.down.arguments().weighted = true;
+  if (!grouped) return std::nullopt;
+  return GroupingArguments{routing,    shape.experts,         slots,         tile_tokens,
+                           tile_count, scratch.grouped_slots, scratch.tiles, scratch.claims};
+}
+
+// Gives the sum to the down projections, if they can take it.
+bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const CombineArguments& sum,
+              int* arrivals) {
+  if (knob() & 2) return false;
+  if (routed.down.arguments().source != TileSource::kUngrouped || !routed.down.kernel().can_sum) return false;
+  if (shared && !shared->down.kernel().can_sum) return false;
+  for (Gemm* gemm : {&routed.gate_up, &routed.down, shared ? &shared->down : &routed.down}) {
+    gemm->arguments().arrivals = arrivals;
+    gemm->arguments().sum = sum;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<std::string> missing_machine_code(const Device& device) {
+  if (device.kind != BILLFISH_CUDA) return "it runs on NVIDIA GPUs only";
+  const int architecture = device.architecture;
+  if (architecture < 80)
+    return fmt::format("it needs SM80 or later, and {} is SM{}", device.name, architecture);
+  // Machine code also runs on later cards of the same major version.
+  for (const int built : {BILLFISH_ARCHITECTURES}) {
+    if (built / 10 == architecture / 10 && built <= architecture) return std::nullopt;
+  }
+  return fmt::format("this build has no machine code for SM{}", architecture);
+}
+
+size_t SlabBackend::prepared_bytes(const Target& /*target*/, const Projection& projection) const {
+  return slab_layout(projection).bytes;
+}
+
+void SlabBackend::check_weights(const Target& target, const Projection& projection,
+                                std::span<const PrepareJob> jobs, billfish_memory memory,
+                                void* stream) const {
+  cuda::check_weights({target.device, stream}, projection, jobs, memory);
+}
+
+int SlabBackend::prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
+                         billfish_memory memory, void* stream) const {
+  const int folded =
+      prepare_slabs({target.device, stream}, projection, jobs, memory, is_quantized(target, projection));
+  if (target.activations == BILLFISH_ACTIVATIONS_EXACT) return 0;
+  return (static_cast<int>(jobs.size()) - folded) * (projection.gated ? 2 : 1);
+}
+
+size_t SlabBackend::workspace_bytes(const Target& target, const ExpertsShape& shape, int64_t tokens) const {
+  return cut_scratch(nullptr, target, shape, tokens).bytes;
+}
+
+void SlabBackend::run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights,
+                      const Call& call, const Routing& routing) const {
+  const Queue queue{target.device, call.stream};
+  const Scratch scratch = cut_scratch(call.workspace, target, shape, call.tokens);
+  const int64_t slots = call.tokens * shape.top_k;
+  FeedForward routed{{*this, target, {gate_up_of(shape), slots, shape.experts}, weights.gate_up},
+                     {*this, target, {down_of(shape), slots, shape.experts}, weights.down}};
+  routed.connect(shape, call, scratch.gated, scratch.slot_outputs);
+  std::optional<FeedForward> shared;
+  if (shape.shared_width > 0) {
+    shared = FeedForward{{*this, target, {shared_gate_up_of(shape), call.tokens, 1}, weights.shared_gate_up},
+                         {*this, target, {shared_down_of(shape), call.tokens, 1}, weights.shared_down}};
+    shared->connect(shape, call, scratch.shared_gated, scratch.shared_outputs);
+  }
+  std::optional<GroupingArguments> grouping =
+      route_slots(routed, shape, weights.expert_bytes, routing, scratch);
+  const CombineArguments sum{routing,
+                             shape.experts,
+                             static_cast<int>(call.tokens),
+                             shape.top_k,
+                             static_cast<int>(shape.hidden),
+                             scratch.slot_outputs,
+                             scratch.shared_outputs,
+                             static_cast<uint8_t*>(call.output),
+                             call.output_stride};
+  const bool sum_is_fused = fuse_sum(routed, shared, sum, scratch.arrivals);
+
+  // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
+  if (shared) shared->gate_up.quantize(queue, target.dtype, scratch.quantized_shared_input);
+  const bool quantized = routed.gate_up.quantize(queue, target.dtype, scratch.quantized_input);
+  if (grouping) {
+    grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
+    launch_grouping(queue, *grouping);
+  }
+  const Dependence first = quantized && !grouping ? Dependence::kInput : Dependence::kEverything;
+  if (shared) shared->gate_up.launch(queue, first);
+  routed.gate_up.launch(queue, shared ? Dependence::kNothing : first);
+  if (shared) shared->down.quantize(queue, BILLFISH_BF16, scratch.quantized_shared_gated);
+  routed.down.quantize(queue, BILLFISH_BF16, scratch.quantized_gated);
+  routed.down.launch(queue, Dependence::kInput);
+  if (shared) shared->down.launch(queue, Dependence::kNothing);
+  if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
+}
+
+size_t SlabBackend::workspace_bytes(const Target& target, const LinearShape& shape, int64_t tokens) const {
+  WorkspaceCutter cutter(nullptr);
+  cut_quantized(cutter, target, projection_of(shape), tokens, target.dtype);
+  return cutter.bytes();
+}
+
+void SlabBackend::run(const Target& target, const LinearShape& shape, const uint8_t* weights,
+                      const Call& call) const {
+  const Queue queue{target.device, call.stream};
+  WorkspaceCutter cutter(call.workspace);
+  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1}, weights);
+  gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
+  const bool quantized = gemm.quantize(
+      queue, target.dtype, cut_quantized(cutter, target, projection_of(shape), call.tokens, target.dtype));
+  gemm.launch(queue, quantized ? Dependence::kInput : Dependence::kEverything);
+}
+
+}  // namespace billfish::cuda

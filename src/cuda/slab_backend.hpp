@@ -1,0 +1,66 @@
+// What the GPU backends share: weights in slabs, and the sequence of kernels that makes a layer. They differ
+// in the GEMM kernels that they choose.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "cuda/gemm.hpp"
+#include "layer/backend.hpp"
+
+namespace billfish::cuda {
+
+// All that a choice of kernel may depend on. None of it is on the device.
+struct GemmProblem {
+  Projection projection;
+  int64_t slots;
+  int experts;
+};
+
+// Whether a projection multiplies quantised activations, for those of its matrices that can be folded.
+constexpr bool is_quantized(const Target& target, const Projection& projection) {
+  return target.activations == BILLFISH_ACTIVATIONS_FP8 && projection.encoding.format == BILLFISH_MXFP4;
+}
+
+class SlabBackend : public Backend {
+ public:
+  [[nodiscard]] virtual GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const = 0;
+
+  [[nodiscard]] size_t prepared_bytes(const Target& target, const Projection& projection) const final;
+  void check_weights(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
+                     billfish_memory memory, void* stream) const final;
+  int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
+              billfish_memory memory, void* stream) const final;
+
+  [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
+                                       int64_t tokens) const final;
+  void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
+           const Routing& routing) const final;
+
+  [[nodiscard]] size_t workspace_bytes(const Target& target, const LinearShape& shape,
+                                       int64_t tokens) const final;
+  void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
+           const Call& call) const final;
+};
+
+// Why a device is no GPU with machine code in this build, or nothing.
+std::optional<std::string> missing_machine_code(const Device& device);
+
+// A backend as its planner runs it, and then held to each of its tile configurations.
+template <typename Variant, size_t kTileCount>
+std::span<const Backend* const> variants_of() {
+  static const auto variants = [] {
+    std::vector<Variant> all{Variant(std::nullopt)};
+    for (size_t tile = 0; tile < kTileCount; ++tile) all.emplace_back(tile);
+    return all;
+  }();
+  static const auto pointers = [] {
+    std::array<const Backend*, kTileCount + 1> all{};
+    for (size_t i = 0; i < all.size(); ++i) all[i] = &variants[i];
+    return all;
+  }();
+  return pointers;
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,56 @@
+#include "cuda/sm90/backend.hpp"
+
+#include <fmt/core.h>
+
+#include "cuda/sm80/backend.hpp"
+#include "cuda/sm90/plan.hpp"
+#include "cuda/sm90/tiles.hpp"
+
+namespace billfish::cuda::sm90 {
+namespace {
+
+class Sm90Backend final : public SlabBackend {
+ public:
+  explicit Sm90Backend(std::optional<size_t> forced_tile) : forced_tile_(forced_tile) {}
+
+  [[nodiscard]] const char* name() const override {
+    return forced_tile_ ? kTiles[*forced_tile_].name : "sm90";
+  }
+
+  [[nodiscard]] std::optional<std::string> refusal(const Target& target,
+                                                   const Projection& /*projection*/) const override {
+    const Device& device = target.device;
+    if (device.kind == BILLFISH_CUDA && device.architecture != 90) {
+      return fmt::format("it needs wgmma, which only SM90 has, and {} is SM{}", device.name,
+                         device.architecture);
+    }
+    if (auto reason = missing_machine_code(device)) return reason;
+    if (target.activations == BILLFISH_ACTIVATIONS_INT8)
+      return "it takes exact and fp8 activations, not int8";
+    if (target.activations == BILLFISH_ACTIVATIONS_EXACT && target.dtype != BILLFISH_BF16) {
+      return "its exact activations are bf16, not fp16";
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
+    GemmKernel kernel = sm80::planned_kernel(target, problem);
+#if BILLFISH_WGMMA_BUILT
+    if (problem.projection.encoding.format == BILLFISH_MXFP4) {
+      const size_t tile = forced_tile_.value_or(choose_tile(target, problem));
+      kernel = {is_quantized(target, problem.projection) ? launch_gemm<true> : launch_gemm<false>, tile,
+                kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum()};
+    }
+#endif
+    return kernel;
+  }
+
+ private:
+  std::optional<size_t> forced_tile_;
+};
+
+}  // namespace
+
+std::span<const Backend* const> variants() { return variants_of<Sm90Backend, kTiles.size()>(); }
+
+}  // namespace billfish::cuda::sm90

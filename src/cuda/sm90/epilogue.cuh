@@ -1,0 +1,117 @@
+// From a warpgroup's sums to stored rows. A lane holds two weight rows for many tokens, so the outputs are
+// transposed through shared memory, and each token's share of the strip leaves as one run of bytes.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/epilogue.cuh"
+#include "cuda/sm90/shared.cuh"
+
+namespace billfish::cuda::sm90 {
+
+// Of a lane's two rows. Loaded before the main loop, which hides the latency.
+struct RowConstants {
+  uint32_t shifts = 0;
+  float bias[2] = {};
+
+  __device__ __forceinline__ RowConstants(const SlabLayout& layout, const uint8_t* weights, int row)
+      : shifts(*reinterpret_cast<const uint16_t*>(weights + layout.shifts_offset + row)) {
+    if (!layout.has_bias) return;
+    bias[0] = reinterpret_cast<const float*>(weights + layout.bias_offset)[row];
+    bias[1] = reinterpret_cast<const float*>(weights + layout.bias_offset)[row + 1];
+  }
+};
+
+template <int kTokens, bool kFp8>
+class StripWriter {
+ public:
+  using Staging = OutputStaging<kTokens>;
+  static_assert(kTokens % Staging::kBatchTokens == 0);
+
+  __device__ __forceinline__ StripWriter(const GemmArguments& gemm, Staging& staging, int consumer)
+      : gemm_(gemm), staging_(staging), consumer_(consumer) {}
+
+  // The first of this lane's two rows in a strip.
+  [[nodiscard]] static __device__ __forceinline__ int lane_row() {
+    return strip_row(thread_index() % kWarpgroup / kWarp, lane_index() / 4, 0);
+  }
+
+  __device__ __forceinline__ void synchronize() const { ptx::synchronize_threads(1 + consumer_, kWarpgroup); }
+
+  template <bool kGated>
+  __device__ __forceinline__ void write(const float (&sums)[kTokens / 2], const Unit<kTokens>& unit,
+                                        int strip, const RowConstants& constants) {
+    constexpr int kLaneBytes = kGated ? 2 : 4;
+    const int count = unit.header.count;
+    const bool folded = kFp8 && unit.header.folded;
+    const float factors[2] = {row_factor(constants.shifts & 0xFF, folded),
+                              row_factor(constants.shifts >> 8, folded)};
+    for_each_while<kTokens / Staging::kBatchTokens>([&](auto batch) {
+      constexpr int kFirst = decltype(batch)::value * Staging::kBatchTokens;
+      // With two buffers, a batch's barrier also shows that the batch before it has been read.
+      buffer_ ^= 1;
+      uint8_t* own =
+          staging_.buffers[buffer_] + lane_index() % 4 * 2 * kPitch<kGated> + lane_row() / 2 * kLaneBytes;
+#pragma unroll
+      for (int i = 0; i < Staging::kBatchTokens / 4; ++i) {
+        const int place = i / 2 * kTokenGroup + i % 2;
+        const int token = kFirst + place + lane_index() % 4 * 2;
+        const float scale = folded ? unit.input_scales[token] : 1.0F;
+        const float* pair = sums + (kFirst / 2 + i / 2 * 4 + i % 2);
+        const float top = fmaf(pair[0] * scale, factors[0], constants.bias[0]);
+        const float bottom = fmaf(pair[2] * scale, factors[1], constants.bias[1]);
+        uint8_t* to = own + place * kPitch<kGated>;
+        if constexpr (kGated) {
+          *reinterpret_cast<uint16_t*>(to) = static_cast<uint16_t>(
+              ptx::round_to_pair<BILLFISH_BF16>(apply_gating(gemm_.gating, top, bottom), 0));
+        } else {
+          const float weight = unit.slot_weights[token];
+          *reinterpret_cast<uint32_t*>(to) =
+              kFp8 && gemm_.output_dtype == BILLFISH_F16
+                  ? ptx::round_to_pair<BILLFISH_F16>(top * weight, bottom * weight)
+                  : ptx::round_to_pair<BILLFISH_BF16>(top * weight, bottom * weight);
+        }
+      }
+      synchronize();
+      store_batch<kGated>(unit.slots + kFirst, count - kFirst, strip);
+      return kFirst + Staging::kBatchTokens < count;
+    });
+  }
+
+ private:
+  template <bool kGated>
+  static constexpr int kPitch = kGated ? kStripRows + kChunkBytes : Staging::kRowBytes;
+
+  template <bool kGated>
+  __device__ __forceinline__ void store_batch(const int* slots, int count, int strip) const {
+    constexpr int kChunkValues = kChunkBytes / 2;
+    constexpr int kRowChunks = kStripRows / (kGated ? 2 : 1) / kChunkValues;
+    const int chunk = thread_index() % kRowChunks;
+    const int column = (strip * kRowChunks + chunk) * kChunkValues;
+    // Gated rows are ours, and a whole number of strips.
+    const bool whole =
+        kGated || (column + kChunkValues <= gemm_.layout.rows &&
+                   (reinterpret_cast<uintptr_t>(gemm_.output) | gemm_.output_stride) % kChunkBytes == 0);
+#pragma unroll
+    for (int first = 0; first < Staging::kBatchTokens; first += kWarpgroup / kRowChunks) {
+      const int token = first + thread_index() % kWarpgroup / kRowChunks;
+      if (token >= count) break;
+      const uint8_t* from = staging_.buffers[buffer_] + token * kPitch<kGated> + chunk * kChunkBytes;
+      uint16_t* to = reinterpret_cast<uint16_t*>(gemm_.output + slots[token] * gemm_.output_stride) + column;
+      if (whole) {
+        *reinterpret_cast<Words4*>(to) = *reinterpret_cast<const Words4*>(from);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < min(kChunkValues, gemm_.layout.rows - column); ++i) {
+          to[i] = reinterpret_cast<const uint16_t*>(from)[i];
+        }
+      }
+    }
+  }
+
+  const GemmArguments& gemm_;
+  Staging& staging_;
+  int consumer_;
+  int buffer_ = 0;
+};
+
+}  // namespace billfish::cuda::sm90

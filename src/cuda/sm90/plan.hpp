@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cuda/slab_backend.hpp"
+
+namespace billfish::cuda::sm90 {
+
+// An index into kTiles.
+size_t choose_tile(const Target& target, const GemmProblem& problem);
+
+}  // namespace billfish::cuda::sm90

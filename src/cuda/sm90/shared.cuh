@@ -1,0 +1,165 @@
+// The wgmma kernel's shared memory: a ring of stages, a ring of work units, and the barriers of both.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/sm90/tiles.hpp"
+#include "cuda/warp.cuh"
+
+namespace billfish::cuda::sm90 {
+
+inline constexpr int kLineBytes = 128;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
+inline constexpr int kSlabBytes = sizeof(Mxfp4Slab);
+inline constexpr int kGatherThreads = 2 * kWarp;
+inline constexpr int kUnits = 2;
+
+// A line holds 64 k of bf16, or 128 of e4m3.
+constexpr int slabs_per_stage(const TileShape& shape, bool folded) { return shape.lines * (folded ? 2 : 1); }
+
+// Some strips of one expert, for one tile of tokens. The consumers take a strip each, pass after pass.
+struct UnitHeader {
+  const uint8_t* weights;
+  int first_strip;
+  int end_strip;
+  int count;   // of tokens; 0 ends the block
+  int stages;  // in each pass
+  bool folded;
+  bool read_once;
+};
+
+template <int kTokens>
+struct Unit {
+  UnitHeader header;
+  alignas(16) int input_rows[kTokens];
+  int slots[kTokens];
+  alignas(8) float slot_weights[kTokens];
+  alignas(8) float input_scales[kTokens];
+};
+
+// A consumer transposes its outputs through these, for some tokens at a time.
+template <int kTokens>
+struct OutputStaging {
+  static constexpr int kBatchTokens = std::min(kTokens, 32);
+  static constexpr int kRowBytes = kStripRows * 2 + kChunkBytes;  // padded against bank conflicts
+
+  alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
+};
+
+template <TileShape kShape, bool kFp8>
+struct SharedStorage {
+  static constexpr int kTokenStageBytes = kShape.lines * kShape.tokens * kLineBytes;
+  static constexpr int kStripStageBytes = slabs_per_stage(kShape, kFp8) * kSlabBytes;
+  static constexpr int kSlabStageBytes = kShape.consumers * kStripStageBytes;
+  static constexpr int kStages = (kShape.shared_bytes() - kUnits * sizeof(Unit<kShape.tokens>) -
+                                  kShape.consumers * sizeof(OutputStaging<kShape.tokens>) - 64) /
+                                 (kTokenStageBytes + kSlabStageBytes + 16);
+
+  // [line][token][128 bytes]. Token t's chunk c lies at c ^ t % 8, which is wgmma's 128-byte swizzle.
+  alignas(1024) uint8_t tokens[kStages][kTokenStageBytes];
+  alignas(16) uint8_t slabs[kStages][kShape.consumers][kStripStageBytes];
+  OutputStaging<kShape.tokens> staging[kShape.consumers];
+  Unit<kShape.tokens> units[kUnits];
+
+  uint64_t stage_full[kStages];
+  uint64_t stage_empty[kStages];
+  uint64_t unit_placed[kUnits];  // its header is written, so that weights can start
+  uint64_t unit_ready[kUnits];   // so are its slots
+  uint64_t unit_done[kUnits];
+  int arrived;
+
+  __device__ __forceinline__ void initialize_barriers() {
+    constexpr int kConsumerWarps = kShape.consumers * kWarpgroup / kWarp;
+    const int i = thread_index();
+    if (i < kStages) {
+      ptx::initialize_barrier(ptx::shared_address(stage_full + i), 1 + kGatherThreads);
+      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), kConsumerWarps);
+    }
+    if (i < kUnits) {
+      ptx::initialize_barrier(ptx::shared_address(unit_placed + i), 1);
+      ptx::initialize_barrier(ptx::shared_address(unit_ready + i), 1);
+      ptx::initialize_barrier(ptx::shared_address(unit_done + i), kConsumerWarps);
+    }
+    ptx::fence_async_proxy();
+  }
+};
+
+// One for each place in a ring.
+struct Barriers {
+  uint32_t address;
+};
+
+// Shared addresses, as offsets from one register. The compiler would otherwise work out the base again in
+// every loop.
+template <typename Shared>
+class SharedAddresses {
+ public:
+  // All lanes construct it together.
+  __device__ __forceinline__ explicit SharedAddresses(Shared& shared)
+      : base_(uniform(static_cast<int>(ptx::shared_address(&shared)))) {}
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t tokens() const {
+    return base_ + offsetof(Shared, tokens);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t slabs() const { return base_ + offsetof(Shared, slabs); }
+  [[nodiscard]] __device__ __forceinline__ Barriers stage_full() const {
+    return at(offsetof(Shared, stage_full));
+  }
+  [[nodiscard]] __device__ __forceinline__ Barriers stage_empty() const {
+    return at(offsetof(Shared, stage_empty));
+  }
+  [[nodiscard]] __device__ __forceinline__ Barriers unit_placed() const {
+    return at(offsetof(Shared, unit_placed));
+  }
+  [[nodiscard]] __device__ __forceinline__ Barriers unit_ready() const {
+    return at(offsetof(Shared, unit_ready));
+  }
+  [[nodiscard]] __device__ __forceinline__ Barriers unit_done() const {
+    return at(offsetof(Shared, unit_done));
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ Barriers at(uint32_t offset) const { return {base_ + offset}; }
+
+  uint32_t base_;
+};
+
+// A thread's position in a ring, which keeps running across passes, tiles and experts.
+template <int kSize>
+class RingCursor {
+ public:
+  [[nodiscard]] __device__ __forceinline__ int index() const { return index_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t barrier(Barriers barriers) const {
+    return barriers.address + index_ * sizeof(uint64_t);
+  }
+
+  __device__ __forceinline__ void wait_until_filled(Barriers barriers) const {
+    ptx::wait_for_phase(barrier(barriers), parity_);
+  }
+  // Returns at once in the first lap.
+  __device__ __forceinline__ void wait_until_vacant(Barriers barriers) const {
+    ptx::wait_for_phase(barrier(barriers), parity_ ^ 1);
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (++index_ < kSize) return;
+    index_ = 0;
+    parity_ ^= 1;
+  }
+
+ private:
+  int index_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// One arrival for the whole warp.
+__device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
+  __syncwarp();
+  if (lane_index() == 0) ptx::arrive(barrier);
+}
+
+}  // namespace billfish::cuda::sm90
