@@ -22,6 +22,7 @@ class Mxfp4Decoder {
   using Slab = Mxfp4Slab;
   static constexpr DType kType = kDType;
   static constexpr bool kScalesSums = kType == BILLFISH_F16;
+  static constexpr float kLastFactor = 1;
 
   // `slab` is a shared address, which `load` adds its offset to.
   __device__ __forceinline__ Mxfp4Decoder(uint32_t slab, int first_panel, int lane)
@@ -76,6 +77,8 @@ class Fp8Decoder {
   using Slab = Fp8Slab;
   static constexpr DType kType = kDType;
   static constexpr bool kScalesSums = true;  // a scale may be any float
+  // Left to the epilogue, since it would overflow the largest scales.
+  static constexpr float kLastFactor = kType == BILLFISH_F16 ? 0x1p8F : 1;
 
   __device__ __forceinline__ Fp8Decoder(uint32_t slab, int first_panel, int lane)
       : codes_address_(ptx::pinned(slab + (first_panel * 64 + lane) * sizeof(Words4))),
@@ -109,7 +112,7 @@ class Fp8Decoder {
   }
 
   [[nodiscard]] __device__ __forceinline__ float factor(int panel, int half) const {
-    return float_from_bits(scales_[panel / 2][half]) * (kType == BILLFISH_F16 ? 0x1p8F : 1.0F);
+    return float_from_bits(scales_[panel / 2][half]);
   }
 
  private:

@@ -20,11 +20,11 @@ class RowFinisher {
  public:
   // `shifts` and `bias` start at `row`.
   __device__ __forceinline__ RowFinisher(const GemmArguments& gemm, int row, const uint8_t* shifts,
-                                         const float* bias)
+                                         const float* bias, float last_factor)
       : gemm_(gemm), row_(row) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors_[i] = row_factor(shifts[i], false);
+      factors_[i] = row_factor(shifts[i], false) * last_factor;
       bias_[i] = gemm.layout.has_bias ? bias[i] : 0.0F;
     }
   }

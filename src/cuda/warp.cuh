@@ -14,6 +14,10 @@ __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.
 // Tells the compiler that a value is the same in every lane.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+__device__ __forceinline__ const uint8_t* uniform(const uint8_t* pointer) {
+  return reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), 0));
+}
+
 __device__ __forceinline__ int warp_index() { return uniform(thread_index() / kWarp); }
 
 // Every lane gets the same bits.

@@ -38,6 +38,13 @@ __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity
       : "memory");
 }
 
+// True in one lane of a whole warp.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // Data that is read only once is the first to leave L2.
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   uint64_t policy;

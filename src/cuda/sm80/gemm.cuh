@@ -67,7 +67,7 @@ class WarpTile {
       const int row = strip_row(first_panel_ + panel, lane_index() / 4, 0);
       if (first_row + row >= gemm.layout.rows) continue;
       const RowFinisher<Decoder::kType> finisher(gemm, first_row + row, shared.shifts + row,
-                                                 shared.bias + row);
+                                                 shared.bias + row, Decoder::kLastFactor);
       if (gemm.gated) {
         for_each_token(panel, count, [&](const float(&sums)[4], int token) {
           finisher.store_gated(sums, shared.slots[token]);

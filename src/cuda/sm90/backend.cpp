@@ -27,16 +27,15 @@ class Sm90Backend final : public SlabBackend {
     if (auto reason = missing_machine_code(device)) return reason;
     if (target.activations == BILLFISH_ACTIVATIONS_INT8)
       return "it takes exact and fp8 activations, not int8";
-    if (target.activations == BILLFISH_ACTIVATIONS_EXACT && target.dtype != BILLFISH_BF16) {
-      return "its exact activations are bf16, not fp16";
-    }
     return std::nullopt;
   }
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
     GemmKernel kernel = sm80::planned_kernel(target, problem);
 #if BILLFISH_WGMMA_BUILT
-    if (problem.projection.encoding.format == BILLFISH_MXFP4) {
+    // Block FP8 and exact fp16 scale their sums after every 32 k, which would stall wgmma.
+    if (problem.projection.encoding.format == BILLFISH_MXFP4 &&
+        (target.dtype == BILLFISH_BF16 || target.activations == BILLFISH_ACTIVATIONS_FP8)) {
       const size_t tile = forced_tile_.value_or(choose_tile(target, problem));
       kernel = {is_quantized(target, problem.projection) ? launch_gemm<true> : launch_gemm<false>, tile,
                 kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum()};

@@ -21,10 +21,10 @@ struct RowConstants {
   }
 };
 
-template <int kTokens, bool kFp8>
+template <int kTokens, int kBatch, bool kFp8>
 class StripWriter {
  public:
-  using Staging = OutputStaging<kTokens>;
+  using Staging = OutputStaging<kTokens, kBatch>;
   static_assert(kTokens % Staging::kBatchTokens == 0);
 
   __device__ __forceinline__ StripWriter(const GemmArguments& gemm, Staging& staging, int consumer)
@@ -94,7 +94,7 @@ class StripWriter {
 #pragma unroll
     for (int first = 0; first < Staging::kBatchTokens; first += kWarpgroup / kRowChunks) {
       const int token = first + thread_index() % kWarpgroup / kRowChunks;
-      if (token >= count) break;
+      if (token >= min(count, Staging::kBatchTokens)) break;
       const uint8_t* from = staging_.buffers[buffer_] + token * kPitch<kGated> + chunk * kChunkBytes;
       uint16_t* to = reinterpret_cast<uint16_t*>(gemm_.output + slots[token] * gemm_.output_stride) + column;
       if (whole) {

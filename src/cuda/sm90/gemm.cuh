@@ -28,6 +28,13 @@ class Consumer {
         writer_(gemm, shared.staging[index], index) {}
 
   __device__ __forceinline__ void run() {
+    if (gemm_.knob & 8) {
+      RingCursor<kUnits>().wait_until_filled(addresses_.unit_ready());
+      if (uniform(shared_.units[0].header.count) == 0) return;
+      stage_.wait_until_filled(addresses_.stage_full());
+      const auto start = clock64();
+      while (clock64() - start < index_ * 1200) {}
+    }
     for (RingCursor<kUnits> cursor;; cursor.advance()) {
       cursor.wait_until_filled(addresses_.unit_ready());
       const auto& unit = shared_.units[cursor.index()];
@@ -49,8 +56,9 @@ class Consumer {
   static constexpr int kWidestMma = kShape.tokens > 192 ? kShape.tokens / 2 : kShape.tokens;
 
   using Sums = float[kShape.tokens / 2];
-  using HalfStage = Fragment[kShape.lines][2];  // a line takes four MMAs
-  using Writer = StripWriter<kShape.tokens, kFp8>;
+  using Group = Fragment[kShape.pairs][2];
+  static constexpr int kGroups = 2 * kShape.lines / kShape.pairs;  // a line takes four MMAs
+  using Writer = StripWriter<kShape.tokens, kShape.batch, kFp8>;
 
   __device__ __forceinline__ void compute_strip(const Unit<kShape.tokens>& unit, int strip) {
     const RowConstants constants(gemm_.layout, unit.header.weights, strip * kStripRows + Writer::lane_row());
@@ -89,20 +97,22 @@ class Consumer {
     std::conditional_t<kFolded, FoldedDecoder, Mxfp4Decoder<BILLFISH_BF16, 1>> decoder(
         addresses_.slabs() + index_ * Shared::kStripStageBytes, thread_index() % kWarpgroup / kWarp,
         lane_index());
-    HalfStage first;
+    Group weights[2];
     const auto begin_stage = [&] {
       stage_.wait_until_filled(addresses_.stage_full());
-      if (gemm_.knob & 1) ptx::fence_async_proxy();
-      decode<kFolded, 0>(decoder, first);
+      decode<kFolded>(decoder, 0, weights[0]);
     };
     begin_stage();
     hold_sums<kWidth>(sums);
 #pragma unroll 1
     do {
-      start_mmas<kWidth, kFolded, 0>(sums, first);
-      HalfStage second;
-      decode<kFolded, 1>(decoder, second);
-      start_mmas<kWidth, kFolded, 1>(sums, second);
+      start_mmas<kWidth, kFolded>(sums, 0, weights[0]);
+#pragma unroll
+      for (int group = 1; group < kGroups; ++group) {
+        if (group > 1) ptx::wgmma_wait<1>();
+        decode<kFolded>(decoder, group, weights[group % 2]);
+        start_mmas<kWidth, kFolded>(sums, group, weights[group % 2]);
+      }
       const uint32_t empty = stage_.barrier(addresses_.stage_empty());
       stage_.advance();
       ptx::wgmma_wait<1>();
@@ -113,12 +123,12 @@ class Consumer {
     hold_sums<kWidth>(sums);
   }
 
-  template <bool kFolded, int kHalf, typename Decoder>
-  __device__ __forceinline__ void decode(Decoder& decoder, HalfStage& weights) const {
+  template <bool kFolded, typename Decoder>
+  __device__ __forceinline__ void decode(Decoder& decoder, int group, Group& weights) const {
     constexpr int kSlabPairs = kFolded ? 1 : 2;
 #pragma unroll
-    for (int i = 0; i < kShape.lines; ++i) {
-      const int pair = kHalf * kShape.lines + i;
+    for (int i = 0; i < kShape.pairs; ++i) {
+      const int pair = group * kShape.pairs + i;
       if (pair % kSlabPairs == 0) {
         decoder.load(stage_.index() * Shared::kSlabStageBytes + pair / kSlabPairs * kSlabBytes);
       }
@@ -129,14 +139,14 @@ class Consumer {
     }
   }
 
-  template <int kWidth, bool kFolded, int kHalf>
-  __device__ __forceinline__ void start_mmas(Sums& sums, HalfStage& weights) const {
+  template <int kWidth, bool kFolded>
+  __device__ __forceinline__ void start_mmas(Sums& sums, int group, Group& weights) const {
     const uint32_t tokens = addresses_.tokens() % (1 << 18) / kChunkBytes +
                             stage_.index() * (Shared::kTokenStageBytes / kChunkBytes);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 2 * kShape.lines; ++i) {
-      const int mma = 2 * kHalf * kShape.lines + i;
+    for (int i = 0; i < 2 * kShape.pairs; ++i) {
+      const int mma = 2 * group * kShape.pairs + i;
       const uint32_t place = tokens + mma / 4 * kShape.tokens * kLineChunks + mma % 4 * 2;
       ptx::Wgmma<std::min(kWidth, kWidestMma)>::template run<kFolded>(sums, weights[i / 2][i % 2], place);
       if constexpr (kWidth > kWidestMma) {

@@ -34,6 +34,7 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
                        .count = tile.count(),
                        .stages = folded ? ceil_div(gemm.layout.steps, slabs_per_stage(kShape, true))
                                         : ceil_div(gemm.layout.steps, slabs_per_stage(kShape, false)),
+                       .input_stride = folded ? gemm.quantized.stride : gemm.input_stride,
                        .folded = folded,
                        .read_once = tile.is_only()};
         ptx::arrive(cursor.barrier(addresses.unit_placed()));
@@ -42,7 +43,7 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
       for (int token = lane_index(); token < tile.count(); token += kWarp) {
         const int slot = tile.slot(token);
         unit.slots[token] = slot;
-        unit.input_rows[token] = slot / gemm.slots_per_input_row;
+        unit.input_rows[GatherOrder<kShape.tokens>::place(token)] = slot / gemm.slots_per_input_row;
         unit.slot_weights[token] = gemm.weighted ? weight_of_slot(gemm.routing, slot) : 1.0F;
       }
       arrive_as_warp(cursor.barrier(addresses.unit_ready()));
@@ -60,40 +61,45 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
   ptx::arrive(cursor.barrier(addresses.unit_ready()));
 }
 
-// One thread streams the weights. They do not depend on the kernel before, so it never waits for that.
+// One warp streams the weights. They do not depend on the kernel before, so it never waits for that. A bulk
+// copy takes uniform operands, and is several times slower to issue unless ptxas can see that they are.
 template <TileShape kShape, bool kFp8>
 __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
                                                SharedStorage<kShape, kFp8>& shared) {
   using Shared = SharedStorage<kShape, kFp8>;
   const SharedAddresses addresses(shared);
-  if (lane_index() != 0) return;
   const int strip_bytes = gemm.layout.steps * kSlabBytes;
   RingCursor<Shared::kStages> stage;
   for (RingCursor<kUnits> cursor;; cursor.advance()) {
     cursor.wait_until_filled(addresses.unit_placed());
-    const UnitHeader unit = shared.units[cursor.index()].header;
-    if (unit.count == 0) return;
-    const int stage_bytes = slabs_per_stage(kShape, kFp8 && unit.folded) * kSlabBytes;
-    const uint64_t policy = ptx::cache_policy(unit.read_once);
-    for (int first = unit.first_strip; first < unit.end_strip; first += kShape.consumers) {
-      const int strips = min(kShape.consumers, unit.end_strip - first);
-      const uint8_t* from = unit.weights + int64_t{first} * strip_bytes;
+    const UnitHeader& unit = shared.units[cursor.index()].header;
+    if (uniform(unit.count) == 0) return;
+    const int stage_bytes = slabs_per_stage(kShape, kFp8 && uniform(unit.folded) != 0) * kSlabBytes;
+    const uint64_t policy = ptx::cache_policy(uniform(unit.read_once) != 0);
+    const uint8_t* weights = uniform(unit.weights);
+    const int end_strip = uniform(unit.end_strip);
+    for (int first = uniform(unit.first_strip); first < end_strip; first += kShape.consumers) {
+      const int strips = min(kShape.consumers, end_strip - first);
+      const auto copy = [&](int place, const uint8_t* from, int bytes) {
+        const uint32_t to = addresses.slabs() + stage.index() * Shared::kSlabStageBytes + place;
+#pragma unroll
+        for (int strip = 0; strip < kShape.consumers; ++strip, from += strip_bytes) {
+          if (strip > 0 && strip >= strips) break;
+          ptx::copy_bulk(to + strip * Shared::kStripStageBytes, from, bytes,
+                         stage.barrier(addresses.stage_full()), policy);
+        }
+      };
+      const uint8_t* from = weights + int64_t{first} * strip_bytes;
 #pragma unroll 1
       for (int left = strip_bytes; left > 0; left -= stage_bytes, from += stage_bytes, stage.advance()) {
         stage.wait_until_vacant(addresses.stage_empty());
-        const uint32_t full = stage.barrier(addresses.stage_full());
-        ptx::arrive_expecting(full, strips * stage_bytes);
-#pragma unroll 1
-        for (int strip = 0; strip < strips; ++strip) {
-          const uint32_t to =
-              addresses.slabs() + stage.index() * Shared::kSlabStageBytes + strip * Shared::kStripStageBytes;
-          const uint8_t* slabs = from + int64_t{strip} * strip_bytes;
-          ptx::copy_bulk(to, slabs, min(left, stage_bytes), full, policy);
+        if (!ptx::elect_one()) continue;
+        ptx::arrive_expecting(stage.barrier(addresses.stage_full()), strips * stage_bytes);
+        copy(0, from, min(left, stage_bytes));
+        if constexpr (Shared::kStripStageBytes > kSlabBytes) {
           // Past the end of k the tokens are zero, and any finite weights will do.
 #pragma unroll 1
-          for (int filled = left; filled < stage_bytes; filled += kSlabBytes) {
-            ptx::copy_bulk(to + filled, slabs, kSlabBytes, full, policy);
-          }
+          for (int filled = left; filled < stage_bytes; filled += kSlabBytes) copy(filled, from, kSlabBytes);
         }
       }
     }
@@ -106,58 +112,57 @@ template <TileShape kShape, bool kFp8>
 __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedStorage<kShape, kFp8>& shared,
                                               int thread) {
   using Shared = SharedStorage<kShape, kFp8>;
-  constexpr int kRowChunks = kShape.lines * kLineChunks;
-  // A thread takes neighbouring tokens, to read their row numbers in one load.
-  constexpr int kNeighbours = kShape.tokens * kRowChunks >= 4 * kGatherThreads ? 4 : 2;
-  constexpr int kRoundTokens = kGatherThreads / kRowChunks * kNeighbours;
+  using Order = GatherOrder<kShape.tokens>;
+  constexpr int kStageBytes = kShape.lines * kLineBytes;
   const SharedAddresses addresses(shared);
-  const int chunk = thread % kRowChunks;
-  const int first_token = thread / kRowChunks * kNeighbours;
+  const int chunk = thread % kLineChunks;
+  const int first_token = thread / kLineChunks;
   const uint32_t first_place =
-      ptx::pinned(addresses.tokens() + (chunk / kLineChunks * kShape.tokens + first_token) * kLineBytes +
-                  (chunk ^ first_token) % kLineChunks * kChunkBytes);
+      ptx::pinned(addresses.tokens() + first_token * kLineBytes + (chunk ^ first_token) * kChunkBytes);
 
   RingCursor<Shared::kStages> stage;
   for (RingCursor<kUnits> cursor;; cursor.advance()) {
     cursor.wait_until_filled(addresses.unit_ready());
     auto& unit = shared.units[cursor.index()];
-    const int count = unit.header.count;
+    const int count = uniform(unit.header.count);
     if (count == 0) break;
     if (gemm.dependence == Dependence::kInput) {
       ptx::wait_for_predecessor();
       ptx::release_successor();
     }
-    const bool folded = kFp8 && unit.header.folded;
+    const bool folded = kFp8 && uniform(unit.header.folded) != 0;
     if (folded) {
 #pragma unroll 1
       for (int token = thread; token < count; token += kGatherThreads) {
         ptx::copy_word_async(ptx::shared_address(unit.input_scales + token),
-                             gemm.quantized.scales + unit.input_rows[token]);
+                             gemm.quantized.scales + unit.input_rows[Order::place(token)]);
       }
     }
-    const uint8_t* input = folded ? gemm.quantized.values : gemm.input;
-    const uint32_t stride = folded ? gemm.quantized.stride : gemm.input_stride;
+    const uint8_t* input = (folded ? gemm.quantized.values : gemm.input) + chunk * kChunkBytes;
+    const uint32_t stride = unit.header.input_stride;
     const int row_bytes = folded ? static_cast<int>(gemm.quantized.stride) : gemm.k * 2;
-    const uint32_t rows_address = ptx::shared_address(unit.input_rows + first_token);
+    const uint32_t rows_address = ptx::pinned(ptx::shared_address(unit.input_rows + Order::place(first_token)));
 
-    for (int strips = unit.header.end_strip - unit.header.first_strip; strips > 0;
+    for (int strips = uniform(unit.header.end_strip - unit.header.first_strip); strips > 0;
          strips -= kShape.consumers) {
+      const uint8_t* from = input;
 #pragma unroll 1
-      for (int offset = 0; offset < row_bytes; offset += kRowChunks * kChunkBytes, stage.advance()) {
-        const bool within_k = offset + chunk * kChunkBytes < row_bytes;
-        const uint8_t* from = input + (offset + chunk * kChunkBytes);
+      for (int left = row_bytes; left > 0; left -= kStageBytes, from += kStageBytes, stage.advance()) {
         const uint32_t place = first_place + stage.index() * Shared::kTokenStageBytes;
         stage.wait_until_vacant(addresses.stage_empty());
 #pragma unroll
-        for (int round = 0; round < kShape.tokens; round += kRoundTokens) {
-          if (round >= count) break;
-          uint32_t rows[kNeighbours];
+        for (int round = 0; round < kShape.tokens; round += Order::kRoundTokens) {
+          if (round > 0 && round >= count) break;
+          uint32_t rows[Order::kRoundGroups];
           ptx::load_shared(rows, rows_address + round * sizeof(int));
 #pragma unroll
-          for (int i = 0; i < kNeighbours; ++i) {
-            if (round + i >= count - first_token) continue;
-            ptx::copy_async_or_zero((place ^ i * kChunkBytes) + (round + i) * kLineBytes,
-                                    from + uint64_t{rows[i]} * stride, within_k);
+          for (int i = 0; i < Order::kRoundGroups * kShape.lines; ++i) {
+            const int line = i % kShape.lines;
+            const int token = round + i / kShape.lines * kTokenGroup;
+            if (token >= count - first_token) continue;
+            ptx::copy_async_or_zero(place + (line * kShape.tokens + token) * kLineBytes,
+                                    from + uint64_t{rows[i / kShape.lines]} * stride + line * kLineBytes,
+                                    line * kLineBytes + chunk * kChunkBytes < left);
           }
         }
         ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));

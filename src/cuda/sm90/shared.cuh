@@ -28,23 +28,37 @@ struct UnitHeader {
   int end_strip;
   int count;   // of tokens; 0 ends the block
   int stages;  // in each pass
+  uint32_t input_stride;
   bool folded;
   bool read_once;
+};
+
+// A gathering thread serves the same token of every group. Its rows for a round lie together, for one load.
+template <int kTokens>
+struct GatherOrder {
+  static constexpr int kRoundTokens = std::min(kTokens, 32);
+  static constexpr int kRoundGroups = kRoundTokens / kTokenGroup;
+  static_assert(kTokens % kRoundTokens == 0 && kGatherThreads == kTokenGroup * kLineChunks);
+
+  static constexpr int place(unsigned token) {
+    return token / kRoundTokens * kRoundTokens + token % kTokenGroup * kRoundGroups +
+           token % kRoundTokens / kTokenGroup;
+  }
 };
 
 template <int kTokens>
 struct Unit {
   UnitHeader header;
-  alignas(16) int input_rows[kTokens];
+  alignas(16) int input_rows[kTokens];  // in GatherOrder
   int slots[kTokens];
   alignas(8) float slot_weights[kTokens];
   alignas(8) float input_scales[kTokens];
 };
 
 // A consumer transposes its outputs through these, for some tokens at a time.
-template <int kTokens>
+template <int kTokens, int kBatch>
 struct OutputStaging {
-  static constexpr int kBatchTokens = std::min(kTokens, 32);
+  static constexpr int kBatchTokens = std::min(kTokens, kBatch);
   static constexpr int kRowBytes = kStripRows * 2 + kChunkBytes;  // padded against bank conflicts
 
   alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
@@ -56,13 +70,13 @@ struct SharedStorage {
   static constexpr int kStripStageBytes = slabs_per_stage(kShape, kFp8) * kSlabBytes;
   static constexpr int kSlabStageBytes = kShape.consumers * kStripStageBytes;
   static constexpr int kStages = (kShape.shared_bytes() - kUnits * sizeof(Unit<kShape.tokens>) -
-                                  kShape.consumers * sizeof(OutputStaging<kShape.tokens>) - 64) /
+                                  kShape.consumers * sizeof(OutputStaging<kShape.tokens, kShape.batch>) - 64) /
                                  (kTokenStageBytes + kSlabStageBytes + 16);
 
   // [line][token][128 bytes]. Token t's chunk c lies at c ^ t % 8, which is wgmma's 128-byte swizzle.
   alignas(1024) uint8_t tokens[kStages][kTokenStageBytes];
   alignas(16) uint8_t slabs[kStages][kShape.consumers][kStripStageBytes];
-  OutputStaging<kShape.tokens> staging[kShape.consumers];
+  OutputStaging<kShape.tokens, kShape.batch> staging[kShape.consumers];
   Unit<kShape.tokens> units[kUnits];
 
   uint64_t stage_full[kStages];

@@ -17,6 +17,8 @@ struct TileShape {
   int resident;   // blocks on each multiprocessor
   bool persistent;
   int producer_registers = 40;
+  int pairs = 2;
+  int batch = 32;
 
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -35,7 +37,8 @@ struct Tile {
 inline constexpr std::array kTiles{
     Tile{"sm90/1x8", {1, 8, 2, 4, false}},        Tile{"sm90/1x16p", {1, 16, 2, 4, true}},
     Tile{"sm90/2x32", {2, 32, 2, 2, true}},       Tile{"sm90/4x64", {4, 64, 2, 1, true}},
-    Tile{"sm90/4x128", {4, 128, 1, 1, true, 32}}, Tile{"sm90/3x224", {3, 224, 1, 1, true, 32}},
+    Tile{"sm90/4x128", {4, 128, 1, 1, true, 32, 1}}, Tile{"sm90/3x224", {3, 224, 1, 1, true, 32, 1}},
+    Tile{"sm90/4x128b", {4, 128, 2, 1, true, 32, 1, 16}}, Tile{"sm90/2x16", {2, 16, 2, 2, true}},
 };
 
 // MXFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16 rows.
