@@ -1,0 +1,1 @@
+"""Times Billfish's experts call beside the peers that are installed. See README.md."""
