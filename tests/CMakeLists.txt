@@ -11,7 +11,5 @@ function(billfish_add_test name)
 endfunction()
 
 foreach(room format reference checkpoint cpu backends cuda select api cli install)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${room}/CMakeLists.txt)
-    add_subdirectory(${room})
-  endif()
+  add_subdirectory(${room})
 endforeach()

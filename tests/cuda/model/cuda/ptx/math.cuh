@@ -1,0 +1,70 @@
+// The host model of src/cuda/ptx/math.cuh.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/model/warp.hpp"
+#include "format/dtype.hpp"
+
+namespace billfish::gpu_model {
+
+inline float flush_subnormal(float value) {
+  return std::fabs(value) < FLT_MIN ? std::copysign(0.0F, value) : value;
+}
+
+}  // namespace billfish::gpu_model
+
+namespace billfish::cuda::ptx {
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> 4 * i;
+    const uint32_t byte = bytes >> (nibble & 7) * 8 & 0xFF;
+    result |= ((nibble & 8) == 0 ? byte : (byte >> 7) * 0xFF) << 8 * i;
+  }
+  return result;
+}
+
+template <DType kType>
+uint32_t round_to_pair(float first, float second) {
+  constexpr auto kRound = kType == BILLFISH_BF16 ? float_to_bf16 : float_to_f16;
+  return kRound(first) | uint32_t{kRound(second)} << 16;
+}
+
+inline uint32_t round_to_e4m3_pair(float first, float second) {
+  return float_to_e4m3(first) | float_to_e4m3(second) << 8;
+}
+
+template <DType kType>
+float widen_half(uint32_t pair, int half) {
+  const auto bits = static_cast<uint16_t>(half == 0 ? pair : pair >> 16);
+  return kType == BILLFISH_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
+}
+
+// fp32 holds exactly any product that does not round to zero or infinity in bf16, so this rounds once.
+template <int kHalf>
+uint32_t scale_bf16_pair(uint32_t pair, uint32_t factors) {
+  const float factor = widen_half<BILLFISH_BF16>(factors, kHalf);
+  return round_to_pair<BILLFISH_BF16>(widen_half<BILLFISH_BF16>(pair, 0) * factor,
+                                      widen_half<BILLFISH_BF16>(pair, 1) * factor);
+}
+
+inline float min_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmin(a, b); }
+inline float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmax(a, b); }
+
+inline float fast_exp2(float value) { return gpu_model::flush_subnormal(std::exp2(value)); }
+
+inline float fast_reciprocal(float value) {
+  return gpu_model::flush_subnormal(1 / gpu_model::flush_subnormal(value));
+}
+
+template <DType kType>
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  gpu_model::mma(kType, sums, a, b0, b1);
+}
+
+}  // namespace billfish::cuda::ptx

@@ -1,0 +1,45 @@
+#include "cuda/model/grid.hpp"
+
+#include <random>
+
+#include "cuda/model/block.hpp"
+#include "cuda/model/runtime.hpp"
+#include "cuda/model/shared_memory.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::gpu_model {
+namespace {
+
+std::mt19937 orders;
+bool has_waited = false;
+
+bool toss() { return orders() % 2 != 0; }
+
+}  // namespace
+
+void run_grid(const Device& device, const cuda::Grid& grid, const std::function<void()>& kernel) {
+  if (grid.blocks < 1 || grid.blocks > INT32_MAX || grid.threads < 1 || grid.threads > kMaxThreads ||
+      grid.threads % kLanes != 0 || grid.shared_bytes > device.shared_bytes_per_block) {
+    fail(BILLFISH_DEVICE_ERROR, "{} cannot launch {} blocks of {} threads with {} bytes of shared memory",
+         device.name, grid.blocks, grid.threads, grid.shared_bytes);
+  }
+  if (DryRun::is_active()) return;
+
+  const auto blocks = static_cast<unsigned>(grid.blocks);
+  position.blocks.x = blocks;
+  position.threads.x = grid.threads;
+  has_waited = false;
+  const bool last_block_first = toss();
+  for (unsigned turn = 0; turn < blocks; ++turn) {
+    position.block.x = last_block_first ? blocks - 1 - turn : turn;
+    reset_shared(grid.shared_bytes);
+    run_block(kernel, {toss(), toss()});
+  }
+  if (!has_waited) fault("a grid ended without waiting for its predecessor");
+}
+
+void wait_for_predecessor() { has_waited = true; }
+
+void restart_orders() { orders.seed(); }
+
+}  // namespace billfish::gpu_model

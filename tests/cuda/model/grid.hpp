@@ -1,0 +1,20 @@
+// A launch. It is complete when it returns, and its blocks run one after another.
+#pragma once
+
+#include <functional>
+
+#include "cuda/queue.hpp"
+
+namespace billfish::gpu_model {
+
+// Throws, as CUDA would, for a grid that the device cannot hold.
+void run_grid(const Device& device, const cuda::Grid& grid, const std::function<void()>& kernel);
+
+// Kernels never overlap here, so all that can be checked is that some thread of each grid waits.
+void wait_for_predecessor();
+
+// Blocks, warps and lanes run forwards or backwards by a fixed pseudo-random sequence. This starts it again,
+// so that a test fails in the same way whichever ran before it.
+void restart_orders();
+
+}  // namespace billfish::gpu_model

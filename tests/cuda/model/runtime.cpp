@@ -1,0 +1,94 @@
+// Device memory is the heap, which AddressSanitizer guards, and every stream is synchronous.
+#include "cuda/runtime.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <unordered_map>
+
+#include "cuda/model/runtime.hpp"
+#include "cuda/model/shared_memory.hpp"
+#include "layer/error.hpp"
+
+namespace billfish {
+namespace {
+
+std::unordered_map<void*, size_t> allocations;
+size_t held_bytes = 0;
+size_t peak_bytes = 0;
+bool dry = false;
+
+}  // namespace
+
+namespace gpu_model {
+
+DryRun::DryRun() : initial_bytes_(held_bytes) {
+  peak_bytes = held_bytes;
+  dry = true;
+}
+
+DryRun::~DryRun() { dry = false; }
+
+bool DryRun::is_active() { return dry; }
+
+size_t DryRun::extra_bytes() const { return peak_bytes - initial_bytes_; }
+
+}  // namespace gpu_model
+
+namespace cuda {
+
+std::optional<std::string> unavailable() { return std::nullopt; }
+
+// An SM86, because no supported GPU has less shared memory.
+const Device& describe_device(int index) {
+  static const Device device{.kind = BILLFISH_CUDA,
+                             .name = "the host model",
+                             .architecture = 86,
+                             .processors = 84,
+                             .shared_bytes_per_block = 99 * 1024,
+                             .cache_bytes = 6 << 20};
+  if (index != 0) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: the host model is one GPU", index);
+  return device;
+}
+
+DeviceScope::DeviceScope(const Device& /*device*/) {}
+
+DeviceScope::~DeviceScope() {}  // NOLINT(modernize-use-equals-default): the real one is not trivial
+
+void* allocate(size_t bytes) {
+  constexpr size_t kAlignment = 256;  // cudaMalloc's
+  void* memory = nullptr;
+  if (posix_memalign(&memory, kAlignment, bytes) != 0) {
+    fail(BILLFISH_OUT_OF_MEMORY, "the host model cannot allocate {} bytes", bytes);
+  }
+  allocations[memory] = bytes;
+  held_bytes += bytes;
+  peak_bytes = std::max(peak_bytes, held_bytes);
+  fill_async(memory, gpu_model::kPoison, bytes, nullptr);
+  return memory;
+}
+
+void release(void* memory) noexcept {
+  if (const auto allocation = allocations.extract(memory)) held_bytes -= allocation.mapped();
+  std::free(memory);
+}
+
+void copy_async(void* to, const void* from, size_t bytes, void* /*stream*/) {
+  if (!dry) std::memcpy(to, from, bytes);
+}
+
+void copy_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows, void* stream) {
+  for (size_t row = 0; row < rows; ++row) {
+    copy_async(static_cast<uint8_t*>(to) + row * row_bytes, static_cast<const uint8_t*>(from) + row * stride,
+               row_bytes, stream);
+  }
+}
+
+void fill_async(void* memory, uint8_t byte, size_t bytes, void* /*stream*/) {
+  if (!dry) std::memset(memory, byte, bytes);
+}
+
+void synchronize(void* /*stream*/) {}
+
+}  // namespace cuda
+}  // namespace billfish

@@ -1,0 +1,24 @@
+// What the model's side of cuda/runtime.hpp tells tests.
+#pragma once
+
+#include <cstddef>
+
+namespace billfish::gpu_model {
+
+// While one exists, launches and copies do nothing, so that a test can follow host code at any size.
+class DryRun {
+ public:
+  DryRun();
+  ~DryRun();
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
+
+  static bool is_active();
+  // The most device memory that has been held at once since this began, beyond what was held then.
+  [[nodiscard]] size_t extra_bytes() const;
+
+ private:
+  size_t initial_bytes_;
+};
+
+}  // namespace billfish::gpu_model

@@ -1,0 +1,124 @@
+// What every planner must keep to, on GPUs that need not be present.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "cuda/backends.hpp"
+#include "cuda/slab_backend.hpp"
+#include "cuda/sm80/plan.hpp"
+#include "cuda/sm80/tiles.hpp"
+
+namespace billfish::cuda {
+namespace {
+
+std::vector<Target> targets() {
+  std::vector<Target> all;
+  for (const auto& [architecture, processors, shared_kib] : {std::tuple{80, 108, 163},
+                                                             {86, 10, 99},
+                                                             {89, 128, 99},
+                                                             {90, 132, 227},
+                                                             {90, 16, 227},
+                                                             {100, 148, 227},
+                                                             {120, 170, 99},
+                                                             {121, 48, 99}}) {
+    const Device device{BILLFISH_CUDA, 0, "a GPU", architecture, processors, shared_kib * size_t{1024},
+                        1 << 25};
+    for (const DType dtype : {BILLFISH_BF16, BILLFISH_F16}) {
+      for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
+        for (const bool batch_invariant : {false, true}) {
+          all.push_back({device, dtype, activations, batch_invariant});
+        }
+      }
+    }
+  }
+  return all;
+}
+
+std::vector<GemmProblem> problems() {
+  std::vector<GemmProblem> all;
+  for (const Encoding encoding : {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}}) {
+    for (const Projection projection : {Projection{encoding, 1, 32},
+                                        {encoding, 2048, 4096, true},
+                                        {encoding, 4096, 256},
+                                        {encoding, 2880, 2880, false, true},
+                                        {encoding, kMaxDimension, kMaxDimension, true}}) {
+      for (const int experts : {1, 2, 32, 256, kMaxExperts}) {
+        for (int64_t slots = 1; slots < kMaxTokens; slots += 1 + slots / 2) {
+          all.push_back({projection, slots, experts});
+        }
+        for (const int64_t slots :
+             {int64_t{kMaxUngroupedSlots}, int64_t{kMaxUngroupedSlots + 1}, kMaxTokens * kMaxTopK}) {
+          all.push_back({projection, slots, experts});
+        }
+      }
+    }
+  }
+  return all;
+}
+
+std::string describe(const Target& target, const GemmProblem& problem) {
+  return fmt::format("SM{}, dtype {}, activations {}, format {}, [{}, {}], {} slots, {} experts",
+                     target.device.architecture, int{target.dtype}, int{target.activations},
+                     int{problem.projection.encoding.format}, problem.projection.features,
+                     problem.projection.k, problem.slots, problem.experts);
+}
+
+GemmKernel kernel_of(const Backend* backend, const Target& target, const GemmProblem& problem) {
+  return dynamic_cast<const SlabBackend&>(*backend).kernel_for(target, problem);
+}
+
+// So whatever is planned has also been through the backends' cases by itself.
+bool can_be_forced(const GemmKernel& kernel, const Target& target, const GemmProblem& problem) {
+  return std::ranges::any_of(forced_backends(), [&](const Backend* backend) {
+    const GemmKernel forced = kernel_of(backend, target, problem);
+    return forced.launch == kernel.launch && forced.tile == kernel.tile &&
+           forced.tile_tokens == kernel.tile_tokens;
+  });
+}
+
+TEST(Plan, HasAValidTileForEveryProblem) {
+  const std::vector<GemmProblem> all = problems();
+  int planned = 0;
+  for (const Backend* backend : backends()) {
+    SCOPED_TRACE(backend->name());
+    for (const Target& target : targets()) {
+      for (const GemmProblem& problem : all) {
+        if (backend->refusal(target, problem.projection)) continue;
+        const GemmKernel kernel = kernel_of(backend, target, problem);
+        ASSERT_TRUE(can_be_forced(kernel, target, problem)) << describe(target, problem);
+        // The workspace has room for the tiles of one group each.
+        ASSERT_TRUE(kernel.tile_tokens > 0 && kernel.tile_tokens % kTokenGroup == 0)
+            << describe(target, problem);
+        ++planned;
+      }
+    }
+  }
+  EXPECT_GT(planned, 0);
+}
+
+// The division of k among warps sets the order of the sums.
+TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
+  const std::vector<GemmProblem> all = problems();
+  for (const Target& target : targets()) {
+    if (!target.batch_invariant) continue;
+    const auto k_warps = [&](const GemmProblem& problem) {
+      return sm80::kTiles.at(sm80::choose_tile(target, problem)).shape.k_warps;
+    };
+    for (const GemmProblem& problem : all) {
+      ASSERT_EQ(k_warps(problem), k_warps({problem.projection, 1, problem.experts}))
+          << describe(target, problem);
+    }
+  }
+}
+
+TEST(Plan, NamesEachTileOnce) {
+  std::set<std::string> names;
+  for (const auto list : {backends(), forced_backends()}) {
+    for (const Backend* backend : list) EXPECT_TRUE(names.insert(backend->name()).second) << backend->name();
+  }
+}
+
+}  // namespace
+}  // namespace billfish::cuda
