@@ -72,7 +72,7 @@ class Trial:
             microseconds, output = stopwatch.time(variants[variant], workload.calls[-calls:], rounds)
             error = workload.error(output, activations)
             if not error <= tolerance:
-                raise ArithmeticError(f"the error is {error:.3g}, but may be at most {tolerance:.3g}")
+                raise ArithmeticError(f"error {error:.3g} is over {tolerance:.3g} ({microseconds:.1f} us)")
             return microseconds, error
 
         calls = len(workload.calls)
