@@ -6,18 +6,18 @@
 
 namespace billfish::cuda {
 
-// Calls `body` with the smallest of kLow, kLow + kStep, ... kHigh that holds `groups`, as a constant. Each
+// Calls `body` with the smallest of kLow ... kHigh that holds `groups`, as a constant. Each
 // width thus has its own straight-line code.
-template <int kLow, int kHigh, int kStep, typename Body>
+template <int kLow, int kHigh, typename Body>
 __device__ __forceinline__ void with_width(int groups, Body body) {
   if constexpr (kLow == kHigh) {
     body(std::integral_constant<int, kLow>{});
   } else {
-    constexpr int kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
+    constexpr int kMiddle = (kLow + kHigh) / 2;
     if (groups <= kMiddle) {
-      with_width<kLow, kMiddle, kStep>(groups, body);
+      with_width<kLow, kMiddle>(groups, body);
     } else {
-      with_width<kMiddle + kStep, kHigh, kStep>(groups, body);
+      with_width<kMiddle + 1, kHigh>(groups, body);
     }
   }
 }

@@ -36,10 +36,10 @@ class WarpTile {
   }
 
   __device__ __forceinline__ void multiply(uint32_t stage_offset, int groups) {
-    with_width<kWidthStep, kGroups, kWidthStep>(groups, [&](auto width) {
+    with_width<kBranchesInside ? kGroups : 1, kGroups>(groups, [&](auto width) {
 #pragma unroll
       for (int step = 0; step < kShape.stage_steps(); step += kShape.k_warps) {
-        multiply_step<decltype(width)::value>(stage_offset, step);
+        multiply_step<decltype(width)::value>(stage_offset, step, groups);
       }
     });
   }
@@ -87,10 +87,11 @@ class WarpTile {
  private:
   static constexpr int kPanels = kShape.warp_panels;
   static constexpr int kGroups = kShape.tokens / kTokenGroup;
-  static constexpr int kWidthStep = kGroups > 8 ? 2 : 1;
+  // In straight-line code ptxas would start every MMA before it scales any, and run out of registers.
+  static constexpr bool kBranchesInside = Decoder::kScalesSums && kGroups > 2;
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_step(uint32_t stage_offset, int step) {
+  __device__ __forceinline__ void multiply_step(uint32_t stage_offset, int step, int groups) {
     decoder_.load(stage_offset + step * sizeof(Slab));
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
@@ -100,6 +101,7 @@ class WarpTile {
       for (int panel = 0; panel < kPanels; ++panel) decoder_.decode(panel, weights[panel]);
 #pragma unroll
       for (int group = 0; group < kWidth; ++group) {
+        if (kBranchesInside && group % 2 == 0 && group > 0 && group >= groups) break;
         uint32_t tokens[4];
         const int row = step * kShape.tokens + group * kTokenGroup;
         ptx::load_matrices(tokens, token_addresses_[block] + stage_offset + row * kStepChunks * kChunkBytes);
@@ -150,9 +152,12 @@ class WarpTile {
 };
 
 template <size_t kTile, typename Decoder>
-__global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].shape.min_blocks)
+inline constexpr TileShape kShapeOf = kTiles[kTile].shape_for(Decoder::kScalesSums);
+
+template <size_t kTile, typename Decoder>
+__global__ void __launch_bounds__(kShapeOf<kTile, Decoder>.threads(), kShapeOf<kTile, Decoder>.min_blocks)
     gemm_kernel(const __grid_constant__ GemmArguments gemm) {
-  constexpr TileShape kShape = kTiles[kTile].shape;
+  constexpr TileShape kShape = kTiles[kTile].shape_for(Decoder::kScalesSums);
   using Slab = typename Decoder::Slab;
   using Shared = SharedStorage<kShape, Slab>;
   constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Slab>);
@@ -233,7 +238,7 @@ template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
-    constexpr TileShape kShape = kTiles[kTile].shape;
+    constexpr TileShape kShape = kShapeOf<kTile, DecoderFor<kFormat, kType, 2>>;
     using Decoder = DecoderFor<kFormat, kType, kShape.warp_panels>;
     const Grid grid{int64_t{gemm.tile_count} * ceil_div(gemm.layout.strips, kShape.strips), kShape.threads(),
                     sizeof(SharedStorage<kShape, typename Decoder::Slab>)};

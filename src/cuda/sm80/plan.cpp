@@ -10,7 +10,7 @@ size_t choose_tile(const Target& target, const GemmProblem& problem) {
   if (mean <= 2) return 3;
   if (mean <= 8) return 4;
   if (mean <= 16) return 6;
-  return 8;
+  return 7;
 }
 
 }  // namespace billfish::cuda::sm80

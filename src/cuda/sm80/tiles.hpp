@@ -28,14 +28,22 @@ struct TileShape {
 struct Tile {
   const char* name;
   TileShape shape;
+  // Scaling the sums in fp32 takes more registers, so those decoders give a warp half the rows.
+  [[nodiscard]] constexpr TileShape shape_for(bool scales_sums) const {
+    if (!scales_sums || shape.warp_panels == 2) return shape;
+    TileShape halved = shape;
+    halved.warp_panels = 2;
+    if (shape.strips > 2) halved.strips /= 2;
+    halved.min_blocks = 384 / halved.threads();
+    return halved;
+  }
 };
 
 inline constexpr std::array kTiles{
     Tile{"sm80/a0", {1, 8, 2, 4, 1, 4, 3}},  Tile{"sm80/a1", {1, 8, 2, 2, 1, 5, 6}},
     Tile{"sm80/a2", {1, 8, 2, 2, 2, 3, 5}},  Tile{"sm80/a4", {2, 8, 2, 1, 2, 4, 5}},
     Tile{"sm80/b0", {2, 16, 2, 1, 2, 4, 4}}, Tile{"sm80/b1", {2, 16, 4, 2, 1, 4, 4}},
-    Tile{"sm80/c0", {2, 32, 2, 1, 2, 3, 4}}, Tile{"sm80/c2", {4, 40, 4, 1, 1, 4, 3}},
-    Tile{"sm80/d0", {4, 64, 4, 1, 1, 4, 2}}, Tile{"sm80/d3", {2, 64, 2, 1, 1, 4, 3}},
+    Tile{"sm80/c2", {4, 40, 4, 1, 1, 4, 3}}, Tile{"sm80/d0", {4, 64, 4, 1, 1, 4, 2}},
 };
 
 // One translation unit for each decoder, so that they compile in parallel.

@@ -67,7 +67,7 @@ class Consumer {
     if (kFp8 && uniform(unit.header.folded) == 0) {
       multiply<kShape.tokens, false>(sums, stages);  // rare, so one width serves
     } else {
-      with_width<1, kShape.tokens / kTokenGroup, 1>(
+      with_width<1, kShape.tokens / kTokenGroup>(
           ceil_div(uniform(unit.header.count), kTokenGroup),
           [&](auto groups) { multiply<decltype(groups)::value * kTokenGroup, kFp8>(sums, stages); });
     }
