@@ -1,22 +1,36 @@
 // The backends' cases, and this folder's, on the host model.
+#include <sanitizer/common_interface_defs.h>
+
 #include <cstdio>
+#include <cstring>
 
 #include "backends/subjects.hpp"
 #include "cuda/model/grid.hpp"
+#include "cuda/model/runtime.hpp"
 
 bool billfish::testing::runs_on_gpu_model() { return true; }
 
 namespace {
 
-class OrderRestarter : public testing::EmptyTestEventListener {
-  void OnTestStart(const testing::TestInfo& /*test*/) override { billfish::gpu_model::restart_orders(); }
+class ModelSetup : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo& test) override {
+    billfish::gpu_model::restart_orders();
+    billfish::gpu_model::act_as_hopper(std::strstr(test.name(), "/sm90") != nullptr);
+  }
 };
+
+void name_running_test() {
+  if (const testing::TestInfo* test = testing::UnitTest::GetInstance()->current_test_info()) {
+    std::fprintf(stderr, "This was in %s.%s\n", test->test_suite_name(), test->name());
+  }
+}
 
 }  // namespace
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  testing::UnitTest::GetInstance()->listeners().Append(new OrderRestarter);
+  testing::UnitTest::GetInstance()->listeners().Append(new ModelSetup);
+  __sanitizer_set_death_callback(name_running_test);
   std::puts("These kernels run on a host model of a GPU. This is not a run on hardware.");
   return RUN_ALL_TESTS();
 }

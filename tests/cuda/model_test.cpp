@@ -5,7 +5,9 @@
 
 #include "cuda/buffer.hpp"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime.hpp"
 #include "cuda/slabs.hpp"
 #include "cuda/warp.cuh"
@@ -92,6 +94,26 @@ TEST(Model, RunsBlocksInEitherOrder) {
             (std::set<uint32_t>{0, 2}));
 }
 
+TEST(Model, RunsAWgmmaOnlyAtTheWaitThatCoversIt) {
+  const Words seen = run({1, kWarp, 1024}, [](uint32_t* global, uint32_t* shared) {
+    constexpr uint32_t kOnes = 0x3F803F80U;
+    std::fill_n(shared, 256, kOnes);
+    uint32_t a[4] = {kOnes, kOnes, kOnes, kOnes};
+    float sums[4] = {};
+    for (int group = 0; group < 2; ++group) {
+      ptx::Wgmma<8>::run<false>(sums, a, 0);
+      ptx::wgmma_commit();
+    }
+    global[0] = static_cast<uint32_t>(sums[0]);
+    ptx::wgmma_wait<1>();
+    global[1] = static_cast<uint32_t>(sums[0]);
+    a[0] = 0;  // too early: the second loses half of its k
+    ptx::wgmma_wait<0>();
+    global[2] = static_cast<uint32_t>(sums[0]);
+  });
+  EXPECT_EQ(seen, (Words{0, 16, 24, 3, 4, 5, 6, 7}));
+}
+
 TEST(Model, RefusesAGridThatAGpuWould) {
   for (const Grid grid : {Grid{0, kWarp}, Grid{1, 1024 + kWarp}, Grid{1, kWarp, 99 * 1024 + 1}}) {
     EXPECT_THROW(run(grid, [](uint32_t*, uint32_t*) {}), Failure);
@@ -127,6 +149,18 @@ TEST(Model, StopsWhenAWarpDiverges) {
   expect_fault("different instructions", [](uint32_t*, uint32_t*) {
     if (lane_index() == 7) uniform(0);
     __syncwarp();
+  });
+}
+
+TEST(Model, StopsAtABarrierThatCannotComplete) {
+  expect_fault("not initialised", [](uint32_t*, uint32_t*) { ptx::arrive(0); });
+  expect_fault("deadlock", [](uint32_t*, uint32_t*) { ptx::synchronize_threads(1, 2 * kWarp); });
+  expect_fault("deadlock", [](uint32_t* global, uint32_t*) {
+    if (!ptx::elect_one()) return;
+    ptx::initialize_barrier(0, 1);
+    ptx::arrive_expecting(0, 32);
+    ptx::copy_bulk(16, global, 16, 0, 0);
+    ptx::wait_for_phase(0, 0);
   });
 }
 

@@ -2,7 +2,6 @@
 set(cuda_dir ${PROJECT_SOURCE_DIR}/src/cuda)
 list(TRANSFORM BILLFISH_CUDA_HOST_SOURCES PREPEND ${cuda_dir}/ OUTPUT_VARIABLE host_sources)
 list(TRANSFORM BILLFISH_CUDA_KERNEL_SOURCES PREPEND ${cuda_dir}/ OUTPUT_VARIABLE kernel_sources)
-list(FILTER kernel_sources EXCLUDE REGEX "/sm90/[^/]*$")
 set(sanitizers -fsanitize=address,alignment,bounds,shift-exponent,integer-divide-by-zero)
 
 # How kernels are compiled: cuda/ here hides the headers of the same names in src/.
@@ -18,10 +17,10 @@ target_link_libraries(billfish_model_kernels PRIVATE billfish_as_kernel billfish
 
 # Not instrumented: the scheduler and the MMA are most of the time.
 add_library(billfish_gpu_model STATIC
-  block.cpp fiber.cpp grid.cpp runtime.cpp shared_memory.cpp warp.cpp
+  barriers.cpp block.cpp fiber.cpp grid.cpp runtime.cpp shared_memory.cpp tensor_core.cpp warp.cpp
   ${cuda_dir}/buffer.cpp ${host_sources} $<TARGET_OBJECTS:billfish_model_kernels>)
 target_include_directories(billfish_gpu_model PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_compile_definitions(billfish_gpu_model PRIVATE BILLFISH_ARCHITECTURES=80 BILLFISH_WGMMA_BUILT=0)
+target_compile_definitions(billfish_gpu_model PRIVATE BILLFISH_ARCHITECTURES=80,90,100,120 BILLFISH_WGMMA_BUILT=1)
 target_link_libraries(billfish_gpu_model PUBLIC billfish_layer)
 set_source_files_properties(${host_sources} PROPERTIES COMPILE_OPTIONS -O1)
 # Under recent kernels, a position-independent program may be loaded where GCC 12's sanitizer wants its heap.

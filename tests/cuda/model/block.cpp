@@ -1,7 +1,5 @@
 #include "cuda/model/block.hpp"
 
-#include <sanitizer/common_interface_defs.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -23,6 +21,7 @@ struct Warp {
   uint32_t ready = kEveryLane;
   uint32_t at_barrier = 0;
   uint32_t at_operation = 0;
+  uint32_t asleep = 0;
   WarpOperation operation = nullptr;
   LaneOperands operands;
 };
@@ -55,9 +54,10 @@ int first_ready() {
 // For when no thread is ready.
 void open_barrier() {
   for (Warp& warp : std::span(block.warps).first(block.warp_count)) {
-    if (warp.at_operation != 0) {
-      position.thread.x = (&warp - block.warps.data()) * kLanes + std::countr_zero(warp.at_operation);
-      fault("deadlock: this lane waits for others of its warp, which have returned or are at a barrier");
+    if (const uint32_t stuck = warp.asleep != 0 ? warp.asleep : warp.at_operation) {
+      position.thread.x = (&warp - block.warps.data()) * kLanes + std::countr_zero(stuck);
+      fault(warp.asleep != 0 ? "deadlock: this thread waits at a barrier that nobody will complete"
+                             : "deadlock: this lane waits for others of its warp, which will not come");
     }
     warp.ready = std::exchange(warp.at_barrier, 0);
   }
@@ -111,11 +111,25 @@ void meet_warp(WarpOperation operation, void* operands) {
   warp.ready = std::exchange(warp.at_operation, 0);
 }
 
+void Sleepers::sleep() {
+  threads_.push_back(position.thread.x);
+  own_warp().asleep |= own_bit();
+  suspend();
+}
+
+void Sleepers::wake_all() {
+  for (const unsigned thread : threads_) {
+    Warp& warp = block.warps[thread / kLanes];
+    warp.asleep &= ~(1U << thread % kLanes);
+    warp.ready |= 1U << thread % kLanes;
+  }
+  threads_.clear();
+}
+
 void fault(const char* what) {
   std::fprintf(stderr, "Fault on the host model, in block %u, thread %u: %s\n", position.block.x,
                position.thread.x, what);
-  __sanitizer_print_stack_trace();
-  std::_Exit(EXIT_FAILURE);
+  std::abort();
 }
 
 }  // namespace billfish::gpu_model

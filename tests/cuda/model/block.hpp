@@ -4,6 +4,7 @@
 
 #include <array>
 #include <functional>
+#include <vector>
 
 namespace billfish::gpu_model {
 
@@ -40,7 +41,23 @@ using LaneOperands = std::array<void*, kLanes>;
 using WarpOperation = void (*)(const LaneOperands&);
 void meet_warp(WarpOperation operation, void* operands);
 
-// Ends the program as a sanitizer does, with the thread's position and its calls.
+template <typename Operands>
+Operands& operands_of(const LaneOperands& lanes, int lane) {
+  return *static_cast<Operands*>(lanes[lane]);
+}
+
+// Threads that wait for another to wake them.
+class Sleepers {
+ public:
+  void sleep();
+  void wake_all();
+  [[nodiscard]] int count() const { return static_cast<int>(threads_.size()); }
+
+ private:
+  std::vector<unsigned> threads_;
+};
+
+// Ends the program with the thread's position. AddressSanitizer adds its calls.
 [[noreturn]] void fault(const char* what);
 
 }  // namespace billfish::gpu_model

@@ -39,6 +39,12 @@ inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFFU, b & 0xFFFFU);
 }
 
+// Time passes only when it is read.
+inline long long clock64() {
+  static long long ticks = 0;
+  return ticks += 100;
+}
+
 // Threads take turns only where they meet, so plain arithmetic is atomic.
 template <typename T>
 T atomicAdd(T* target, T amount) {

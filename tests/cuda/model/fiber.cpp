@@ -81,5 +81,5 @@ void leave(int from) {
 
 // Fibers cannot share a fake stack, and the leak check needs ptrace, which many containers forbid.
 [[gnu::visibility("default")]] const char* __asan_default_options() {
-  return "detect_stack_use_after_return=0:detect_leaks=0";
+  return "detect_stack_use_after_return=0:detect_leaks=0:handle_abort=1";
 }

@@ -2,9 +2,11 @@
 
 #include <random>
 
+#include "cuda/model/barriers.hpp"
 #include "cuda/model/block.hpp"
 #include "cuda/model/runtime.hpp"
 #include "cuda/model/shared_memory.hpp"
+#include "cuda/model/tensor_core.hpp"
 #include "layer/error.hpp"
 
 namespace billfish::gpu_model {
@@ -33,7 +35,9 @@ void run_grid(const Device& device, const cuda::Grid& grid, const std::function<
   for (unsigned turn = 0; turn < blocks; ++turn) {
     position.block.x = last_block_first ? blocks - 1 - turn : turn;
     reset_shared(grid.shared_bytes);
+    reset_barriers();
     run_block(kernel, {toss(), toss()});
+    if (is_any_wgmma_in_flight()) fault("a block ended with a wgmma in flight");
   }
   if (!has_waited) fault("a grid ended without waiting for its predecessor");
 }

@@ -17,10 +17,13 @@ std::unordered_map<void*, size_t> allocations;
 size_t held_bytes = 0;
 size_t peak_bytes = 0;
 bool dry = false;
+bool is_hopper = false;
 
 }  // namespace
 
 namespace gpu_model {
+
+void act_as_hopper(bool hopper) { is_hopper = hopper; }
 
 DryRun::DryRun() : initial_bytes_(held_bytes) {
   peak_bytes = held_bytes;
@@ -39,16 +42,13 @@ namespace cuda {
 
 std::optional<std::string> unavailable() { return std::nullopt; }
 
-// An SM86, because no supported GPU has less shared memory.
 const Device& describe_device(int index) {
-  static const Device device{.kind = BILLFISH_CUDA,
-                             .name = "the host model",
-                             .architecture = 86,
-                             .processors = 84,
-                             .shared_bytes_per_block = 99 * 1024,
-                             .cache_bytes = 6 << 20};
+  // No supported GPU has less shared memory.
+  static const Device ampere{BILLFISH_CUDA, 0, "the host model", 86, 84, 99 * 1024, 6 << 20};
+  // So few multiprocessors that small problems take persistent blocks round their loops.
+  static const Device hopper{BILLFISH_CUDA, 0, "the host model", 90, 2, 227 * 1024, 50 << 20};
   if (index != 0) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: the host model is one GPU", index);
-  return device;
+  return is_hopper ? hopper : ampere;
 }
 
 DeviceScope::DeviceScope(const Device& /*device*/) {}

@@ -85,4 +85,9 @@ void wait_copies(int pending_groups) {
   copies.in_flight.erase(copies.in_flight.begin(), copy);
 }
 
+void copy_bulk(uint32_t to, const void* from, uint32_t bytes) {
+  if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) fault("a bulk copy is misaligned");
+  std::memcpy(shared_at(to, 16), from, bytes);
+}
+
 }  // namespace billfish::gpu_model

@@ -22,4 +22,7 @@ void start_copy(uint32_t to, const void* from, uint32_t bytes);
 void commit_copies();
 void wait_copies(int pending_groups);
 
+// Lands at once: only its barrier tells anyone of it, and the earliest moment harms a late reader most.
+void copy_bulk(uint32_t to, const void* from, uint32_t bytes);
+
 }  // namespace billfish::gpu_model

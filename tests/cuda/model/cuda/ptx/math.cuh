@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/model/warp.hpp"
+#include "cuda/model/tensor_core.hpp"
 #include "format/dtype.hpp"
 
 namespace billfish::gpu_model {

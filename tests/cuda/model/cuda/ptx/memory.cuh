@@ -7,6 +7,7 @@
 #include "cuda/model/builtins.hpp"
 #include "cuda/model/grid.hpp"
 #include "cuda/model/shared_memory.hpp"
+#include "cuda/model/warp.hpp"
 
 namespace billfish::gpu_model {
 

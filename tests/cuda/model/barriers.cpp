@@ -1,0 +1,67 @@
+#include "cuda/model/barriers.hpp"
+
+#include <array>
+#include <cstring>
+#include <deque>
+
+#include "cuda/model/block.hpp"
+#include "cuda/model/shared_memory.hpp"
+
+namespace billfish::gpu_model {
+namespace {
+
+struct Barrier {
+  int arrivals;
+  int missing_arrivals;
+  int64_t missing_bytes = 0;
+  uint32_t parity = 0;  // of the phase under way
+  Sleepers sleepers;
+};
+
+// A barrier's shared memory holds its place here, from 1, so that poison or zeros written over it are
+// noticed.
+std::deque<Barrier> barriers;
+std::array<Sleepers, 16> numbered;
+
+Barrier& barrier_at(uint32_t address) {
+  uint64_t place = 0;
+  std::memcpy(&place, shared_at(address, sizeof place), sizeof place);
+  if (place - 1 >= barriers.size()) fault("a barrier is not initialised, or has been overwritten");
+  return barriers[place - 1];
+}
+
+}  // namespace
+
+void reset_barriers() { barriers.clear(); }
+
+void initialize_barrier(uint32_t address, int arrivals) {
+  barriers.push_back({arrivals, arrivals});
+  const uint64_t place = barriers.size();
+  std::memcpy(shared_at(address, sizeof place), &place, sizeof place);
+}
+
+void update_barrier(uint32_t address, int arrivals, int64_t bytes) {
+  Barrier& barrier = barrier_at(address);
+  barrier.missing_arrivals -= arrivals;
+  barrier.missing_bytes += bytes;
+  if (barrier.missing_arrivals < 0) fault("a barrier has more arrivals than it was initialised for");
+  if (barrier.missing_arrivals > 0 || barrier.missing_bytes != 0) return;
+  barrier.missing_arrivals = barrier.arrivals;
+  barrier.parity ^= 1;
+  barrier.sleepers.wake_all();
+}
+
+// As on a GPU, a thread that two phases overtake has missed both.
+void wait_for_phase(uint32_t address, uint32_t parity) {
+  Barrier& barrier = barrier_at(address);
+  while (barrier.parity == parity) barrier.sleepers.sleep();
+}
+
+void meet_threads(int barrier, int threads) {
+  if (barrier < 1 || barrier >= std::ssize(numbered)) fault("a numbered barrier must be from 1 to 15");
+  Sleepers& earlier = numbered[barrier];
+  if (earlier.count() + 1 < threads) return earlier.sleep();
+  earlier.wake_all();
+}
+
+}  // namespace billfish::gpu_model

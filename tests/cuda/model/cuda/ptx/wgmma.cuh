@@ -1,0 +1,30 @@
+// The host model of src/cuda/ptx/wgmma.cuh.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/model/tensor_core.hpp"
+
+namespace billfish::cuda::ptx {
+
+inline void wgmma_fence() {}
+
+inline void wgmma_commit() { gpu_model::commit_wgmmas(); }
+
+template <int kPending>
+void wgmma_wait() {
+  gpu_model::wait_wgmmas(kPending);
+}
+
+inline void hold(float& /*value*/) {}
+inline void hold(uint32_t& /*value*/) {}
+
+template <int kWidth>
+struct Wgmma {
+  template <bool kE4m3>
+  static void run(float* sums, uint32_t (&a)[4], uint32_t b) {
+    gpu_model::start_wgmma({kE4m3, kWidth, sums, a, b * 16});
+  }
+};
+
+}  // namespace billfish::cuda::ptx

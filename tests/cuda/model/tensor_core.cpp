@@ -1,0 +1,160 @@
+// The layouts are the PTX manual's, and in bytes they are the same for every type. A row of A or a column of
+// B is eight words. Lane 4 * g + q has words q and q + 4 of rows g and g + 8, and of column g; of the sums it
+// has those two rows in columns 2 * q and 2 * q + 1.
+#include "cuda/model/tensor_core.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "cuda/model/block.hpp"
+#include "cuda/model/shared_memory.hpp"
+
+namespace billfish::gpu_model {
+namespace {
+
+// A type of operand, with the value of each code.
+template <int kBits, auto kWiden>
+struct Element {
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr int kDepth = 8 * kPerWord;
+
+  static inline const std::vector<float> values = [] {
+    std::vector<float> all(1 << kBits);
+    for (size_t code = 0; code < all.size(); ++code) all[code] = kWiden(code);
+    return all;
+  }();
+
+  static double in(uint32_t word, int i) { return values[word >> i * kBits & ((1 << kBits) - 1)]; }
+};
+using Bf16 = Element<16, bf16_to_float>;
+using F16 = Element<16, f16_to_float>;
+using E4m3 = Element<8, e4m3_to_float>;
+
+// Sixteen rows by eight columns.
+template <typename Type>
+class Product {
+ public:
+  void set_rows(int lane, const uint32_t* fragment) {
+    for (int r = 0; r < 4; ++r) {
+      double* place = a_[lane / 4 + r % 2 * 8] + (lane % 4 + r / 2 * 4) * Type::kPerWord;
+      for (int i = 0; i < Type::kPerWord; ++i) place[i] = Type::in(fragment[r], i);
+    }
+  }
+
+  void set_column(int column, int word_index, uint32_t word) {
+    for (int i = 0; i < Type::kPerWord; ++i) b_[word_index * Type::kPerWord + i][column] = Type::in(word, i);
+  }
+
+  // `sums_of` gives a lane's four.
+  template <typename SumsOf>
+  void add_to(SumsOf sums_of) const {
+    for (int row = 0; row < 16; ++row) {
+      double products[8] = {};
+#pragma omp simd
+      for (int column = 0; column < 8; ++column) {
+        for (int k = 0; k < Type::kDepth; ++k) products[column] += a_[row][k] * b_[k][column];
+      }
+      for (int column = 0; column < 8; ++column) {
+        float& sum = sums_of(row % 8 * 4 + column / 2)[row / 8 * 2 + column % 2];
+        sum = static_cast<float>(sum + products[column]);
+      }
+    }
+  }
+
+ private:
+  double a_[16][Type::kDepth];
+  double b_[Type::kDepth][8];
+};
+
+struct Mma {
+  float* sums;
+  const uint32_t* a;
+  uint32_t b[2];
+};
+
+template <typename Type>
+void run_mma(const LaneOperands& lanes) {
+  Product<Type> product;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Mma& operands = operands_of<Mma>(lanes, lane);
+    product.set_rows(lane, operands.a);
+    for (int i = 0; i < 2; ++i) product.set_column(lane / 4, lane % 4 + 4 * i, operands.b[i]);
+  }
+  product.add_to([&](int lane) { return operands_of<Mma>(lanes, lane).sums; });
+}
+
+struct Wgmmas {
+  std::vector<Wgmma> in_flight;     // oldest first
+  std::vector<size_t> group_sizes;  // of those that are committed
+  size_t uncommitted = 0;
+  size_t due = 0;  // at the wait under way
+};
+std::array<Wgmmas, kMaxThreads> wgmmas_by_thread;
+
+template <typename Type>
+void run_wgmma(const LaneOperands& lanes, size_t index) {
+  const auto of_lane = [&](int lane) -> auto& { return operands_of<Wgmmas>(lanes, lane).in_flight[index]; };
+  const Wgmma& first = of_lane(0);
+  Product<Type> product;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Wgmma& own = of_lane(lane);
+    if (own.width != first.width || own.b_address != first.b_address) fault("lanes started different wgmmas");
+    product.set_rows(lane, own.a);
+  }
+  for (int group = 0; group < first.width / 8; ++group) {
+    for (int chunk = 0; chunk < 16; ++chunk) {
+      const uint32_t address = first.b_address + (group * 8 + chunk / 2) * 128 + chunk % 2 * 16;
+      uint32_t words[4];
+      std::memcpy(words, shared_at(address ^ (address >> 7 & 7) << 4, sizeof words), sizeof words);
+      for (int i = 0; i < 4; ++i) product.set_column(chunk / 2, chunk % 2 * 4 + i, words[i]);
+    }
+    product.add_to([&](int lane) { return of_lane(lane).sums + 4 * group; });
+  }
+}
+
+void run_due_wgmmas(const LaneOperands& lanes) {
+  const Wgmmas& first = operands_of<Wgmmas>(lanes, 0);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (operands_of<Wgmmas>(lanes, lane).due != first.due) fault("lanes wait for different wgmmas");
+  }
+  for (size_t index = 0; index < first.due; ++index) {
+    (first.in_flight[index].e4m3 ? run_wgmma<E4m3> : run_wgmma<Bf16>)(lanes, index);
+  }
+}
+
+}  // namespace
+
+void mma(DType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  Mma operands{sums, a, {b0, b1}};
+  meet_warp(type == BILLFISH_BF16 ? run_mma<Bf16> : run_mma<F16>, &operands);
+}
+
+void start_wgmma(const Wgmma& wgmma) {
+  Wgmmas& own = wgmmas_by_thread[position.thread.x];
+  own.in_flight.push_back(wgmma);
+  ++own.uncommitted;
+}
+
+void commit_wgmmas() {
+  Wgmmas& own = wgmmas_by_thread[position.thread.x];
+  own.group_sizes.push_back(std::exchange(own.uncommitted, 0));
+}
+
+void wait_wgmmas(int pending_groups) {
+  Wgmmas& own = wgmmas_by_thread[position.thread.x];
+  for (own.due = 0; std::ssize(own.group_sizes) > pending_groups;
+       own.group_sizes.erase(own.group_sizes.begin())) {
+    own.due += own.group_sizes.front();
+  }
+  meet_warp(run_due_wgmmas, &own);
+  own.in_flight.erase(own.in_flight.begin(), own.in_flight.begin() + own.due);
+}
+
+bool is_any_wgmma_in_flight() {
+  return std::any_of(wgmmas_by_thread.begin(), wgmmas_by_thread.begin() + position.threads.x,
+                     [](const Wgmmas& own) { return !own.in_flight.empty(); });
+}
+
+}  // namespace billfish::gpu_model
