@@ -76,8 +76,9 @@ inline void wait_for_all_copies() {
 
 inline void load_past_l1(uint32_t (&words)[4], const void* from) { gpu_model::load_global(words, from); }
 
-// A prefetch cannot fault.
-inline void prefetch_to_l2(const void* /*line*/) {}
+inline void prefetch_to_l2(const void* from, uint32_t bytes) {
+  if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) gpu_model::fault("a prefetch is misaligned");
+}
 
 inline int add_and_synchronize(int* counter, int amount) { return atomicAdd(counter, amount); }
 
