@@ -33,7 +33,7 @@ struct GroupingStorage {
 
 template <typename Visit>
 __device__ void for_each_live_slot(const GroupingArguments& arguments, int begin, int end, Visit visit) {
-  const int threads = static_cast<int>(blockDim.x);
+  const int threads = block_threads();
   for (int first = begin + thread_index(); first < end; first += threads * kSlotsInFlight) {
     int experts[kSlotsInFlight];
 #pragma unroll
@@ -74,7 +74,7 @@ __device__ void write_tiles(TokenTile* tiles, int expert, int first, Tally size)
 __global__ void __launch_bounds__(kMaxGroupingThreads)
     grouping_kernel(const __grid_constant__ GroupingArguments arguments) {
   auto& shared = ptx::shared_storage<GroupingStorage>();
-  const int threads = static_cast<int>(blockDim.x);
+  const int threads = block_threads();
   const int block_slots = ceil_div(arguments.slots, gridDim.x);
   const int begin = block_index() * block_slots;
   for (int expert = thread_index(); expert < arguments.experts; expert += threads)

@@ -7,14 +7,16 @@
 namespace billfish::cuda {
 namespace {
 
-// A few tokens need all of the weights in flight at once; many need each load to serve several MMAs.
-using FewTokens = LogitsTile<1, 1, 8>;
-using ManyTokens = LogitsTile<4, 4, 1>;
+// A few tokens need all of the weights in flight at once, on many multiprocessors; many tokens need each load
+// to serve several MMAs.
+using OneGroup = LogitsTile<4, 1, 16>;
+using FewTokens = LogitsTile<16, 1, 8>;
+using ManyTokens = LogitsTile<64, 4, 1>;
 constexpr int64_t kMaxFewTokens = 256;
 
 template <typename Tile>
 void launch_logits(const Queue& queue, DType dtype, const LogitsArguments& arguments) {
-  const Grid grid{int64_t{ceil_div(arguments.experts, Tile::kPanels * 16)} *
+  const Grid grid{int64_t{ceil_div(arguments.experts, Tile::kExperts)} *
                       ceil_div(arguments.tokens, Tile::kGroups * 8),
                   Tile::kWarps * kWarp, sizeof(Tile)};
   if (dtype == BILLFISH_BF16) {
@@ -39,12 +41,15 @@ void route(const Device& device, const Router& router, const Call& call, const R
                                .experts = router.experts,
                                .tokens = static_cast<int>(call.tokens),
                                .logits = static_cast<float*>(call.workspace)};
-  if (call.tokens <= kMaxFewTokens) {
+  if (call.tokens <= 8) {
+    launch_logits<OneGroup>(queue, router.dtype, logits);
+  } else if (call.tokens <= kMaxFewTokens) {
     launch_logits<FewTokens>(queue, router.dtype, logits);
   } else {
     launch_logits<ManyTokens>(queue, router.dtype, logits);
   }
-  launch<choice_kernel>(queue, {call.tokens, kWarp, choice_shared_bytes(router)},
+  const int threads = call.tokens <= kMaxFewTokens ? kMaxChoiceThreads : kWarp;
+  launch<choice_kernel>(queue, {call.tokens, threads, choice_shared_bytes(router)},
                         ChoiceArguments{router, choice, logits.logits});
 }
 

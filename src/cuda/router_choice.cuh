@@ -1,4 +1,5 @@
-// From logits to experts and weights. One warp serves one token, and lane l owns experts l, l + 32, ...
+// From logits to experts and weights. One block scores one token's experts. Its first warp then chooses,
+// and lane l owns experts l, l + 32, ...
 #pragma once
 
 #include <cfloat>
@@ -8,6 +9,8 @@
 #include "layer/call.hpp"
 
 namespace billfish::cuda {
+
+inline constexpr int kMaxChoiceThreads = 256;
 
 struct ChoiceArguments {
   Router router;
@@ -69,13 +72,15 @@ __device__ __forceinline__ void score_experts(const Router& router, float* score
   float largest = -FLT_MAX;
   float total = 0;
   if (router.score == BILLFISH_SOFTMAX) {
+    __syncthreads();
     for (int i = lane_index(); i < router.experts; i += kWarp) largest = fmaxf(largest, scores[i]);
     largest = warp_reduce(largest, [](float a, float b) { return fmaxf(a, b); });
     for (int i = lane_index(); i < router.experts; i += kWarp) total += expf(scores[i] - largest);
     total = warp_reduce(total, [](float a, float b) { return a + b; });
+    __syncthreads();
   }
 #pragma unroll 4
-  for (int i = lane_index(); i < router.experts; i += kWarp) {
+  for (int i = thread_index(); i < router.experts; i += block_threads()) {
     const float logit = scores[i];
     if (router.score == BILLFISH_SOFTMAX) {
       scores[i] = expf(logit - largest) / total;
@@ -93,7 +98,7 @@ constexpr size_t choice_shared_bytes(const Router& router) {
   return (router.experts + router.groups) * sizeof(Rank) + router.experts * sizeof(float);
 }
 
-static __global__ void __launch_bounds__(kWarp)
+static __global__ void __launch_bounds__(kMaxChoiceThreads)
     choice_kernel(const __grid_constant__ ChoiceArguments arguments) {
   const Router& router = arguments.router;
   Rank* ranks = &ptx::shared_storage<Rank>();
@@ -103,16 +108,19 @@ static __global__ void __launch_bounds__(kWarp)
 
   // The biases arrive while the logits are still being computed.
 #pragma unroll 8
-  for (int i = lane_index(); i < router.experts; i += kWarp) {
+  for (int i = thread_index(); i < router.experts; i += block_threads()) {
     scores[i] = router.logit_bias == nullptr ? 0.0F : router.logit_bias[i];
     if (router.selection_bias != nullptr) ranks[i] = rank_of(router.selection_bias[i], i);
   }
   ptx::release_successor();
   ptx::wait_for_predecessor();
 #pragma unroll 8
-  for (int i = lane_index(); i < router.experts; i += kWarp)
+  for (int i = thread_index(); i < router.experts; i += block_threads()) {
     scores[i] += arguments.logits[token * router.experts + i];
+  }
   score_experts(router, scores, ranks);
+  __syncthreads();
+  if (warp_index() > 0) return;
 
   int chosen[2] = {-1, -1};  // choices l and l + 32
   if (router.hash_table != nullptr) {

@@ -22,9 +22,10 @@ struct LogitsArguments {
   float* logits;  // [tokens, experts]
 };
 
-template <int kPanelCount, int kGroupCount, int kUnrollCount>
+template <int kExpertCount, int kGroupCount, int kUnrollCount>
 struct LogitsTile {
-  static constexpr int kPanels = kPanelCount;  // of 16 experts
+  static constexpr int kExperts = kExpertCount;
+  static constexpr int kPanels = ceil_div(kExperts, 16);  // fewer experts are repeated to fill one
   static constexpr int kGroups = kGroupCount;  // of 8 tokens
   static constexpr int kWarps = 8;
   static constexpr int kUnroll = kUnrollCount;  // blocks of 32 k in flight
@@ -58,8 +59,8 @@ __device__ __forceinline__ void multiply_by_bf16(float (&sums)[4], const uint32_
 template <typename Tile, DType kType>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp)
     logits_kernel(const __grid_constant__ LogitsArguments arguments) {
-  const int expert_tiles = ceil_div(arguments.experts, Tile::kPanels * 16);
-  const int first_expert = block_index() % expert_tiles * Tile::kPanels * 16;
+  const int expert_tiles = ceil_div(arguments.experts, Tile::kExperts);
+  const int first_expert = block_index() % expert_tiles * Tile::kExperts;
   const int first_token = block_index() / expert_tiles * Tile::kGroups * 8;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
   const Words4* input_rows[Tile::kGroups];
 #pragma unroll
   for (int i = 0; i < Tile::kPanels * 2; ++i) {
-    const int64_t expert = min(first_expert + i * 8 + lane / 4, arguments.experts - 1);
+    const int64_t expert = min(first_expert + ((i * 8 % Tile::kExperts + lane / 4) & (Tile::kExperts - 1)), arguments.experts - 1);
     weight_rows[i] = reinterpret_cast<const Words4*>(arguments.weight + expert * arguments.hidden) + lane % 4;
   }
 #pragma unroll
@@ -78,12 +79,9 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
     input_rows[i] =
         reinterpret_cast<const Words4*>(arguments.input + token * arguments.input_stride) + lane % 4;
   }
-  if (first_token == 0) {
-    constexpr int kLineValues = 64;
-    const int values = min(Tile::kPanels * 16, arguments.experts - first_expert) * arguments.hidden;
-    for (int i = thread_index() * kLineValues; i < values; i += Tile::kWarps * kWarp * kLineValues) {
-      ptx::prefetch_to_l2(arguments.weight + int64_t{first_expert} * arguments.hidden + i);
-    }
+  if (first_token == 0 && thread_index() == 0) {
+    ptx::prefetch_to_l2(arguments.weight + int64_t{first_expert} * arguments.hidden,
+                        min(Tile::kExperts, arguments.experts - first_expert) * arguments.hidden * 2);
   }
   ptx::wait_for_predecessor();
   ptx::release_successor();
@@ -131,7 +129,7 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
     for (int other = 0; other < Tile::kWarps; ++other) logit += shared.partial_sums[other][i][lane];
     const int expert = first_expert + i / 4 / Tile::kGroups * 16 + i % 4 / 2 * 8 + lane / 4;
     const int64_t token = first_token + i / 4 % Tile::kGroups * 8 + lane % 4 * 2 + i % 2;
-    if (expert < arguments.experts && token < arguments.tokens)
+    if (expert < min(arguments.experts, first_expert + Tile::kExperts) && token < arguments.tokens)
       arguments.logits[token * arguments.experts + expert] = logit;
   }
 }

@@ -1,6 +1,7 @@
 #include "cuda/slab_backend.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/prepare.hpp"
 #include "layer/error.hpp"
@@ -174,6 +175,17 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
 }
 
 }  // namespace
+
+int64_t GemmProblem::busy_expert_slots() const {
+  if (experts == 1) return slots;
+  const double mean = static_cast<double>(slots) / experts;
+  return std::min(slots, static_cast<int64_t>(std::ceil(mean + 2.5 * std::sqrt(mean))));
+}
+
+int64_t GemmProblem::blocks(int strips, int tokens) const {
+  const int64_t tiles = std::max(std::min<int64_t>(slots, experts), ceil_div(slots, tokens));
+  return tiles * ceil_div(slab_layout(projection).strips, strips);
+}
 
 std::optional<std::string> missing_machine_code(const Device& device) {
   if (device.kind != BILLFISH_CUDA) return "it runs on NVIDIA GPUs only";

@@ -16,6 +16,11 @@ struct GemmProblem {
   Projection projection;
   int64_t slots;
   int experts;
+
+  // About the most that one expert gets, if routing is even.
+  [[nodiscard]] int64_t busy_expert_slots() const;
+  // About how many blocks have work, if each takes these strips and tokens.
+  [[nodiscard]] int64_t blocks(int strips, int tokens) const;
 };
 
 // Whether a projection multiplies quantised activations, for those of its matrices that can be folded.

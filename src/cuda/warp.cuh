@@ -9,12 +9,14 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int block_threads() { return static_cast<int>(blockDim.x); }
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 
 // Tells the compiler that a value is the same in every lane.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 __device__ __forceinline__ const uint8_t* uniform(const uint8_t* pointer) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
   return reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), 0));
 }
 

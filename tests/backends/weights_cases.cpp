@@ -216,7 +216,7 @@ void spread_scales(OwnedMatrix& matrix) {
 
 TEST_P(Weights, WhoseScalesCannotFoldStayExactAndAreCounted) {
   OwnedMatrix weight = random_weight(40, 256);
-  EXPECT_EQ(prepared(weight).layer.info().exact_matrices, 0);
+  EXPECT_EQ(prepared(weight).layer.info().exact_matrices, is_exact() || is_mxfp4() ? 0 : 1);
   spread_scales(weight);
   const LinearRig rig = prepared(weight);
   const int64_t counted = rig.layer.info().exact_matrices;
@@ -240,13 +240,16 @@ TEST_P(Weights, ThatFoldAndThatDoNotMayShareALayer) {
   spread_scales(model.routed[1].up);
   spread_scales(model.routed[2].down);
   ExpertsRig rig = prepared(model);
-  EXPECT_LE(rig.layer.info().exact_matrices, is_exact() ? 0 : 3) << "only a gate may share its up's fate";
+  // Block FP8 is never folded.
+  const int never_folded = is_exact() || is_mxfp4() ? 0 : 3 * shape.experts;
+  EXPECT_LE(rig.layer.info().exact_matrices, is_exact() ? 0 : std::max(3, never_folded))
+      << "only a gate may share its up's fate";
   for (const int64_t tokens : {2, 20}) {
     const Batch batch = batch_for(shape, tokens);
     expect_close(rig.run(batch), model, batch);
   }
   Model(shape).prepare(rig);
-  EXPECT_EQ(rig.layer.info().exact_matrices, 0);
+  EXPECT_EQ(rig.layer.info().exact_matrices, never_folded);
 }
 
 BILLFISH_RUN_ON(Weights, all_subjects());

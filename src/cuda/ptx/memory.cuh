@@ -80,9 +80,13 @@ __device__ __forceinline__ void load_past_l1(uint32_t (&words)[4], const void* f
                : "memory");
 }
 
-// L2 is coherent, so this is safe even while an earlier kernel may write the line.
-__device__ __forceinline__ void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+// A multiple of 16 bytes. L2 is coherent, so this is safe even while an earlier kernel may write them.
+// Before SM90 no kernel starts early enough to gain by it.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* from,
+                                               [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // Returns the old count. What was written before an addition is visible after every later one.

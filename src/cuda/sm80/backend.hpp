@@ -7,7 +7,7 @@ namespace billfish::cuda::sm80 {
 // The planned one, then one for each tile configuration.
 std::span<const Backend* const> variants();
 
-// For the formats that a later architecture has no main loop of its own for.
+// For the problems that a later architecture has no better main loop for.
 GemmKernel planned_kernel(const Target& target, const GemmProblem& problem);
 
 }  // namespace billfish::cuda::sm80

@@ -164,7 +164,10 @@ __global__ void __launch_bounds__(kShapeOf<kTile, Decoder>.threads(), kShapeOf<k
   static_assert(sizeof(Shared) <= kSharedLimit && Shared::kStages >= 2);
   auto& shared = ptx::shared_storage<Shared>();
 
-  if (gemm.dependence == Dependence::kEverything) ptx::wait_for_predecessor();
+  if (gemm.dependence == Dependence::kEverything) {
+    if (!(gemm.knob & 1)) prefetch_dense_weights<kShape>(gemm);
+    ptx::wait_for_predecessor();
+  }
   if (gemm.dependence != Dependence::kInput) ptx::release_successor();
   if (gemm.arrivals != nullptr && gemm.gated && block_index() == 0) {
     clear_arrivals(gemm, thread_index(), kShape.threads());

@@ -4,13 +4,33 @@
 
 namespace billfish::cuda::sm80 {
 
+namespace {
+
+enum TileIndex : size_t { kFourAlongK, kTwoAlongK, kEightTokens, kSixteenTokens, kFortyTokens, kWidest };
+static_assert(kWidest + 1 == kTiles.size());
+
+// Wide enough that few experts need a second tile, which would decode their weights again.
+size_t tile_for_load(const GemmProblem& problem) {
+  const int64_t tokens = problem.busy_expert_slots();
+  if (tokens <= 8) return kEightTokens;
+  if (tokens <= 16) return kSixteenTokens;
+  return tokens <= 40 ? kFortyTokens : kWidest;
+}
+
+}  // namespace
+
 size_t choose_tile(const Target& target, const GemmProblem& problem) {
-  const int64_t mean = ceil_div(problem.slots, problem.experts);
-  if (problem.slots <= kMaxUngroupedSlots && mean <= 8 && !target.batch_invariant) return 2;
-  if (mean <= 2) return 3;
-  if (mean <= 8) return 4;
-  if (mean <= 16) return 6;
-  return 7;
+  const auto blocks_per_processor = [&](size_t tile) {
+    const TileShape& shape = kTiles[tile].shape;
+    return static_cast<double>(problem.blocks(shape.strips, shape.tokens)) / target.device.processors;
+  };
+  size_t tile = tile_for_load(problem);
+  while (tile > kEightTokens && blocks_per_processor(tile) < 0.9) --tile;
+  // Splitting k changes the order of the sums.
+  if (tile > kEightTokens || target.batch_invariant) return tile;
+  const bool deep = problem.projection.k >= 1024;
+  if (deep && blocks_per_processor(kFourAlongK) <= 1.5) return kFourAlongK;
+  return blocks_per_processor(kTwoAlongK) <= (deep ? 18 : 6) ? kTwoAlongK : kEightTokens;
 }
 
 }  // namespace billfish::cuda::sm80

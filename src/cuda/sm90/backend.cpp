@@ -31,17 +31,14 @@ class Sm90Backend final : public SlabBackend {
   }
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
-    GemmKernel kernel = sm80::planned_kernel(target, problem);
 #if BILLFISH_WGMMA_BUILT
-    // Block FP8 and exact fp16 scale their sums after every 32 k, which would stall wgmma.
-    if (problem.projection.encoding.format == BILLFISH_MXFP4 &&
-        (target.dtype == BILLFISH_BF16 || target.activations == BILLFISH_ACTIVATIONS_FP8)) {
-      const size_t tile = forced_tile_.value_or(choose_tile(target, problem));
-      kernel = {is_quantized(target, problem.projection) ? launch_gemm<true> : launch_gemm<false>, tile,
-                kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum()};
+    const std::optional<size_t> tile = forced_tile_ ? forced_tile_ : choose_tile(target, problem);
+    if (tile && suits_wgmma(target, problem.projection)) {
+      return {is_quantized(target, problem.projection) ? launch_gemm<true> : launch_gemm<false>, *tile,
+              kTiles[*tile].shape.tokens, kTiles[*tile].shape.can_sum()};
     }
 #endif
-    return kernel;
+    return sm80::planned_kernel(target, problem);
   }
 
  private:

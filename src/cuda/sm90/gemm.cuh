@@ -28,13 +28,6 @@ class Consumer {
         writer_(gemm, shared.staging[index], index) {}
 
   __device__ __forceinline__ void run() {
-    if (gemm_.knob & 8) {
-      RingCursor<kUnits>().wait_until_filled(addresses_.unit_ready());
-      if (uniform(shared_.units[0].header.count) == 0) return;
-      stage_.wait_until_filled(addresses_.stage_full());
-      const auto start = clock64();
-      while (clock64() - start < index_ * 1200) {}
-    }
     for (RingCursor<kUnits> cursor;; cursor.advance()) {
       cursor.wait_until_filled(addresses_.unit_ready());
       const auto& unit = shared_.units[cursor.index()];
@@ -71,6 +64,7 @@ class Consumer {
           ceil_div(uniform(unit.header.count), kTokenGroup),
           [&](auto groups) { multiply<decltype(groups)::value * kTokenGroup, kFp8>(sums, stages); });
     }
+    if ((gemm_.knob & 32) && strip > 3) return;
     if (gemm_.gated) {
       writer_.template write<true>(sums, unit, strip, constants);
     } else {
@@ -184,7 +178,7 @@ __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].s
     gemm_kernel(const __grid_constant__ KernelArguments arguments) {
   constexpr TileShape kShape = kTiles[kTile].shape;
   using Shared = SharedStorage<kShape, kFp8>;
-  static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 3);
+  static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 2);
   const GemmArguments& gemm = arguments.gemm;
   auto& shared = ptx::shared_storage<Shared>();
   shared.initialize_barriers();

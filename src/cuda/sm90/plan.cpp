@@ -4,13 +4,38 @@
 
 namespace billfish::cuda::sm90 {
 
-size_t choose_tile(const Target& /*target*/, const GemmProblem& problem) {
-  const int64_t mean = ceil_div(problem.slots, problem.experts);
-  if (problem.slots <= kMaxUngroupedSlots && mean <= 8) return 0;
-  if (mean <= 8) return 2;
-  if (mean <= 32) return 3;
-  if (mean <= 112) return 4;
-  return 5;
+namespace {
+
+enum TileIndex : size_t { kOneStrip, kSixteenTokens, kThirtyTwoTokens, kSixtyFourTokens, kFourStrips, kWidest };
+
+// Wide enough that few experts need a second tile, which would decode their weights again.
+size_t tile_for_load(const GemmProblem& problem, bool fp8) {
+  const int64_t tokens = problem.busy_expert_slots();
+  if (tokens <= 8) return kSixteenTokens;
+  if (tokens <= 24) return kThirtyTwoTokens;
+  if (tokens <= 64) return kSixtyFourTokens;
+  // Three strips keep the tensor cores less busy than four, so the widest pays only where it saves a tile.
+  return tokens > 128 && tokens <= (fp8 ? 240 : 176) ? kWidest : kFourStrips;
+}
+
+}  // namespace
+
+// Block FP8 and exact fp16 scale their sums after every 32 k, which would stall wgmma.
+bool suits_wgmma(const Target& target, const Projection& projection) {
+  return projection.encoding.format == BILLFISH_MXFP4 &&
+         (target.dtype == BILLFISH_BF16 || target.activations == BILLFISH_ACTIVATIONS_FP8);
+}
+
+std::optional<size_t> choose_tile(const Target& target, const GemmProblem& problem) {
+  const bool fp8 = is_quantized(target, problem.projection);
+  // With a token or two for each expert, its many small blocks start and finish more evenly.
+  if (!fp8 && !target.batch_invariant && problem.busy_expert_slots() <= 4) return std::nullopt;
+  size_t tile = tile_for_load(problem, fp8);
+  for (; tile > kOneStrip; --tile) {
+    const TileShape& shape = kTiles[tile].shape;
+    if (problem.blocks(shape.consumers, shape.tokens) >= 0.9 * target.device.processors * shape.resident) break;
+  }
+  return tile;
 }
 
 }  // namespace billfish::cuda::sm90

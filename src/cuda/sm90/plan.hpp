@@ -1,10 +1,15 @@
 #pragma once
 
+#include <optional>
+
 #include "cuda/slab_backend.hpp"
 
 namespace billfish::cuda::sm90 {
 
-// An index into kTiles.
-size_t choose_tile(const Target& target, const GemmProblem& problem);
+// Whether the wgmma kernel can multiply these weights and activations.
+bool suits_wgmma(const Target& target, const Projection& projection);
+
+// An index into kTiles, or nothing where the mma.sync kernel is faster.
+std::optional<size_t> choose_tile(const Target& target, const GemmProblem& problem);
 
 }  // namespace billfish::cuda::sm90

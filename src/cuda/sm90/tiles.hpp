@@ -35,10 +35,11 @@ struct Tile {
 };
 
 inline constexpr std::array kTiles{
-    Tile{"sm90/1x8", {1, 8, 2, 4, false}},        Tile{"sm90/1x16p", {1, 16, 2, 4, true}},
+    Tile{"sm90/1x16", {1, 16, 2, 4, true}},
+    Tile{"sm90/2x16", {2, 16, 2, 2, true}},
     Tile{"sm90/2x32", {2, 32, 2, 2, true}},       Tile{"sm90/4x64", {4, 64, 2, 1, true}},
-    Tile{"sm90/4x128", {4, 128, 1, 1, true, 32, 1}}, Tile{"sm90/3x224", {3, 224, 1, 1, true, 32, 1}},
-    Tile{"sm90/4x128b", {4, 128, 2, 1, true, 32, 1, 16}}, Tile{"sm90/2x16", {2, 16, 2, 2, true}},
+    Tile{"sm90/4x128", {4, 128, 2, 1, true, 32, 1, 16}}, Tile{"sm90/3x224", {3, 224, 1, 1, true, 32, 1}},
+    Tile{"sm90/4x32", {4, 32, 4, 1, true}}, Tile{"sm90/3x192", {3, 192, 2, 1, true, 32, 2, 16}},
 };
 
 // MXFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16 rows.
