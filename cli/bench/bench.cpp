@@ -181,6 +181,7 @@ int run_bench(const BenchOptions& options) {
   }
   if (!options.json) return kExitSuccess;
   print_line(JsonObject()
+                 .add("layer", source.title())
                  .add("device", info.device_name)
                  .add("routing", options.routing)
                  .add("read_gb_per_s", ceilings.bytes_per_microsecond / 1e3)

@@ -12,8 +12,9 @@ if(BILLFISH_CUDA)
   billfish_add_room(runtime SOURCES buffer.cpp runtime.cpp USES billfish_layer CUDA::cudart_static)
   billfish_add_room(cuda SOURCES ${host_sources} ${kernel_sources} USES billfish_runtime)
   list(JOIN BILLFISH_ARCHITECTURES "," architectures)
-  target_compile_definitions(billfish_cuda PRIVATE
-    BILLFISH_ARCHITECTURES=${architectures} BILLFISH_WGMMA_BUILT=$<BOOL:${BILLFISH_WGMMA}>)
+  # Not for the kernels, since nvcc splits a definition at its commas.
+  set_source_files_properties(slab_backend.cpp PROPERTIES COMPILE_DEFINITIONS BILLFISH_ARCHITECTURES=${architectures})
+  target_compile_definitions(billfish_cuda PRIVATE BILLFISH_WGMMA_BUILT=$<BOOL:${BILLFISH_WGMMA}>)
   if(BILLFISH_WGMMA)
     billfish_add_room(wgmma SOURCES ${wgmma_sources} USES billfish_runtime)
     set_target_properties(billfish_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)

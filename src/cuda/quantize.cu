@@ -99,7 +99,7 @@ __device__ __forceinline__ uint32_t scale_exponent(float largest) {
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kQuantizeThreads, 6)
+__global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 : 4)
     quantize_kernel(const __grid_constant__ KernelArguments kernel) {
   const QuantizeArguments& arguments = kernel.rows;
   const int row_threads = 1 << kernel.row_shift;
