@@ -40,12 +40,15 @@ BILLFISH_ENUM(billfish_dtype) {
   BILLFISH_F32 = 2,
   BILLFISH_E8M0 = 3,
   BILLFISH_I32 = 4,
-  BILLFISH_I64 = 5
+  BILLFISH_I64 = 5,
+  BILLFISH_E4M3 = 6
 };
 
 BILLFISH_ENUM(billfish_format) {
-  BILLFISH_MXFP4 = 0,    /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
-  BILLFISH_FP8_BLOCK = 1 /* e4m3, with one scale for each block; the scale multiplies */
+  BILLFISH_MXFP4 = 0,     /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
+  BILLFISH_FP8_BLOCK = 1, /* e4m3, with one scale for each block; the scale multiplies */
+  BILLFISH_NVFP4 = 2,     /* e2m1 as above, with one e4m3 scale for each 16 values and one for the matrix */
+  BILLFISH_PLAIN_BF16 = 3 /* no scales */
 };
 
 BILLFISH_ENUM(billfish_activations) {
@@ -183,8 +186,12 @@ typedef struct billfish_matrix {
   int64_t scales_stride;
   const void* bias; /* NULL unless the shape has one */
   int64_t bias_stride;
-  billfish_dtype scales_dtype; /* E8M0; block FP8 also takes F32, BF16 and F16 */
+  billfish_dtype scales_dtype; /* MXFP4: E8M0. NVFP4: E4M3. Block FP8: E8M0, F32, BF16 or F16 */
   billfish_dtype bias_dtype;   /* BF16, F16 or F32 */
+  const void* global_scale;    /* NVFP4 only: one F32, in the same memory as the values */
+  const char* global_scale_name;
+  int32_t global_scale_divides; /* 0 if it multiplies (ModelOpt), non-zero if it divides (compressed-tensors) */
+  int32_t reserved;             /* must be 0 */
 } billfish_matrix;
 
 typedef struct billfish_transfer {
