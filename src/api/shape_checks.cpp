@@ -8,13 +8,13 @@
 namespace billfish::api {
 namespace {
 
-void check_depth(Name name, int64_t depth) {
-  require_range(name, depth, kDepthMultiple, kMaxDimension);
-  require_multiple(name, depth, kDepthMultiple);
+void check_depth(Name name, int64_t depth, int multiple = kDepthMultiple) {
+  require_range(name, depth, multiple, kMaxDimension);
+  require_multiple(name, depth, multiple);
 }
 
 void check_encoding(const char* name, const Encoding& encoding) {
-  require_range({name, ".format"}, encoding.format, BILLFISH_MXFP4, BILLFISH_FP8_BLOCK);
+  require_range({name, ".format"}, encoding.format, BILLFISH_MXFP4, BILLFISH_PLAIN_BF16);
   if (encoding.format != BILLFISH_FP8_BLOCK) return;
   check_depth({name, ".block_rows"}, encoding.block_rows);
   check_depth({name, ".block_k"}, encoding.block_k);
@@ -57,15 +57,16 @@ void check_options(const billfish_options& options) {
 }
 
 void check_shape(const ExpertsShape& shape) {
-  check_depth("shape.hidden", shape.hidden);
-  check_depth("shape.width", shape.width);
+  check_encoding("shape.encoding", shape.encoding);
+  check_depth("shape.hidden", shape.hidden, k_multiple(shape.encoding));
+  check_depth("shape.width", shape.width, k_multiple(shape.encoding));
   require_range("shape.experts", shape.experts, 1, kMaxExperts);
   // One rank of an expert-parallel model may hold fewer experts than a token chooses.
   require_range("shape.top_k", shape.top_k, 1, kMaxTopK);
-  check_encoding("shape.encoding", shape.encoding);
   if (shape.shared_width != 0) {
-    check_depth("shape.shared_width", shape.shared_width);
     check_encoding("shape.shared_encoding", shape.shared_encoding);
+    check_depth("shape.hidden", shape.hidden, k_multiple(shape.shared_encoding));
+    check_depth("shape.shared_width", shape.shared_width, k_multiple(shape.shared_encoding));
   }
   require_range("shape.gating", shape.gating, BILLFISH_SWIGLU, BILLFISH_SWIGLU_GPT_OSS);
   if (std::isnan(shape.limit) || shape.limit < 0) {
@@ -75,8 +76,8 @@ void check_shape(const ExpertsShape& shape) {
 
 void check_shape(const LinearShape& shape) {
   require_range("shape.features", shape.features, 1, kMaxDimension);
-  check_depth("shape.k", shape.k);
   check_encoding("shape.encoding", shape.encoding);
+  check_depth("shape.k", shape.k, k_multiple(shape.encoding));
 }
 
 Router checked_router(Router router) {

@@ -14,7 +14,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] const char* name() const override { return kernel_.name; }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& /*projection*/) const override {
+                                                   const Projection& projection) const override {
     if (target.device.kind != BILLFISH_CPU) return "it runs on CPUs only";
     if (kernel_.missing_instructions != nullptr) {
       return fmt::format("it needs {}, which this CPU lacks", kernel_.missing_instructions);
@@ -22,6 +22,9 @@ class CpuBackend final : public Backend {
     if (target.activations != BILLFISH_ACTIVATIONS_EXACT) {
       return fmt::format("it takes exact activations only, not {}",
                          target.activations == BILLFISH_ACTIVATIONS_FP8 ? "fp8" : "int8");
+    }
+    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
+      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
     }
     return std::nullopt;
   }

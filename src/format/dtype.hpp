@@ -10,7 +10,7 @@ namespace billfish {
 using DType = billfish_dtype;
 
 BILLFISH_HOST_DEVICE constexpr int64_t dtype_bytes(DType dtype) {
-  if (dtype == BILLFISH_E8M0) return 1;
+  if (dtype == BILLFISH_E8M0 || dtype == BILLFISH_E4M3) return 1;
   if (dtype == BILLFISH_BF16 || dtype == BILLFISH_F16) return 2;
   return dtype == BILLFISH_I64 ? 8 : 4;
 }
@@ -22,11 +22,12 @@ BILLFISH_HOST_DEVICE T load_unaligned(const void* base, int64_t index = 0) {
   return value;
 }
 
-// `dtype` is BF16, F16, F32 or E8M0.
+// `dtype` is BF16, F16, F32, E8M0 or E4M3.
 BILLFISH_HOST_DEVICE float load_float(const void* base, DType dtype, int64_t index = 0) {
   if (dtype == BILLFISH_BF16) return bf16_to_float(load_unaligned<uint16_t>(base, index));
   if (dtype == BILLFISH_F16) return f16_to_float(load_unaligned<uint16_t>(base, index));
   if (dtype == BILLFISH_E8M0) return e8m0_to_float(load_unaligned<uint8_t>(base, index));
+  if (dtype == BILLFISH_E4M3) return e4m3_to_float(load_unaligned<uint8_t>(base, index));
   return load_unaligned<float>(base, index);
 }
 

@@ -9,6 +9,7 @@
 namespace billfish {
 
 inline constexpr int kMxBlock = 32;  // e2m1 values that share an e8m0 scale
+inline constexpr int kNvBlock = 16;  // e2m1 values that share an e4m3 scale
 inline constexpr uint8_t kE8m0Nan = 0xFF;
 inline constexpr float kE4m3Max = 448.0F;
 

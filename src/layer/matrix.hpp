@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format/dtype.hpp"
+#include "layer/limits.hpp"
 
 namespace billfish {
 
@@ -9,23 +10,43 @@ using Encoding = billfish_encoding;
 // Inside the library a Matrix has been checked against its layer, and its strides are filled in.
 using Matrix = billfish_matrix;
 
+// As messages name it.
+constexpr const char* format_name(const Encoding& encoding) {
+  if (encoding.format == BILLFISH_MXFP4) return "MXFP4";
+  if (encoding.format == BILLFISH_NVFP4) return "NVFP4";
+  return encoding.format == BILLFISH_FP8_BLOCK ? "block FP8" : "plain bf16";
+}
+
+BILLFISH_HOST_DEVICE constexpr bool is_e2m1(const Encoding& encoding) {
+  return encoding.format == BILLFISH_MXFP4 || encoding.format == BILLFISH_NVFP4;
+}
+BILLFISH_HOST_DEVICE constexpr bool has_scales(const Encoding& encoding) {
+  return encoding.format != BILLFISH_PLAIN_BF16;
+}
+
+// Plain bf16 takes whatever NVFP4 does, since checkpoints mix the two in one layer.
+BILLFISH_HOST_DEVICE constexpr int k_multiple(const Encoding& encoding) {
+  return encoding.format == BILLFISH_NVFP4 || !has_scales(encoding) ? kNvBlock : kDepthMultiple;
+}
+
 BILLFISH_HOST_DEVICE constexpr int64_t value_row_bytes(const Encoding& encoding, int64_t k) {
-  return encoding.format == BILLFISH_MXFP4 ? k / 2 : k;
+  if (is_e2m1(encoding)) return k / 2;
+  return encoding.format == BILLFISH_FP8_BLOCK ? k : k * 2;
 }
 
 // The rows and columns of weights that share one scale.
 BILLFISH_HOST_DEVICE constexpr int block_rows(const Encoding& encoding) {
-  return encoding.format == BILLFISH_MXFP4 ? 1 : encoding.block_rows;
+  return encoding.format == BILLFISH_FP8_BLOCK ? encoding.block_rows : 1;
 }
 BILLFISH_HOST_DEVICE constexpr int block_k(const Encoding& encoding) {
-  return encoding.format == BILLFISH_MXFP4 ? kMxBlock : encoding.block_k;
+  return encoding.format == BILLFISH_FP8_BLOCK ? encoding.block_k : k_multiple(encoding);
 }
 
 BILLFISH_HOST_DEVICE constexpr int64_t scale_rows(const Encoding& encoding, int64_t features) {
-  return ceil_div(features, block_rows(encoding));
+  return has_scales(encoding) ? ceil_div(features, block_rows(encoding)) : 0;
 }
 BILLFISH_HOST_DEVICE constexpr int64_t scale_columns(const Encoding& encoding, int64_t k) {
-  return ceil_div(k, block_k(encoding));
+  return has_scales(encoding) ? ceil_div(k, block_k(encoding)) : 0;
 }
 
 BILLFISH_HOST_DEVICE const uint8_t* value_row(const Matrix& matrix, int64_t row) {
@@ -40,6 +61,12 @@ BILLFISH_HOST_DEVICE const uint8_t* scale_row(const Matrix& matrix, int64_t row)
 BILLFISH_HOST_DEVICE float bias_at(const Matrix& matrix, int64_t row) {
   if (matrix.bias == nullptr) return 0;
   return load_float(static_cast<const uint8_t*>(matrix.bias) + row * matrix.bias_stride, matrix.bias_dtype);
+}
+
+// What an NVFP4 matrix's sums are multiplied by, before the bias is added.
+BILLFISH_HOST_DEVICE float global_factor(const Matrix& matrix) {
+  const auto scale = load_unaligned<float>(matrix.global_scale);
+  return matrix.global_scale_divides != 0 ? 1 / scale : scale;
 }
 
 struct ExpertMatrices {

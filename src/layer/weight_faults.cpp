@@ -20,7 +20,12 @@ void check_matrix(const Encoding& encoding, const Matrix& matrix, RowFaultFinder
 
 void report_fault(const Encoding& encoding, const Matrix& matrix, int64_t row, WeightFault fault) {
   if (fault.kind == WeightFault::kValueNan) {
-    fail(BILLFISH_BAD_DATA, "{}: the value at row {}, column {} is NaN", matrix.name, row, fault.column);
+    fail(BILLFISH_BAD_DATA, "{}: the value at row {}, column {} is {}", matrix.name, row, fault.column,
+         has_scales(encoding) ? "NaN" : "NaN or infinite");
+  }
+  if (fault.kind == WeightFault::kGlobalScale) {
+    fail(BILLFISH_BAD_DATA, "{}: the global scale must be positive and finite{}", matrix.global_scale_name,
+         matrix.global_scale_divides != 0 ? ", and so must its reciprocal" : "");
   }
   if (fault.kind == WeightFault::kScaleSpread) {
     fail(BILLFISH_UNSUPPORTED,

@@ -6,13 +6,17 @@
 namespace billfish {
 
 struct WeightFault {
-  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread };
+  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread, kGlobalScale };
   Kind kind = kNone;
   int64_t column = 0;  // of the values for kValueNan, otherwise of the scale grid
 };
 
 BILLFISH_HOST_DEVICE WeightFault find_row_fault(const Encoding& encoding, const Matrix& matrix, int64_t row) {
-  if (row % block_rows(encoding) == 0) {
+  if (row == 0 && encoding.format == BILLFISH_NVFP4) {
+    const float factor = global_factor(matrix);
+    if (!is_finite(factor) || factor <= 0) return {WeightFault::kGlobalScale, 0};
+  }
+  if (has_scales(encoding) && row % block_rows(encoding) == 0) {
     const uint8_t* scales = scale_row(matrix, row / block_rows(encoding));
     const int64_t columns = scale_columns(encoding, matrix.k);
     for (int64_t column = 0; column < columns; ++column) {
@@ -25,6 +29,11 @@ BILLFISH_HOST_DEVICE WeightFault find_row_fault(const Encoding& encoding, const 
     const uint8_t* values = value_row(matrix, row);
     for (int64_t column = 0; column < matrix.k; ++column) {
       if (e4m3_is_nan(values[column])) return {WeightFault::kValueNan, column};
+    }
+  } else if (encoding.format == BILLFISH_PLAIN_BF16) {
+    const uint8_t* values = value_row(matrix, row);
+    for (int64_t column = 0; column < matrix.k; ++column) {
+      if (!is_finite(load_float(values, BILLFISH_BF16, column))) return {WeightFault::kValueNan, column};
     }
   }
   return {};

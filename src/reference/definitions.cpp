@@ -62,6 +62,7 @@ double f16_value(int bits) { return ieee16_value(bits, 5); }
 
 double element_value(const void* array, billfish_dtype dtype, int64_t index) {
   if (dtype == BILLFISH_E8M0) return e8m0_value(element<uint8_t>(array, index));
+  if (dtype == BILLFISH_E4M3) return e4m3_value(element<uint8_t>(array, index));
   if (dtype == BILLFISH_BF16) return bf16_value(element<uint16_t>(array, index));
   if (dtype == BILLFISH_F16) return f16_value(element<uint16_t>(array, index));
   return element<float>(array, index);

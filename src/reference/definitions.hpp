@@ -14,7 +14,7 @@ double e8m0_value(int byte);
 double bf16_value(int bits);
 double f16_value(int bits);
 
-// An element of an array of BF16, F16, F32 or E8M0, at any alignment.
+// An element of an array of BF16, F16, F32, E8M0 or E4M3, at any alignment.
 double element_value(const void* array, billfish_dtype dtype, int64_t index);
 
 // To nearest, with ties to even. e4m3 saturates; bf16 overflows to infinity.

@@ -18,32 +18,40 @@ constexpr int64_t kRowsAtOnce = 8;          // decoded together, so that a token
 constexpr int64_t kThreadedWork = 1 << 22;  // products below which threads cost more than they save
 constexpr size_t kActivationGroup = 128;    // channels that share a scale in V4's arithmetic
 
-template <size_t kCodes>
-std::array<double, kCodes> tabulate(double (*value)(int)) {
-  std::array<double, kCodes> table{};
-  for (size_t code = 0; code < kCodes; ++code) table[code] = value(static_cast<int>(code));
+std::vector<double> tabulate(int codes, double (*value)(int)) {
+  std::vector<double> table(codes);
+  for (int code = 0; code < codes; ++code) table[code] = value(code);
   return table;
 }
 
 double scale_at(const Encoding& encoding, const Matrix& matrix, int64_t row, int64_t column) {
-  return element_value(scale_row(matrix, row / block_rows(encoding)), matrix.scales_dtype,
-                       column / block_k(encoding));
+  if (!has_scales(encoding)) return 1;
+  const double scale = element_value(scale_row(matrix, row / block_rows(encoding)), matrix.scales_dtype,
+                                     column / block_k(encoding));
+  if (encoding.format != BILLFISH_NVFP4) return scale;
+  const double global = element_value(matrix.global_scale, BILLFISH_F32, 0);
+  return matrix.global_scale_divides != 0 ? scale / global : scale * global;
 }
 
 // Columns [first, last) of a row, all under one scale. `first` and `last` are even.
 void decode_run(const Encoding& encoding, const Matrix& matrix, int64_t row, int64_t first, int64_t last,
                 double* weights) {
-  static const auto e2m1 = tabulate<16>(e2m1_value);
-  static const auto e4m3 = tabulate<256>(e4m3_value);
+  static const auto e2m1 = tabulate(16, e2m1_value);
+  static const auto e4m3 = tabulate(256, e4m3_value);
   const double scale = scale_at(encoding, matrix, row, first);
   const uint8_t* values = value_row(matrix, row);
-  if (encoding.format == BILLFISH_MXFP4) {
+  if (is_e2m1(encoding)) {
     for (int64_t byte = first / 2; byte < last / 2; ++byte) {
       *weights++ = e2m1[values[byte] % 16] * scale;
       *weights++ = e2m1[values[byte] / 16] * scale;
     }
-  } else {
+  } else if (encoding.format == BILLFISH_FP8_BLOCK) {
     for (int64_t column = first; column < last; ++column) *weights++ = e4m3[values[column]] * scale;
+  } else {
+    static const auto bf16 = tabulate(1 << 16, bf16_value);
+    for (int64_t byte = first * 2; byte < last * 2; byte += 2) {
+      *weights++ = bf16[values[byte] + 256 * values[byte + 1]];
+    }
   }
 }
 

@@ -13,6 +13,7 @@ constexpr int64_t kThreadedCount = 1 << 17;
 constexpr double kE2m1Rms = 2.926;
 constexpr double kE4m3Rms = 99.7;
 constexpr double kScaleSpreadRms = 4.61;
+constexpr double kNvfp4ScaleRms = 108;
 
 // SplitMix64's output function. It needs no state, so any thread can make any part of a sequence.
 uint64_t mix(uint64_t bits) {
@@ -69,6 +70,39 @@ std::vector<uint8_t> random_scales(int64_t count, DType dtype, double smallest, 
   return scales;
 }
 
+// Block scales run through the 32 codes from 16 to 240.
+void add_nvfp4_scales(OwnedMatrix& matrix, int64_t count, double wanted_rms, uint64_t seed) {
+  matrix.scales_dtype = BILLFISH_E4M3;
+  matrix.scales =
+      random_bytes(count, seed, [](uint64_t word) { return (word & 31 * kEachByte) + 0x58 * kEachByte; });
+  const uint64_t word = Sequence(seed)[-1];
+  const double factor =
+      wanted_rms / kNvfp4ScaleRms * (0.75 + 0.5 * static_cast<double>(word >> 40) * 0x1p-24);
+  matrix.global_scale_divides = (word & 1) != 0;
+  matrix.global_scale = {static_cast<float>(matrix.global_scale_divides ? 1 / factor : factor)};
+}
+
+void fill_plain(OwnedMatrix& matrix, uint64_t seed) {
+  const std::vector<uint16_t> bits = random_normal(matrix.features * matrix.k, BILLFISH_BF16, seed,
+                                                   1 / std::sqrt(static_cast<float>(matrix.k)));
+  const auto* bytes = reinterpret_cast<const uint8_t*>(bits.data());
+  matrix.values.assign(bytes, bytes + bits.size() * sizeof(uint16_t));
+}
+
+void fill_quantised(OwnedMatrix& matrix, const Sequence& seeds) {
+  const Encoding& encoding = matrix.encoding;
+  const bool e2m1 = is_e2m1(encoding);
+  matrix.values = random_bytes(matrix.features * value_row_bytes(encoding, matrix.k), seeds[0],
+                               [e2m1](uint64_t word) { return e2m1 ? word : without_e4m3_nans(word); });
+  const double unscaled_rms = std::sqrt(static_cast<double>(matrix.k)) * (e2m1 ? kE2m1Rms : kE4m3Rms);
+  const int64_t count = scale_rows(encoding, matrix.features) * scale_columns(encoding, matrix.k);
+  if (encoding.format == BILLFISH_NVFP4) {
+    add_nvfp4_scales(matrix, count, 1 / unscaled_rms, seeds[1]);
+  } else {
+    matrix.scales = random_scales(count, matrix.scales_dtype, 1 / (unscaled_rms * kScaleSpreadRms), seeds[1]);
+  }
+}
+
 }  // namespace
 
 Matrix OwnedMatrix::view() const {
@@ -79,37 +113,38 @@ Matrix OwnedMatrix::view() const {
           .k = k,
           .values = values.data(),
           .values_stride = value_row_bytes(encoding, k),
-          .scales = scales.data(),
+          .scales = scales.empty() ? nullptr : scales.data(),
           .scales_stride = scale_columns(encoding, k) * dtype_bytes(scales_dtype),
           .bias = bias.empty() ? nullptr : bias.data(),
           .bias_stride = sizeof(uint16_t),
           .scales_dtype = scales_dtype,
-          .bias_dtype = BILLFISH_BF16};
+          .bias_dtype = BILLFISH_BF16,
+          .global_scale = global_scale.empty() ? nullptr : global_scale.data(),
+          .global_scale_name = "random.global_scale",
+          .global_scale_divides = global_scale_divides ? 1 : 0};
 }
 
 OwnedMatrix random_matrix(const Projection& projection, uint64_t seed, DType scales_dtype) {
   const Encoding& encoding = projection.encoding;
-  const bool mxfp4 = encoding.format == BILLFISH_MXFP4;
   const Sequence seeds(seed);
-  OwnedMatrix matrix{encoding, projection.features, projection.k, scales_dtype};
-
-  const int64_t value_bytes = matrix.features * value_row_bytes(encoding, matrix.k);
-  matrix.values = random_bytes(value_bytes, seeds[0],
-                               [mxfp4](uint64_t word) { return mxfp4 ? word : without_e4m3_nans(word); });
-  const double smallest =
-      1 / (std::sqrt(static_cast<double>(matrix.k)) * (mxfp4 ? kE2m1Rms : kE4m3Rms) * kScaleSpreadRms);
-  matrix.scales = random_scales(scale_rows(encoding, matrix.features) * scale_columns(encoding, matrix.k),
-                                scales_dtype, smallest, seeds[1]);
+  OwnedMatrix matrix{encoding, projection.features, projection.k,
+                     encoding.format == BILLFISH_FP8_BLOCK ? scales_dtype : BILLFISH_E8M0};
+  if (has_scales(encoding)) {
+    fill_quantised(matrix, seeds);
+  } else {
+    fill_plain(matrix, seeds[0]);
+  }
   if (projection.bias) matrix.bias = random_normal(matrix.features, BILLFISH_BF16, seeds[2], 0.5F);
   return matrix;
 }
 
-OwnedExpert random_expert(const ExpertsShape& shape, int expert, uint64_t seed) {
+OwnedExpert random_expert(const ExpertsShape& shape, int expert, uint64_t seed, DType scales_dtype) {
   const bool shared = expert == BILLFISH_SHARED_EXPERT;
   const Projection gate_up = shared ? shared_gate_up_of(shape) : gate_up_of(shape);
   const Projection down = shared ? shared_down_of(shape) : down_of(shape);
   const Sequence seeds(Sequence{seed}[expert]);
-  return {random_matrix(gate_up, seeds[0]), random_matrix(gate_up, seeds[1]), random_matrix(down, seeds[2])};
+  return {random_matrix(gate_up, seeds[0], scales_dtype), random_matrix(gate_up, seeds[1], scales_dtype),
+          random_matrix(down, seeds[2], scales_dtype)};
 }
 
 std::vector<uint16_t> random_normal(int64_t count, DType dtype, uint64_t seed, float deviation) {

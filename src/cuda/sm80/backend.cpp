@@ -28,7 +28,7 @@ class Sm80Backend final : public SlabBackend {
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& /*projection*/) const override {
+                                                   const Projection& projection) const override {
     const Device& device = target.device;
     if (auto reason = missing_machine_code(device)) return reason;
     if (device.shared_bytes_per_block < kSharedLimit) {
@@ -38,6 +38,9 @@ class Sm80Backend final : public SlabBackend {
     if (target.activations != BILLFISH_ACTIVATIONS_EXACT) {
       return fmt::format("it takes exact activations only, not {}",
                          target.activations == BILLFISH_ACTIVATIONS_FP8 ? "fp8" : "int8");
+    }
+    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
+      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
     }
     return std::nullopt;
   }

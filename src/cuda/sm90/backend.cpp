@@ -18,7 +18,7 @@ class Sm90Backend final : public SlabBackend {
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& /*projection*/) const override {
+                                                   const Projection& projection) const override {
     const Device& device = target.device;
     if (device.kind == BILLFISH_CUDA && device.architecture != 90) {
       return fmt::format("it needs wgmma, which only SM90 has, and {} is SM{}", device.name,
@@ -27,6 +27,9 @@ class Sm90Backend final : public SlabBackend {
     if (auto reason = missing_machine_code(device)) return reason;
     if (target.activations == BILLFISH_ACTIVATIONS_INT8)
       return "it takes exact and fp8 activations, not int8";
+    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
+      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
+    }
     return std::nullopt;
   }
 
