@@ -1,9 +1,17 @@
-// backends.hpp in a build without CUDA.
+// backends.hpp and convert/convert.hpp in a build without CUDA.
 #include "cuda/backends.hpp"
+#include "cuda/convert/convert.hpp"
 #include "cuda/runtime.hpp"
 #include "layer/error.hpp"
 
 namespace billfish::cuda {
+namespace {
+
+[[noreturn]] void refuse(const char* work) {
+  fail(BILLFISH_UNSUPPORTED, "cannot {} on a GPU: {}", work, *unavailable());
+}
+
+}  // namespace
 
 std::span<const Backend* const> backends() { return {}; }
 std::span<const Backend* const> forced_backends() { return {}; }
@@ -12,7 +20,11 @@ size_t route_workspace_bytes(const Router& /*router*/, int64_t /*tokens*/) { ret
 
 void route(const Device& /*device*/, const Router& /*router*/, const Call& /*call*/,
            const RouterChoice& /*choice*/) {
-  fail(BILLFISH_UNSUPPORTED, "cannot route on a GPU: {}", *unavailable());
+  refuse("route");
 }
+
+void convert(const Queue& /*queue*/, const Quantization& /*job*/) { refuse("quantise"); }
+void convert(const Queue& /*queue*/, const Requantization& /*job*/) { refuse("requantise"); }
+void convert(const Queue& /*queue*/, const ScaleConversion& /*job*/) { refuse("convert scales"); }
 
 }  // namespace billfish::cuda

@@ -1,5 +1,5 @@
 add_test(NAME Install.OnlyTheCAbiIsExported COMMAND ${CMAKE_COMMAND}
-  -DLIBRARY=$<TARGET_FILE:billfish> -DHEADER=${PROJECT_SOURCE_DIR}/include/billfish/billfish.h
+  -DLIBRARY=$<TARGET_FILE:billfish> -DHEADERS=${PROJECT_SOURCE_DIR}/include/billfish
   -DNM=${CMAKE_NM} -DREADELF=${CMAKE_READELF} -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
 add_test(NAME Install.AnotherProjectFindsAndUsesThePackage COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DVERSION=${PROJECT_VERSION} -DGENERATOR=${CMAKE_GENERATOR}

@@ -1,8 +1,12 @@
-# The library exports the functions of billfish.h and nothing else, and needs no library of CUDA's.
+# The library exports the functions of its C headers and nothing else, and needs no library of CUDA's.
 cmake_minimum_required(VERSION 3.25)
 include(${CMAKE_CURRENT_LIST_DIR}/run.cmake)
 
-file(READ ${HEADER} header)
+file(GLOB paths ${HEADERS}/*.h)
+foreach(path IN LISTS paths)
+  file(READ ${path} text)
+  string(APPEND header "${text}")
+endforeach()
 string(REGEX MATCHALL "\nBILLFISH_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".* " "")
 list(SORT declared)

@@ -52,6 +52,20 @@ __device__ __forceinline__ uint32_t round_to_e4m3_pair(float first, float second
 #endif
 }
 
+// Byte 0 or 1 of `pair`. Before SM89 a NaN comes out as 480.
+__device__ __forceinline__ float widen_finite_e4m3(uint32_t pair, int byte) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  float value;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(halves >> (16 * byte))));
+  return value;
+#else
+  const int spread = static_cast<int>(pair << (24 - 8 * byte)) >> 4;
+  return __uint_as_float(spread & 0x87F00000U) * 0x1p120F;
+#endif
+}
+
 template <DType kType>
 __device__ __forceinline__ float widen_half(uint32_t pair, int half) {
   if constexpr (kType == BILLFISH_BF16) {

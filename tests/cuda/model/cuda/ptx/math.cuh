@@ -39,6 +39,11 @@ inline uint32_t round_to_e4m3_pair(float first, float second) {
   return float_to_e4m3(first) | float_to_e4m3(second) << 8;
 }
 
+inline float widen_finite_e4m3(uint32_t pair, int byte) {
+  const auto code = static_cast<uint8_t>(pair >> 8 * byte);
+  return e4m3_is_nan(code) ? 480 : e4m3_to_float(code);
+}
+
 template <DType kType>
 float widen_half(uint32_t pair, int half) {
   const auto bits = static_cast<uint16_t>(half == 0 ? pair : pair >> 16);

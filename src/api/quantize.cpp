@@ -1,0 +1,84 @@
+// The functions of quantize.h. Each reads its structs, runs a job and turns exceptions into a status.
+#include "api/last_error.hpp"
+#include "api/profiler_range.hpp"
+#include "api/quantize_checks.hpp"
+#include "api/struct_size.hpp"
+#include "quantize/dispatch.hpp"
+
+namespace api = billfish::api;
+namespace cuda = billfish::cuda;
+
+namespace {
+
+const billfish::Device& device_of(const api::Stack& stack) {
+  constexpr int kOldestArchitecture = 80;
+  static const billfish::Device host;
+  if (stack.device().kind == BILLFISH_CPU) return host;
+  const billfish::Device& gpu = cuda::describe_device(stack.device().index);
+  if (gpu.architecture < kOldestArchitecture) {
+    billfish::fail(BILLFISH_UNSUPPORTED, "cuda:{} is SM{}, but SM{} or later is needed", gpu.index,
+                   gpu.architecture, kOldestArchitecture);
+  }
+  return gpu;
+}
+
+template <typename Job>
+void run(const api::Stack& stack, const Job& job) {
+  if (!stack.is_empty()) billfish::convert_on(device_of(stack), stack.stream(), job);
+}
+
+void clear(const api::Stack& stack, billfish_loss* loss) {
+  if (stack.device().kind == BILLFISH_CPU) {
+    *loss = {};
+    return;
+  }
+  const cuda::DeviceScope scope(device_of(stack));
+  cuda::fill_async(loss, 0, sizeof *loss, stack.stream());
+}
+
+}  // namespace
+
+billfish_status billfish_quantize(const billfish_stack* stack, const billfish_unquantized* from,
+                                  const billfish_quantized* to) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_quantize");
+    const api::Stack checked(api::read_struct("stack", stack));
+    run(checked, checked.quantization(api::read_struct("from", from), api::read_struct("to", to)));
+  });
+}
+
+billfish_status billfish_requantize_workspace_bytes(const billfish_stack* stack, size_t* bytes) {
+  return api::guarded([&] {
+    api::require_pointer("bytes", bytes);
+    *bytes = api::Stack(api::read_struct("stack", stack)).requantize_workspace_bytes();
+  });
+}
+
+billfish_status billfish_requantize(const billfish_stack* stack, const billfish_quantized* from,
+                                    const billfish_quantized* to, billfish_loss* loss, void* workspace,
+                                    size_t workspace_bytes) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_requantize");
+    const api::Stack checked(api::read_struct("stack", stack));
+    run(checked, checked.requantization(api::read_struct("from", from), api::read_struct("to", to), loss,
+                                        workspace, workspace_bytes));
+    if (checked.is_empty() && loss != nullptr) clear(checked, loss);
+  });
+}
+
+billfish_status billfish_scales_bytes(const billfish_stack* stack, const billfish_quantized* tensor,
+                                      size_t* bytes) {
+  return api::guarded([&] {
+    api::require_pointer("bytes", bytes);
+    *bytes = api::Stack(api::read_struct("stack", stack)).scales_bytes(api::read_struct("tensor", tensor));
+  });
+}
+
+billfish_status billfish_scales_convert(const billfish_stack* stack, const billfish_quantized* from,
+                                        const billfish_quantized* to) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_scales_convert");
+    const api::Stack checked(api::read_struct("stack", stack));
+    run(checked, checked.scale_conversion(api::read_struct("from", from), api::read_struct("to", to)));
+  });
+}

@@ -1,0 +1,62 @@
+// A thread converts four scales of a row. A warp takes 8 rows of 4 such quads, so that it uses whole sectors
+// of row-major F32 and of the column-major layouts alike, and the transposition needs no shared memory.
+#include "cuda/convert/convert.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/warp.cuh"
+
+namespace billfish::cuda {
+namespace {
+
+constexpr int kTileRows = 32;
+constexpr int kTileQuads = 8;
+constexpr int kTileThreads = kTileRows * kTileQuads;
+
+struct ScaleArguments {
+  ScaleConversion job;
+  uint32_t tiles_down;
+  uint32_t tiles_across;
+};
+
+__global__ void __launch_bounds__(kTileThreads, 4)
+    convert_scales_kernel(const __grid_constant__ ScaleArguments arguments) {
+  const ScaleConversion& job = arguments.job;
+  const uint32_t line = blockIdx.x / arguments.tiles_across;
+  const int warp = thread_index() / kWarp;
+  const auto matrix = static_cast<int>(line / arguments.tiles_down);
+  const int row = static_cast<int>(line % arguments.tiles_down) * kTileRows + warp / 2 * 8 + lane_index() % 8;
+  const int quad =
+      static_cast<int>(blockIdx.x % arguments.tiles_across) * kTileQuads + warp % 2 * 4 + lane_index() / 8;
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+  if (row >= job.to.rows || quad * kQuad >= job.to.columns) return;
+
+  // All loads come before the first store, so that they are in flight together.
+  float scales[kQuad] = {};
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (quad * kQuad + i < job.to.columns) scales[i] = job.scale_for({matrix, row, quad * kQuad + i});
+  }
+  if (job.to.layout == BILLFISH_SCALES_SM100) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) word |= uint32_t{ScaleArray::byte_for(scales[i])} << 8 * i;
+    *reinterpret_cast<uint32_t*>(job.to.at({matrix, row, quad * kQuad})) = word;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (quad * kQuad + i < job.to.columns) job.to.store({matrix, row, quad * kQuad + i}, scales[i]);
+  }
+}
+
+}  // namespace
+
+void convert(const Queue& queue, const ScaleConversion& job) {
+  const ScaleArguments arguments{job, static_cast<uint32_t>(ceil_div(job.to.rows, kTileRows)),
+                                 static_cast<uint32_t>(ceil_div(job.to.columns, kTileQuads * kQuad))};
+  const int64_t tiles = int64_t{job.blocks.matrices} * arguments.tiles_down * arguments.tiles_across;
+  launch<convert_scales_kernel>(queue, {tiles, kTileThreads}, arguments);
+}
+
+}  // namespace billfish::cuda

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "format/conversions.hpp"
+
+namespace billfish::cpu {
+
+void convert(const Quantization& job);
+void convert(const Requantization& job);
+void convert(const ScaleConversion& job);
+
+}  // namespace billfish::cpu
