@@ -105,6 +105,9 @@ BILLFISH_API const char* billfish_last_error(void);
  * workspace; preparing must not overlap another call on the layer. */
 typedef struct billfish_layer billfish_layer;
 
+/* Lets preparation requantise block FP8 for a backend that needs power-of-two scales. */
+#define BILLFISH_ALLOW_REQUANTIZING 1
+
 typedef struct billfish_options {
   size_t struct_size;
   billfish_device device;
@@ -116,6 +119,7 @@ typedef struct billfish_options {
   void* progress_context;
   int32_t batch_invariant; /* non-zero makes a token's output bits independent of the other tokens */
   int32_t reserved;        /* must be 0 */
+  int64_t lossy_changes;   /* BILLFISH_ALLOW_ flags; with 0, every weight keeps its published value */
 } billfish_options;
 
 /* output = sum over the chosen experts of weight * down(gating(gate(x), up(x))), plus the shared expert. */
@@ -158,6 +162,10 @@ typedef struct billfish_layer_info {
   /* Prepared matrices that run on exact activations although the options ask for a narrower type, because
    * that type cannot hold their weights exactly. */
   int64_t exact_matrices;
+  /* Matrices that this layer requantised when it last prepared them, and the largest of their errors. */
+  int64_t requantized_matrices;
+  double requantization_error;
+  int64_t matrices; /* 1 for a linear layer, otherwise 3 for each expert, the shared one included */
 } billfish_layer_info;
 
 /* These need no weights, so they also answer whether a shape can run. `options` may be NULL. */
@@ -190,8 +198,9 @@ typedef struct billfish_matrix {
   billfish_dtype bias_dtype;   /* BF16, F16 or F32 */
   const void* global_scale;    /* NVFP4 only: one F32, in the same memory as the values */
   const char* global_scale_name;
-  int32_t global_scale_divides; /* 0 if it multiplies (ModelOpt), non-zero if it divides (compressed-tensors) */
-  int32_t reserved;             /* must be 0 */
+  int32_t
+      global_scale_divides; /* 0 if it multiplies (ModelOpt), non-zero if it divides (compressed-tensors) */
+  int32_t reserved;         /* must be 0 */
 } billfish_matrix;
 
 typedef struct billfish_transfer {
@@ -200,14 +209,15 @@ typedef struct billfish_transfer {
    * layer's device. The caller may move them later. With NULL, the layer allocates and owns them. */
   void* storage;
   size_t storage_bytes;
-  void* stream; /* a cudaStream_t, synchronised before the call returns */
-  billfish_memory source_memory;
-  int32_t reserved; /* must be 0 */
+  void* stream;                  /* a cudaStream_t, synchronised before the call returns */
+  billfish_memory source_memory; /* where the published bytes are, or where an export puts them */
+  int32_t reserved;              /* must be 0 */
 } billfish_transfer;
 
 #define BILLFISH_SHARED_EXPERT (-1)
 
-/* Repacks `count` experts from number `first` on, without loss; the arrays have `count` entries.
+/* Repacks `count` experts from number `first` on, in place of any earlier ones; the arrays have `count`
+ * entries. No weight changes its value unless the backend needs that and options.lossy_changes allows it.
  * With `first` = BILLFISH_SHARED_EXPERT, `count` is 1. `transfer` may be NULL. */
 BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
                                                       const billfish_matrix* gate, const billfish_matrix* up,
@@ -215,6 +225,49 @@ BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int
                                                       const billfish_transfer* transfer);
 BILLFISH_API billfish_status billfish_linear_prepare(billfish_layer* layer, const billfish_matrix* weight,
                                                      const billfish_transfer* transfer);
+
+/* What preparation recorded about a matrix. It is stored with the prepared weights, and moves with them. */
+typedef struct billfish_record {
+  size_t struct_size;
+  billfish_dtype scales_dtype; /* these three are as in billfish_matrix, and describe what an export gives */
+  billfish_dtype bias_dtype;
+  int32_t global_scale_divides;
+  int32_t requantized; /* non-zero if the values and scales are no longer the published ones */
+  double error;        /* the Frobenius norm of that change, divided by the published matrix's */
+} billfish_record;
+
+/* Writes `count` = info.matrices records: the gate, up and down of each expert in turn, the shared one last.
+ * It fails, naming the expert, unless the whole of the transfer's storage is prepared for a layer like this.
+ */
+BILLFISH_API billfish_status billfish_layer_records(const billfish_layer* layer,
+                                                    const billfish_transfer* transfer, int64_t count,
+                                                    billfish_record* records);
+
+/* Where an export puts a matrix: a billfish_matrix that is written. The dtypes must be the recorded ones. */
+typedef struct billfish_destination {
+  size_t struct_size;
+  int64_t features;
+  int64_t k;
+  void* values;
+  int64_t values_stride;
+  void* scales;
+  int64_t scales_stride;
+  void* bias;
+  int64_t bias_stride;
+  billfish_dtype scales_dtype;
+  billfish_dtype bias_dtype;
+  void* global_scale;
+} billfish_destination;
+
+/* The inverses of the two prepare calls: they read the transfer's storage and give back every byte. */
+BILLFISH_API billfish_status billfish_experts_export(const billfish_layer* layer, int32_t first,
+                                                     int32_t count, const billfish_destination* gate,
+                                                     const billfish_destination* up,
+                                                     const billfish_destination* down,
+                                                     const billfish_transfer* transfer);
+BILLFISH_API billfish_status billfish_linear_export(const billfish_layer* layer,
+                                                    const billfish_destination* weight,
+                                                    const billfish_transfer* transfer);
 
 /* ---- Running. These calls never allocate device memory or synchronise, so CUDA graphs can capture them. */
 

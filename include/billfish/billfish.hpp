@@ -114,6 +114,27 @@ class Layer {
         billfish_linear_prepare(get(), detail::Sized(weight).get(), detail::Sized(transfer).get()));
   }
 
+  // One for each matrix: the gate, up and down of each expert in turn, the shared one last.
+  [[nodiscard]] std::vector<billfish_record> records(const billfish_transfer& transfer = {}) const {
+    const int64_t count = info().matrices;
+    std::vector<billfish_record> all(static_cast<size_t>(count), *detail::Sized<billfish_record>().get());
+    detail::throw_unless_ok(billfish_layer_records(get(), detail::Sized(transfer).get(), count, all.data()));
+    return all;
+  }
+
+  // One expert, which may be BILLFISH_SHARED_EXPERT.
+  void export_expert(int32_t expert, const billfish_destination& gate, const billfish_destination& up,
+                     const billfish_destination& down, const billfish_transfer& transfer = {}) const {
+    detail::throw_unless_ok(billfish_experts_export(get(), expert, 1, detail::Sized(gate).get(),
+                                                    detail::Sized(up).get(), detail::Sized(down).get(),
+                                                    detail::Sized(transfer).get()));
+  }
+
+  void export_linear(const billfish_destination& weight, const billfish_transfer& transfer = {}) const {
+    detail::throw_unless_ok(
+        billfish_linear_export(get(), detail::Sized(weight).get(), detail::Sized(transfer).get()));
+  }
+
   // Runs experts.
   void run(const billfish_call& call, const billfish_routing& routing) const {
     detail::throw_unless_ok(

@@ -43,6 +43,18 @@ billfish_status create(const Shape* shape, const billfish_options* options, bill
   });
 }
 
+template <typename Expert, typename Entry>
+std::vector<Expert> read_experts(const api::Experts& layer, int32_t first, int32_t count, const Entry* gate,
+                                 const Entry* up, const Entry* down) {
+  layer.check_range(first, count);  // before `count` is trusted as the arrays' length
+  std::vector<Expert> experts(count);
+  for (size_t i = 0; i < experts.size(); ++i) {
+    experts[i] = {api::read_entry("gate", gate, i), api::read_entry("up", up, i),
+                  api::read_entry("down", down, i)};
+  }
+  return experts;
+}
+
 }  // namespace
 
 const char* billfish_version() { return BILLFISH_VERSION_TEXT; }
@@ -82,12 +94,7 @@ billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, i
   return api::guarded([&] {
     const api::ProfilerRange range("billfish_experts_prepare");
     api::Experts& experts = body_of<api::Experts>(layer);
-    experts.check_range(first, count);  // before `count` is trusted as the arrays' length
-    std::vector<billfish::ExpertMatrices> matrices(count);
-    for (size_t i = 0; i < matrices.size(); ++i) {
-      matrices[i] = {api::read_entry("gate", gate, i), api::read_entry("up", up, i),
-                     api::read_entry("down", down, i)};
-    }
+    const auto matrices = read_experts<billfish::ExpertMatrices>(experts, first, count, gate, up, down);
     experts.prepare(first, matrices, api::read_optional_struct("transfer", transfer));
   });
 }
@@ -98,6 +105,37 @@ billfish_status billfish_linear_prepare(billfish_layer* layer, const billfish_ma
     const api::ProfilerRange range("billfish_linear_prepare");
     body_of<api::Linear>(layer).prepare(api::read_struct("weight", weight),
                                         api::read_optional_struct("transfer", transfer));
+  });
+}
+
+billfish_status billfish_layer_records(const billfish_layer* layer, const billfish_transfer* transfer,
+                                       int64_t count, billfish_record* records) {
+  return api::guarded([&] {
+    api::require_pointer("layer", layer);
+    const api::Transfer from = api::read_optional_struct("transfer", transfer);
+    const auto found = std::visit([&](const auto& body) { return body.records(from); }, layer->body);
+    api::require_range("count", count, std::ssize(found), std::ssize(found));
+    api::write_entries("records", records, found);
+  });
+}
+
+billfish_status billfish_experts_export(const billfish_layer* layer, int32_t first, int32_t count,
+                                        const billfish_destination* gate, const billfish_destination* up,
+                                        const billfish_destination* down, const billfish_transfer* transfer) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_experts_export");
+    const api::Experts& experts = body_of<api::Experts>(layer);
+    const auto matrices = read_experts<billfish::ExpertDestinations>(experts, first, count, gate, up, down);
+    experts.export_to(first, matrices, api::read_optional_struct("transfer", transfer));
+  });
+}
+
+billfish_status billfish_linear_export(const billfish_layer* layer, const billfish_destination* weight,
+                                       const billfish_transfer* transfer) {
+  return api::guarded([&] {
+    const api::ProfilerRange range("billfish_linear_export");
+    body_of<api::Linear>(layer).export_to(api::read_struct("weight", weight),
+                                          api::read_optional_struct("transfer", transfer));
   });
 }
 

@@ -1,7 +1,5 @@
 #include "api/layer.hpp"
 
-#include <array>
-
 #include "api/call_checks.hpp"
 #include "api/shape_checks.hpp"
 #include "cuda/runtime.hpp"
@@ -22,23 +20,26 @@ const Backend* accepting_backend(const Shape& shape, const Target& target,
   return backend;
 }
 
-// count * each + extra
-size_t checked_bytes(size_t count, size_t each, size_t extra) {
-  size_t bytes = 0;
-  if (__builtin_mul_overflow(count, each, &bytes) || __builtin_add_overflow(bytes, extra, &bytes)) {
-    fail(BILLFISH_INVALID_ARGUMENT, "prepared weights of {} x {} + {} bytes overflow size_t", count, each,
-         extra);
-  }
-  return bytes;
-}
-
 billfish_layer_info common_info(const Backend& backend, const Device& device, const Storage& storage) {
+  const Storage::Outcome outcome = storage.outcome();
   return {.struct_size = sizeof(billfish_layer_info),
           .backend = backend.name(),
           .device_name = device.name.c_str(),
           .device = {device.kind, device.index},
           .storage_bytes = storage.bytes(),
-          .exact_matrices = storage.exact_matrices()};
+          .exact_matrices = outcome.exact_matrices,
+          .requantized_matrices = outcome.requantized_matrices,
+          .requantization_error = outcome.largest_error,
+          .matrices = storage.matrices()};
+}
+
+// The gate, up and down of each in turn.
+template <typename Expert>
+auto flattened(std::span<const Expert> experts) {
+  std::vector<decltype(Expert::gate)> matrices;
+  matrices.reserve(3 * experts.size());
+  for (const Expert& expert : experts) matrices.insert(matrices.end(), {expert.gate, expert.up, expert.down});
+  return matrices;
 }
 
 void check_routing(const Routing& routing) {
@@ -57,27 +58,15 @@ void check_routing(const Routing& routing) {
 }  // namespace
 
 Experts::Experts(const ExpertsShape& shape, Target target, std::span<const Backend* const> candidates)
-    : shape_(shape), target_(std::move(target)), backend_(accepting_backend(shape, target_, candidates)) {
-  const bool has_shared = shape.shared_width != 0;
-  routed_ = layout_of(gate_up_of(shape), down_of(shape));
-  if (has_shared) shared_ = layout_of(shared_gate_up_of(shape), shared_down_of(shape));
-  storage_ = Storage(checked_bytes(shape.experts, routed_.bytes, shared_.bytes),
-                     shape.experts + (has_shared ? 1 : 0));
-}
-
-Experts::Layout Experts::layout_of(const Projection& gate_up, const Projection& down) const {
-  const size_t down_offset = backend_->prepared_bytes(target_, gate_up);
-  return {down_offset, checked_bytes(1, down_offset, backend_->prepared_bytes(target_, down))};
-}
-
-std::string Experts::part_name(int part) const {
-  return part == shape_.experts ? "the shared expert" : fmt::format("expert {}", part);
-}
+    : shape_(shape),
+      target_(std::move(target)),
+      backend_(accepting_backend(shape, target_, candidates)),
+      storage_(*backend_, target_, shape) {}
 
 billfish_layer_info Experts::info() const {
   billfish_layer_info info = common_info(*backend_, target_.device, storage_);
   info.inputs = info.outputs = shape_.hidden;
-  info.expert_bytes = routed_.bytes;
+  info.expert_bytes = storage_.part_bytes();
   info.experts = shape_.experts;
   info.top_k = shape_.top_k;
   return info;
@@ -99,32 +88,23 @@ void Experts::check_range(int first, int64_t count) const {
   }
 }
 
+int Experts::part_of(int expert) const { return expert == BILLFISH_SHARED_EXPERT ? shape_.experts : expert; }
+
 void Experts::prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer) {
   check_range(first, std::ssize(experts));
-  const bool shared = first == BILLFISH_SHARED_EXPERT;
-  const int first_part = shared ? shape_.experts : first;
-  const size_t down_offset = (shared ? shared_ : routed_).down_offset;
-  std::array batches{Batch{shared ? shared_gate_up_of(shape_) : gate_up_of(shape_)},
-                     Batch{shared ? shared_down_of(shape_) : down_of(shape_)}};
-  int part = first_part;
-  for (const ExpertMatrices& expert : experts) {
-    const std::string name = part_name(part);
-    const size_t offset = part * routed_.bytes;
-    batches[0].placements.push_back({expert.gate, expert.up, "gate of " + name, "up of " + name, offset});
-    batches[1].placements.push_back({expert.down, {}, "down of " + name, {}, offset + down_offset});
-    ++part;
-  }
-  storage_.prepare(*backend_, target_, first_part, batches, transfer);
+  storage_.prepare(part_of(first), flattened(experts), transfer);
+}
+
+void Experts::export_to(int first, std::span<const ExpertDestinations> experts,
+                        const Transfer& transfer) const {
+  check_range(first, std::ssize(experts));
+  storage_.export_to(part_of(first), flattened(experts), transfer);
 }
 
 void Experts::run(const Call& call, const Routing& routing) const {
   check_tokens("call.tokens", call.tokens);
   if (call.tokens == 0) return;
   const uint8_t* base = storage_.for_run(call.storage);
-  if (base == nullptr) {
-    fail(BILLFISH_INVALID_ARGUMENT, "call.storage is null, but {} is not prepared in the layer's own storage",
-         part_name(storage_.first_missing_part()));
-  }
   check_routing(routing);
 
   Call checked = call;
@@ -145,10 +125,18 @@ void Experts::run(const Call& call, const Routing& routing) const {
   workspace.require_apart({input});
   workspace.require_apart(read);
 
-  PreparedExperts weights{base, base + routed_.down_offset, routed_.bytes, nullptr, nullptr};
+  if (storage_.can_check_in_run(call.storage)) {
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      const int expert = expert_of_slot(routing, shape_.experts, slot);
+      if (expert >= 0) storage_.check_in_run(base, expert);
+    }
+    if (shape_.shared_width != 0) storage_.check_in_run(base, shape_.experts);
+  }
+
+  PreparedExperts weights{base + storage_.offset(0, 0), base + storage_.offset(0, 1), storage_.part_bytes()};
   if (shape_.shared_width != 0) {
-    weights.shared_gate_up = base + shape_.experts * routed_.bytes;
-    weights.shared_down = weights.shared_gate_up + shared_.down_offset;
+    weights.shared_gate_up = base + storage_.offset(shape_.experts, 0);
+    weights.shared_down = base + storage_.offset(shape_.experts, 1);
   }
   const cuda::DeviceScope scope(target_.device);
   backend_->run(target_, shape_, weights, checked, routing);
@@ -158,7 +146,7 @@ Linear::Linear(const LinearShape& shape, Target target, std::span<const Backend*
     : shape_(shape),
       target_(std::move(target)),
       backend_(accepting_backend(shape, target_, candidates)),
-      storage_(backend_->prepared_bytes(target_, projection_of(shape)), 1) {}
+      storage_(*backend_, target_, shape) {}
 
 billfish_layer_info Linear::info() const {
   billfish_layer_info info = common_info(*backend_, target_.device, storage_);
@@ -173,29 +161,29 @@ size_t Linear::workspace_bytes(int64_t tokens) const {
 }
 
 void Linear::prepare(const Matrix& weight, const Transfer& transfer) {
-  const Batch batch{projection_of(shape_), {{weight, {}, "weight", {}, 0}}};
-  storage_.prepare(*backend_, target_, 0, {&batch, 1}, transfer);
+  storage_.prepare(0, {weight}, transfer);
+}
+
+void Linear::export_to(const Destination& weight, const Transfer& transfer) const {
+  storage_.export_to(0, {weight}, transfer);
 }
 
 void Linear::run(const Call& call) const {
   check_tokens("call.tokens", call.tokens);
   if (call.tokens == 0) return;
-  const uint8_t* weights = storage_.for_run(call.storage);
-  if (weights == nullptr) {
-    fail(BILLFISH_INVALID_ARGUMENT,
-         "call.storage is null, but the weight is not prepared in the layer's own storage");
-  }
+  const uint8_t* base = storage_.for_run(call.storage);
 
   Call checked = call;
   const Region input = check_input(checked, shape_.k, target_.device.kind);
   const Region output = check_output(checked, shape_.features);
   const Region workspace = check_workspace(checked, backend_->workspace_bytes(target_, shape_, call.tokens));
-  const Region storage("call.storage", weights, storage_.bytes());
+  const Region storage("call.storage", base, storage_.bytes());
   output.require_apart({input, workspace, storage});
   workspace.require_apart({input, storage});
+  if (storage_.can_check_in_run(call.storage)) storage_.check_in_run(base, 0);
 
   const cuda::DeviceScope scope(target_.device);
-  backend_->run(target_, shape_, weights, checked);
+  backend_->run(target_, shape_, base + storage_.offset(0, 0), checked);
 }
 
 }  // namespace billfish::api

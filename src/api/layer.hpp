@@ -1,4 +1,4 @@
-// Layers as the C ABI presents them: every check, and the layout of prepared storage, above any Backend.
+// Layers as the C ABI presents them: every check, and one way of preparing weights, above any Backend.
 // Arguments are the caller's own, with strides of 0 and null names allowed. Errors are thrown as Failure.
 #pragma once
 
@@ -22,24 +22,18 @@ class Experts {
   void check_range(int first, int64_t count) const;
   // `first` may be BILLFISH_SHARED_EXPERT. If any matrix is refused, nothing is written.
   void prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer);
+  void export_to(int first, std::span<const ExpertDestinations> experts, const Transfer& transfer) const;
+  [[nodiscard]] std::vector<Record> records(const Transfer& transfer) const {
+    return storage_.records(transfer);
+  }
   void run(const Call& call, const Routing& routing) const;
 
  private:
-  // One expert's bytes: its gate and up, then its down.
-  struct Layout {
-    size_t down_offset = 0;
-    size_t bytes = 0;
-  };
-
-  [[nodiscard]] Layout layout_of(const Projection& gate_up, const Projection& down) const;
-  // The shared expert counts as number `experts`.
-  [[nodiscard]] std::string part_name(int part) const;
+  [[nodiscard]] int part_of(int expert) const;
 
   ExpertsShape shape_;
   Target target_;
   const Backend* backend_;
-  Layout routed_;
-  Layout shared_;
   Storage storage_;
 };
 
@@ -50,6 +44,10 @@ class Linear {
   [[nodiscard]] billfish_layer_info info() const;
   [[nodiscard]] size_t workspace_bytes(int64_t tokens) const;
   void prepare(const Matrix& weight, const Transfer& transfer);
+  void export_to(const Destination& weight, const Transfer& transfer) const;
+  [[nodiscard]] std::vector<Record> records(const Transfer& transfer) const {
+    return storage_.records(transfer);
+  }
   void run(const Call& call) const;
 
  private:

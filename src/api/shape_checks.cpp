@@ -54,6 +54,7 @@ void check_options(const billfish_options& options) {
   require_range("options.activations", options.activations, BILLFISH_ACTIVATIONS_EXACT,
                 BILLFISH_ACTIVATIONS_INT8);
   require_range("options.reserved", options.reserved, 0, 0);
+  require_range("options.lossy_changes", options.lossy_changes, 0, BILLFISH_ALLOW_REQUANTIZING);
 }
 
 void check_shape(const ExpertsShape& shape) {

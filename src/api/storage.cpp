@@ -1,184 +1,253 @@
 #include "api/storage.hpp"
 
 #include <algorithm>
-#include <deque>
-#include <numeric>
 
+#include "api/matrix_checks.hpp"
+#include "api/preparation.hpp"
+#include "api/staging.hpp"
 #include "cuda/runtime.hpp"
 
 namespace billfish::api {
 namespace {
 
-void check_transfer(const Transfer& transfer, size_t needed) {
+// count * each + extra
+size_t checked_bytes(size_t count, size_t each, size_t extra) {
+  size_t bytes = 0;
+  if (__builtin_mul_overflow(count, each, &bytes) || __builtin_add_overflow(bytes, extra, &bytes)) {
+    fail(BILLFISH_INVALID_ARGUMENT, "prepared weights of {} x {} + {} bytes overflow size_t", count, each,
+         extra);
+  }
+  return bytes;
+}
+
+billfish_memory memory_of(const Device& device, const Transfer& transfer) {
+  return device.kind == BILLFISH_CUDA ? transfer.source_memory : BILLFISH_HOST_MEMORY;
+}
+
+// Any other dtype would change the bytes, and perhaps the values.
+void require_recorded_dtypes(const Matrix& matrix, const Record& record) {
+  if (matrix.scales != nullptr)
+    require_dtype({matrix.name, ": scales_dtype"}, matrix.scales_dtype, {record.scales_dtype});
+  if (matrix.bias != nullptr)
+    require_dtype({matrix.name, ": bias_dtype"}, matrix.bias_dtype, {record.bias_dtype});
+}
+
+}  // namespace
+
+Storage::Storage(const Backend& backend, Target target, const ExpertsShape& shape)
+    : backend_(&backend),
+      target_(std::move(target)),
+      experts_(shape.experts),
+      routed_(lay_out({gate_up_of(shape), down_of(shape)})),
+      shared_(shape.shared_width == 0 ? Layout()
+                                      : lay_out({shared_gate_up_of(shape), shared_down_of(shape)})),
+      bytes_(checked_bytes(shape.experts, routed_.bytes, shared_.bytes)),
+      parts_(shape.experts + (shape.shared_width == 0 ? 0 : 1)) {}
+
+Storage::Storage(const Backend& backend, Target target, const LinearShape& shape)
+    : backend_(&backend),
+      target_(std::move(target)),
+      routed_(lay_out({projection_of(shape)})),
+      bytes_(routed_.bytes),
+      parts_(1) {}
+
+Storage::Layout Storage::lay_out(std::vector<Projection> projections) const {
+  Layout layout{.projections = std::move(projections), .bytes = kStampBytes};
+  for (const Projection& projection : layout.projections) {
+    layout.offsets.push_back(layout.bytes);
+    layout.bytes = checked_bytes(1, layout.bytes, backend_->prepared_bytes(target_, projection));
+    layout.matrices += projection.gated ? 2 : 1;
+  }
+  layout.hash = layout_hash(*backend_, target_, layout.projections);
+  return layout;
+}
+
+std::string Storage::part_name(int part) const {
+  if (experts_ == 0) return "the weight";
+  return part == experts_ ? "the shared expert" : fmt::format("expert {}", part);
+}
+
+Storage::Outcome Storage::outcome() const {
+  Outcome all;
+  for (const Part& part : parts_) {
+    all.exact_matrices += part.outcome.exact_matrices;
+    all.requantized_matrices += part.outcome.requantized_matrices;
+    all.largest_error = std::max(all.largest_error, part.outcome.largest_error);
+  }
+  return all;
+}
+
+void Storage::check_transfer(const Transfer& transfer) const {
   require_range("transfer.source_memory", transfer.source_memory, BILLFISH_HOST_MEMORY,
                 BILLFISH_DEVICE_MEMORY);
   require_range("transfer.reserved", transfer.reserved, 0, 0);
   if (transfer.storage == nullptr) return;
   require_aligned("transfer.storage", transfer.storage, kBufferAlignment);
-  require_bytes("transfer.storage_bytes", transfer.storage_bytes, needed);
+  require_bytes("transfer.storage_bytes", transfer.storage_bytes, bytes_);
 }
 
-void check_scales(const Encoding& encoding, Matrix& matrix) {
-  const char* name = matrix.scales_name;
-  if (!has_scales(encoding)) {
-    if (matrix.scales == nullptr) return;
-    fail(BILLFISH_INVALID_ARGUMENT, "{}: scales are given, but plain bf16 has none", matrix.name);
-  }
-  require_pointer({name, ": scales"}, matrix.scales);
-  if (is_e2m1(encoding)) {
-    require_dtype({name, ": scales_dtype"}, matrix.scales_dtype,
-                  {encoding.format == BILLFISH_MXFP4 ? BILLFISH_E8M0 : BILLFISH_E4M3});
-  } else {
-    require_dtype({name, ": scales_dtype"}, matrix.scales_dtype,
-                  {BILLFISH_E8M0, BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16});
-  }
-  matrix.scales_stride =
-      checked_stride({name, ": scales_stride"}, matrix.scales_stride, scale_rows(encoding, matrix.features),
-                     scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype));
-}
-
-void check_global_scale(const Encoding& encoding, const Matrix& matrix) {
-  if (encoding.format == BILLFISH_NVFP4) {
-    require_pointer({matrix.name, ": global_scale"}, matrix.global_scale);
-  } else if (matrix.global_scale != nullptr) {
-    fail(BILLFISH_INVALID_ARGUMENT, "{}: global_scale is given, but {} has none", matrix.name,
-         format_name(encoding));
+void Storage::check_matrices(int first_part, std::span<Matrix> matrices,
+                             std::deque<std::string>& names) const {
+  constexpr std::array kRoles{"gate", "up", "down"};
+  const Layout& layout = layout_of(first_part);
+  for (size_t index = 0; index < matrices.size(); ++index) {
+    const int part = first_part + static_cast<int>(index / layout.matrices);
+    const size_t place = index % layout.matrices;
+    const std::string role =
+        experts_ == 0 ? "weight" : fmt::format("{} of {}", kRoles[place], part_name(part));
+    matrices[index] = checked_matrix(layout.projection_of(place), matrices[index], role, names);
   }
 }
 
-void check_bias(bool expected, Matrix& matrix) {
-  if (expected != (matrix.bias != nullptr)) {
-    fail(BILLFISH_INVALID_ARGUMENT, "{}: bias is {}, but the layer's shape has {}", matrix.name,
-         expected ? "null" : "given", expected ? "one" : "none");
-  }
-  if (!expected) return;
-  require_dtype({matrix.name, ": bias_dtype"}, matrix.bias_dtype,
-                {BILLFISH_BF16, BILLFISH_F16, BILLFISH_F32});
-  matrix.bias_stride = checked_stride({matrix.name, ": bias_stride"}, matrix.bias_stride, matrix.features,
-                                      dtype_bytes(matrix.bias_dtype));
+void Storage::check_outside(int first_part, std::span<const Matrix> matrices, const uint8_t* base) const {
+  const Layout& layout = layout_of(first_part);
+  const Region parts("transfer.storage", base + start_of(first_part),
+                     matrices.size() / layout.matrices * layout.bytes);
+  for (const Matrix& matrix : matrices) require_outside(parts, layout.projections.front().encoding, matrix);
 }
 
-// Returns the matrix with its names and strides filled in. A name made here is kept in `names`.
-Matrix checked_matrix(const Projection& projection, Matrix matrix, const std::string& role,
-                      std::deque<std::string>& names) {
-  if (matrix.name == nullptr) matrix.name = role.c_str();
-  if (matrix.scales_name == nullptr) {
-    matrix.scales_name = names.emplace_back(fmt::format("scales of {}", matrix.name)).c_str();
-  }
-  if (matrix.global_scale_name == nullptr) matrix.global_scale_name = matrix.name;
-  require_range({matrix.name, ": reserved"}, matrix.reserved, 0, 0);
-  if (matrix.features != projection.features || matrix.k != projection.k) {
-    fail(BILLFISH_INVALID_ARGUMENT, "{}: the shape is [{}, {}], but the layer needs [{}, {}]", matrix.name,
-         matrix.features, matrix.k, projection.features, projection.k);
-  }
-  require_pointer({matrix.name, ": values"}, matrix.values);
-  matrix.values_stride = checked_stride({matrix.name, ": values_stride"}, matrix.values_stride,
-                                        matrix.features, value_row_bytes(projection.encoding, matrix.k));
-  check_scales(projection.encoding, matrix);
-  check_global_scale(projection.encoding, matrix);
-  check_bias(projection.bias, matrix);
-  return matrix;
-}
-
-std::vector<PrepareJob> checked_jobs(const Batch& batch, std::deque<std::string>& names) {
-  std::vector<PrepareJob> jobs;
-  jobs.reserve(batch.placements.size());
-  for (const Placement& placement : batch.placements) {
-    PrepareJob& job = jobs.emplace_back();
-    job.first = checked_matrix(batch.projection, placement.first, placement.first_role, names);
-    if (batch.projection.gated) {
-      job.second = checked_matrix(batch.projection, placement.second, placement.second_role, names);
-    }
-  }
-  return jobs;
-}
-
-// Repacking would overwrite such a source while reading it.
-void require_outside(const Region& written, const Encoding& encoding, const Matrix& matrix) {
-  written.require_apart(
-      {Region(matrix.name, matrix.values, matrix.features, value_row_bytes(encoding, matrix.k),
-              matrix.values_stride),
-       Region(matrix.scales_name, matrix.scales, scale_rows(encoding, matrix.features),
-              scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype), matrix.scales_stride),
-       Region({matrix.name, "'s bias"}, matrix.bias, matrix.features, dtype_bytes(matrix.bias_dtype),
-              matrix.bias_stride),
-       Region({matrix.name, "'s global scale"}, matrix.global_scale, sizeof(float))});
-}
-
-// Adds to `exact` how many of each job's matrices stay on exact activations. The backend gives only their
-// sum, so in the rare batch that has some of each kind, the jobs are prepared again one at a time.
-void prepare_and_count(const Backend& backend, const Target& target, const Projection& projection,
-                       std::span<const PrepareJob> jobs, billfish_memory memory, void* stream,
-                       std::span<int> exact) {
-  const int64_t sum = backend.prepare(target, projection, jobs, memory, stream);
-  const int64_t count = std::ssize(jobs);
-  const bool alike = count == 1 || sum == 0 || sum == count * (projection.gated ? 2 : 1);
-  for (size_t job = 0; job < jobs.size(); ++job) {
-    exact[job] += alike ? static_cast<int>(sum / count)
-                        : backend.prepare(target, projection, jobs.subspan(job, 1), memory, stream);
-  }
-}
-
-}  // namespace
-
-void Storage::prepare(const Backend& backend, const Target& target, int first_part,
-                      std::span<const Batch> batches, const Transfer& transfer) {
-  check_transfer(transfer, bytes_);
-  const size_t parts = batches.front().placements.size();
-  if (parts == 0) return;
+void Storage::prepare(int first_part, std::vector<Matrix> matrices, const Transfer& transfer) {
+  check_transfer(transfer);
+  if (matrices.empty()) return;
   std::deque<std::string> names;
-  std::vector<std::vector<PrepareJob>> jobs;
-  for (const Batch& batch : batches) jobs.push_back(checked_jobs(batch, names));
+  check_matrices(first_part, matrices, names);
+  const bool own = transfer.storage == nullptr;
+  if (own && own_.size() == 0) own_ = Buffer(target_.device, bytes_);
+  uint8_t* base = own ? own_.data() : static_cast<uint8_t*>(transfer.storage);
+  check_outside(first_part, matrices, base);
 
-  uint8_t* base = destination(target.device, transfer);
-  const size_t begin = batches.front().placements.front().offset;
-  const size_t end =
-      batches.back().placements.back().offset + backend.prepared_bytes(target, batches.back().projection);
-  const Region written("transfer.storage", base + begin, end - begin);
-  for (size_t b = 0; b < batches.size(); ++b) {
-    const Projection& projection = batches[b].projection;
-    for (size_t part = 0; part < parts; ++part) {
-      PrepareJob& job = jobs[b][part];
-      job.prepared = base + batches[b].placements[part].offset;
-      require_outside(written, projection.encoding, job.first);
-      if (projection.gated) require_outside(written, projection.encoding, job.second);
+  const Layout& layout = layout_of(first_part);
+  const size_t count = matrices.size() / layout.matrices;
+  const cuda::DeviceScope scope(target_.device);
+  Preparation preparation(*backend_, target_, memory_of(target_.device, transfer), transfer.stream);
+  for (size_t number = 0; number < layout.projections.size(); ++number) {
+    const Projection& projection = layout.projections[number];
+    std::vector<PrepareJob> jobs;
+    for (size_t index = 0; index < count; ++index) {
+      const Matrix* first = &matrices[index * layout.matrices + 2 * number];
+      jobs.push_back({first[0], projection.gated ? first[1] : Matrix{},
+                      base + offset(first_part + static_cast<int>(index), number)});
+    }
+    preparation.add_checked(projection, std::move(jobs));
+  }
+
+  // If writing fails half way, these parts hold neither the old weights nor the new, and must not pass for
+  // either.
+  uint8_t* stamps = base + start_of(first_part);
+  if (own) mark(first_part, count, false);
+  for (size_t index = 0; index < count; ++index)
+    erase_stamp(target_.device, stamps + index * layout.bytes, transfer.stream);
+  const std::vector<PreparedPart> prepared = preparation.write();
+  std::vector<Stamp> written(count, {kStampMark, layout.hash});
+  for (size_t index = 0; index < count; ++index) {
+    const std::vector<Record>& records = prepared[index].records;
+    std::copy(records.begin(), records.end(), written[index].records.begin());
+    write_stamp(target_.device, stamps + index * layout.bytes, written[index], transfer.stream);
+    Outcome& outcome = parts_[first_part + index].outcome = {prepared[index].exact_matrices};
+    for (const Record& record : records) {
+      outcome.requantized_matrices += record.requantized;
+      outcome.largest_error = std::max(outcome.largest_error, record.error);
     }
   }
+  if (target_.device.kind == BILLFISH_CUDA) cuda::synchronize(transfer.stream);
+  if (own) mark(first_part, count, true);
+}
 
-  const billfish_memory memory =
-      target.device.kind == BILLFISH_CUDA ? transfer.source_memory : BILLFISH_HOST_MEMORY;
-  const cuda::DeviceScope scope(target.device);
-  for (size_t b = 0; b < batches.size(); ++b) {
-    backend.check_weights(target, batches[b].projection, jobs[b], memory, transfer.stream);
+void Storage::export_to(int first_part, std::vector<Destination> destinations,
+                        const Transfer& transfer) const {
+  check_transfer(transfer);
+  std::vector<Matrix> matrices(destinations.size());
+  std::transform(destinations.begin(), destinations.end(), matrices.begin(), as_matrix);
+  std::deque<std::string> names;
+  check_matrices(first_part, matrices, names);
+  if (matrices.empty()) return;
+  const Layout& layout = layout_of(first_part);
+  const cuda::DeviceScope scope(target_.device);
+  Stamp stamp{};
+  for (size_t index = 0; index < matrices.size(); ++index) {
+    const size_t place = index % layout.matrices;
+    if (place == 0) stamp = stamp_of(first_part + static_cast<int>(index / layout.matrices), transfer);
+    require_recorded_dtypes(matrices[index], stamp.records[place]);
+    destinations[index].values_stride = matrices[index].values_stride;
+    destinations[index].scales_stride = matrices[index].scales_stride;
+    destinations[index].bias_stride = matrices[index].bias_stride;
   }
-  // If the device fails half way, these parts hold neither the old weights nor the new.
-  const bool own = transfer.storage == nullptr;
-  if (own) mark(first_part, parts, false);
-  const std::span exact = std::span(exact_matrices_).subspan(first_part, parts);
-  std::fill(exact.begin(), exact.end(), 0);
-  for (size_t b = 0; b < batches.size(); ++b) {
-    prepare_and_count(backend, target, batches[b].projection, jobs[b], memory, transfer.stream, exact);
+  const uint8_t* base = readable(transfer);
+  check_outside(first_part, matrices, base);
+
+  for (size_t number = 0; number < layout.projections.size(); ++number) {
+    const Projection& projection = layout.projections[number];
+    std::vector<ExportJob> jobs;
+    for (size_t index = 0; index < destinations.size() / layout.matrices; ++index) {
+      const Destination* first = &destinations[index * layout.matrices + 2 * number];
+      jobs.push_back({first[0], projection.gated ? first[1] : Destination{},
+                      base + offset(first_part + static_cast<int>(index), number)});
+    }
+    if (target_.device.kind == BILLFISH_CUDA && transfer.source_memory == BILLFISH_HOST_MEMORY) {
+      export_to_host(*backend_, target_, projection, jobs, transfer.stream);
+    } else {
+      backend_->export_weights(target_, projection, jobs, transfer.stream);
+    }
   }
-  if (own) mark(first_part, parts, true);
 }
 
-int64_t Storage::exact_matrices() const {
-  return std::accumulate(exact_matrices_.begin(), exact_matrices_.end(), int64_t{0});
+std::vector<Record> Storage::records(const Transfer& transfer) const {
+  check_transfer(transfer);
+  const cuda::DeviceScope scope(target_.device);
+  std::vector<Record> all;
+  for (int part = 0; part < std::ssize(parts_); ++part) {
+    const Stamp stamp = stamp_of(part, transfer);
+    all.insert(all.end(), stamp.records.begin(), stamp.records.begin() + routed_.matrices);
+  }
+  return all;
 }
 
-int Storage::first_missing_part() const {
-  return static_cast<int>(std::find(prepared_.begin(), prepared_.end(), false) - prepared_.begin());
-}
-
-uint8_t* Storage::destination(const Device& device, const Transfer& transfer) {
-  if (transfer.storage != nullptr) return static_cast<uint8_t*>(transfer.storage);
-  if (own_.size() == 0) own_ = Buffer(device, bytes_);
+const uint8_t* Storage::for_run(const void* given) const {
+  if (given != nullptr) {
+    require_aligned("call.storage", given, kBufferAlignment);
+    return static_cast<const uint8_t*>(given);
+  }
+  if (first_missing_ < std::ssize(parts_)) require_in_own_storage("call.storage", first_missing_);
   return own_.data();
 }
 
+void Storage::check_in_run(const uint8_t* base, int part) const {
+  const uint8_t* stamp = base + start_of(part);
+  check_stamp("call.storage", part, load_unaligned<uint64_t>(stamp + offsetof(Stamp, mark)),
+              load_unaligned<uint64_t>(stamp + offsetof(Stamp, layout)));
+}
+
+void Storage::check_stamp(const char* name, int part, uint64_t mark, uint64_t hash) const {
+  if (mark != kStampMark) fail(BILLFISH_INVALID_ARGUMENT, "{} is not prepared in {}", part_name(part), name);
+  if (hash != layout_of(part).hash) {
+    fail(BILLFISH_INVALID_ARGUMENT,
+         "{} in {} was prepared for another shape, format, kind of device, type of activations or version of "
+         "Billfish",
+         part_name(part), name);
+  }
+}
+
+void Storage::require_in_own_storage(const char* name, int part) const {
+  if (parts_[part].is_in_own_storage) return;
+  fail(BILLFISH_INVALID_ARGUMENT, "{} is null, but {} is not prepared in the layer's own storage", name,
+       part_name(part));
+}
+
+const uint8_t* Storage::readable(const Transfer& transfer) const {
+  return transfer.storage == nullptr ? own_.data() : static_cast<const uint8_t*>(transfer.storage);
+}
+
+Stamp Storage::stamp_of(int part, const Transfer& transfer) const {
+  if (transfer.storage == nullptr) require_in_own_storage("transfer.storage", part);
+  const Stamp stamp = read_stamp(target_.device, readable(transfer) + start_of(part), transfer.stream);
+  check_stamp("transfer.storage", part, stamp.mark, stamp.layout);
+  return stamp;
+}
+
 void Storage::mark(int first_part, size_t parts, bool prepared) {
-  std::fill_n(prepared_.begin() + first_part, parts, prepared);
-  missing_ = static_cast<int>(std::count(prepared_.begin(), prepared_.end(), false));
+  for (Part& part : std::span(parts_).subspan(first_part, parts)) part.is_in_own_storage = prepared;
+  const auto is_missing = [](const Part& part) { return !part.is_in_own_storage; };
+  first_missing_ = static_cast<int>(std::find_if(parts_.begin(), parts_.end(), is_missing) - parts_.begin());
 }
 
 }  // namespace billfish::api

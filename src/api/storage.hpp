@@ -1,64 +1,96 @@
-// A layer's prepared weights: where they go, and whether the layer's own copy is complete.
+// A layer's prepared weights, and the one step through which every loading route prepares them.
 #pragma once
 
+#include <deque>
 #include <vector>
 
-#include "api/region.hpp"
+#include "api/stamp.hpp"
 #include "cuda/buffer.hpp"
-#include "layer/backend.hpp"
-#include "layer/limits.hpp"
 
 namespace billfish::api {
 
 using Transfer = billfish_transfer;
 
-// The matrices of one projection, and where in the storage their prepared form goes.
-struct Placement {
-  Matrix first;
-  Matrix second;
-  std::string first_role;  // such as "gate of expert 3", for a matrix without a name
-  std::string second_role;
-  size_t offset;
-};
-
-struct Batch {
-  Projection projection;
-  std::vector<Placement> placements;
-};
-
-// It is prepared in parts: the routed experts and then the shared one, or a linear layer's only weight.
+// It is made of parts: the routed experts and then the shared one, or a linear layer's only weight. A part is
+// a stamp and then its projections. Lists of matrices run part by part, and within one as gate, up and down.
 class Storage {
  public:
-  Storage() = default;
-  Storage(size_t bytes, int parts)
-      : bytes_(bytes), prepared_(parts), missing_(parts), exact_matrices_(parts) {}
+  struct Outcome {
+    int64_t exact_matrices = 0;
+    int64_t requantized_matrices = 0;
+    double largest_error = 0;
+  };
+
+  Storage(const Backend& backend, Target target, const ExpertsShape& shape);
+  Storage(const Backend& backend, Target target, const LinearShape& shape);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
-  // Of each part's latest preparation, whoever owns the storage.
-  [[nodiscard]] int64_t exact_matrices() const;
-
-  // Each batch has one placement for each part from `first_part` on. All are checked before any is written.
-  void prepare(const Backend& backend, const Target& target, int first_part, std::span<const Batch> batches,
-               const Transfer& transfer);
-
-  // The caller's storage or, for null, the layer's own. Null if that is incomplete.
-  [[nodiscard]] const uint8_t* for_run(const void* given) const {
-    if (given == nullptr) return missing_ == 0 ? own_.data() : nullptr;
-    require_aligned("call.storage", given, kBufferAlignment);
-    return static_cast<const uint8_t*>(given);
+  [[nodiscard]] size_t part_bytes() const { return routed_.bytes; }  // of all but the shared expert
+  [[nodiscard]] size_t offset(int part, size_t projection) const {
+    return start_of(part) + layout_of(part).offsets[projection];
   }
+  [[nodiscard]] int64_t matrices() const { return std::ssize(parts_) * routed_.matrices; }
+  // Of each part's latest preparation by this layer, whoever owns the storage.
+  [[nodiscard]] Outcome outcome() const;
 
-  [[nodiscard]] int first_missing_part() const;
+  // These check every matrix before they write anything.
+  void prepare(int first_part, std::vector<Matrix> matrices, const Transfer& transfer);
+  void export_to(int first_part, std::vector<Destination> destinations, const Transfer& transfer) const;
+
+  [[nodiscard]] std::vector<Record> records(const Transfer& transfer) const;
+
+  // The caller's storage or, for null, the layer's own, which must be complete.
+  [[nodiscard]] const uint8_t* for_run(const void* given) const;
+  // The layer's own needs no check, and a GPU's cannot be read without synchronising.
+  [[nodiscard]] bool can_check_in_run(const void* given) const {
+    return given != nullptr && target_.device.kind == BILLFISH_CPU;
+  }
+  void check_in_run(const uint8_t* base, int part) const;
 
  private:
-  uint8_t* destination(const Device& device, const Transfer& transfer);
+  struct Layout {
+    std::vector<Projection> projections;
+    std::vector<size_t> offsets;
+    size_t bytes = 0;
+    int matrices = 0;
+    uint64_t hash = 0;
+
+    // Of a part's matrix number `matrix`.
+    [[nodiscard]] const Projection& projection_of(size_t matrix) const { return projections[matrix / 2]; }
+  };
+
+  struct Part {
+    bool is_in_own_storage = false;
+    Outcome outcome;
+  };
+
+  [[nodiscard]] Layout lay_out(std::vector<Projection> projections) const;
+  [[nodiscard]] const Layout& layout_of(int part) const {
+    return part == experts_ && part > 0 ? shared_ : routed_;
+  }
+  [[nodiscard]] size_t start_of(int part) const { return part * routed_.bytes; }
+  [[nodiscard]] std::string part_name(int part) const;
+
+  void check_transfer(const Transfer& transfer) const;
+  // Fills in names and strides.
+  void check_matrices(int first_part, std::span<Matrix> matrices, std::deque<std::string>& names) const;
+  void check_outside(int first_part, std::span<const Matrix> matrices, const uint8_t* base) const;
+  void check_stamp(const char* name, int part, uint64_t mark, uint64_t hash) const;
+  void require_in_own_storage(const char* name, int part) const;
+
+  [[nodiscard]] const uint8_t* readable(const Transfer& transfer) const;
+  [[nodiscard]] Stamp stamp_of(int part, const Transfer& transfer) const;
   void mark(int first_part, size_t parts, bool prepared);
 
+  const Backend* backend_;
+  Target target_;
+  int experts_ = 0;  // routed ones; 0 for a linear layer
+  Layout routed_;
+  Layout shared_;
   size_t bytes_ = 0;
   Buffer own_;
-  std::vector<bool> prepared_;
-  int missing_ = 0;
-  std::vector<int> exact_matrices_;
+  std::vector<Part> parts_;
+  int first_missing_ = 0;  // from the layer's own storage; the number of parts if none is
 };
 
 }  // namespace billfish::api

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "api/arguments.hpp"
 
@@ -46,15 +47,20 @@ T read_optional_struct(const char* name, const T* given) {
 }
 
 // The first entry's size is the array's stride.
-template <typename T>
-T read_entry(const char* name, const T* array, size_t index) {
+inline size_t entry_offset(const char* name, const void* array, size_t index) {
   const size_t stride = stated_size(name, array);
-  const uint8_t* entry = reinterpret_cast<const uint8_t*>(array) + index * stride;
+  const uint8_t* entry = static_cast<const uint8_t*>(array) + index * stride;
   if (const auto size = load_unaligned<size_t>(entry); size != stride) {
     fail(BILLFISH_INVALID_ARGUMENT, "{0}[{1}].struct_size is {2}, but {0}[0].struct_size is {3}", name, index,
          size, stride);
   }
-  return read_struct(name, reinterpret_cast<const T*>(entry));
+  return index * stride;
+}
+
+template <typename T>
+T read_entry(const char* name, const T* array, size_t index) {
+  const size_t offset = entry_offset(name, array, index);
+  return read_struct(name, reinterpret_cast<const T*>(reinterpret_cast<const uint8_t*>(array) + offset));
 }
 
 // Writes no more than the caller's size, keeps that size, and zeroes the fields that this version lacks.
@@ -63,6 +69,17 @@ void write_struct(const char* name, T* given, T value) {
   value.struct_size = stated_size(name, given);
   std::memset(given, 0, value.struct_size);
   std::memcpy(given, &value, std::min(value.struct_size, sizeof(T)));
+}
+
+// Writes none unless it can write all.
+template <typename T>
+void write_entries(const char* name, T* array, const std::vector<T>& values) {
+  std::vector<size_t> offsets(values.size());
+  for (size_t index = 0; index < values.size(); ++index) offsets[index] = entry_offset(name, array, index);
+  for (size_t index = 0; index < values.size(); ++index) {
+    write_struct(name, reinterpret_cast<T*>(reinterpret_cast<uint8_t*>(array) + offsets[index]),
+                 values[index]);
+  }
 }
 
 }  // namespace billfish::api

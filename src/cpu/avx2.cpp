@@ -15,10 +15,10 @@
 namespace billfish::cpu {
 namespace {
 
-constexpr size_t kMostInputs = 6;       // twelve sums, two weights and an input fill the registers
-constexpr size_t kMostFusedInputs = 3;  // which leaves registers for decoding
-constexpr size_t kDecodedSteps = 8;     // 16 KiB, which stay in the first-level cache
-constexpr int kRunColumns = Mxfp4Step::kWordColumns;
+constexpr size_t kMostInputs = 6;        // twelve sums, two weights and an input fill the registers
+constexpr size_t kMostFusedInputs = 3;   // which leaves registers for decoding
+constexpr size_t kDecodedColumns = 256;  // 16 KiB, which stay in the first-level cache
+constexpr int kRunColumns = kWordColumns;
 
 // One value for each row of a panel.
 struct Column {
@@ -56,7 +56,8 @@ BILLFISH_AVX2_INLINE __m256 decode_e8m0(const uint8_t* bytes) {
   return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_slli_epi32(exponents, 23), smallest));
 }
 
-BILLFISH_AVX2_INLINE Column column_of(const Mxfp4Step& step, int run, int place) {
+template <int kColumns>
+BILLFISH_AVX2_INLINE Column column_of(const E2m1Step<kColumns>& step, int run, int place) {
   return {decode_e2m1(step.words[run], place), decode_e2m1(step.words[run] + kHalfRows, place)};
 }
 
@@ -65,9 +66,8 @@ BILLFISH_AVX2_INLINE Column scales_of(const Mxfp4Step& step) {
 }
 
 // An e4m3 code's fields at the bottom of fp16's exponent mean its value divided by 256, subnormals included.
-BILLFISH_AVX2_INLINE Column column_of(const Fp8Step& step, int run, int place) {
-  const __m128i codes =
-      _mm_loadu_si128(reinterpret_cast<const __m128i*>(step.values[run * kRunColumns + place]));
+BILLFISH_AVX2_INLINE Column decode_e4m3(const uint8_t* bytes) {
+  const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes));
   const __m256i halves =
       _mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), 7));
   const __m256 factor = _mm256_set1_ps(256);
@@ -75,19 +75,40 @@ BILLFISH_AVX2_INLINE Column column_of(const Fp8Step& step, int run, int place) {
           _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), factor)};
 }
 
+BILLFISH_AVX2_INLINE Column scales_of(const Nvfp4Step& step) { return decode_e4m3(step.scales); }
+
+BILLFISH_AVX2_INLINE Column column_of(const Fp8Step& step, int run, int place) {
+  return decode_e4m3(step.values[run * kRunColumns + place]);
+}
+
 BILLFISH_AVX2_INLINE Column scales_of(const Fp8Step& step) {
   return {_mm256_set1_ps(step.scales[0]), _mm256_set1_ps(step.scales[1])};
 }
 
-BILLFISH_AVX2_INLINE Column column_of(const DecodedStep& step, int run, int place) {
+BILLFISH_AVX2_INLINE Column column_of(const Bf16Step& step, int run, int place) {
+  const __m256i pairs =
+      _mm256_loadu_si256(reinterpret_cast<const __m256i*>(step.values[run * kRunColumns + place]));
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)),
+          _mm256_castsi256_ps(_mm256_andnot_si256(_mm256_set1_epi32(0xFFFF), pairs))};
+}
+
+BILLFISH_AVX2_INLINE Column scales_of(const Bf16Step& /*step*/) {
+  return {_mm256_set1_ps(1), _mm256_set1_ps(1)};
+}
+
+template <int kColumns>
+BILLFISH_AVX2_INLINE Column column_of(const DecodedStep<kColumns>& step, int run, int place) {
   return load(step.columns[run * kRunColumns + place]);
 }
 
-BILLFISH_AVX2_INLINE Column scales_of(const DecodedStep& step) { return load(step.scales); }
+template <int kColumns>
+BILLFISH_AVX2_INLINE Column scales_of(const DecodedStep<kColumns>& step) {
+  return load(step.scales);
+}
 
 template <typename Step>
-BILLFISH_AVX2_INLINE void decode(const Step& step, DecodedStep& decoded) {
-  for (int run = 0; run < kStepColumns / kRunColumns; ++run) {
+BILLFISH_AVX2_INLINE void decode(const Step& step, DecodedStep<Step::kColumns>& decoded) {
+  for (int run = 0; run < Step::kColumns / kRunColumns; ++run) {
 #pragma GCC unroll 8
     for (int place = 0; place < kRunColumns; ++place) {
       store(column_of(step, run, place), decoded.columns[run * kRunColumns + place]);
@@ -103,7 +124,7 @@ BILLFISH_AVX2 void add_steps(std::span<const Step> steps, const float* const* in
   for (const Step& step : steps) {
     Column unscaled[kInputs] = {};
 #pragma GCC unroll 1
-    for (int run = 0; run < kStepColumns / kRunColumns; ++run) {
+    for (int run = 0; run < Step::kColumns / kRunColumns; ++run) {
 #pragma GCC unroll 8
       for (int place = 0; place < kRunColumns; ++place, ++column) {
         const Column weights = column_of(step, run, place);
@@ -136,13 +157,15 @@ template <typename Step>
 BILLFISH_AVX2 void multiply(std::span<const Step> panel, std::span<const float* const> inputs,
                             PanelValues* sums) {
   if (inputs.size() <= kMostFusedInputs) return add_group<kMostFusedInputs>(panel, inputs, 0, sums);
-  DecodedStep decoded[kDecodedSteps];
+  using Decoded = DecodedStep<Step::kColumns>;
+  constexpr size_t kDecodedSteps = kDecodedColumns / Step::kColumns;
+  Decoded decoded[kDecodedSteps];
   for (size_t first = 0; first < panel.size(); first += kDecodedSteps) {
     const size_t steps = std::min(kDecodedSteps, panel.size() - first);
     for (size_t step = 0; step < steps; ++step) decode(panel[first + step], decoded[step]);
     for (size_t input = 0; input < inputs.size(); input += kMostInputs) {
-      add_group<kMostInputs, DecodedStep>({decoded, steps}, inputs.subspan(input), first * kStepColumns,
-                                          sums + input);
+      add_group<kMostInputs, Decoded>({decoded, steps}, inputs.subspan(input), first * Step::kColumns,
+                                      sums + input);
     }
   }
 }
@@ -159,8 +182,9 @@ bool is_supported() {
 
 Kernel avx2_kernel() {
   __builtin_cpu_init();  // a caller's static constructor may get here first
-  return {"cpu-avx2", is_supported() ? nullptr : "AVX2, FMA and F16C", multiply<Mxfp4Step>,
-          multiply<Fp8Step>};
+  return {"cpu-avx2",
+          is_supported() ? nullptr : "AVX2, FMA and F16C",
+          {multiply<Mxfp4Step>, multiply<Nvfp4Step>, multiply<Fp8Step>, multiply<Bf16Step>}};
 }
 
 }  // namespace billfish::cpu

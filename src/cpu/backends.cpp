@@ -14,17 +14,13 @@ class CpuBackend final : public Backend {
   [[nodiscard]] const char* name() const override { return kernel_.name; }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& projection) const override {
+                                                   const Projection& /*projection*/) const override {
     if (target.device.kind != BILLFISH_CPU) return "it runs on CPUs only";
     if (kernel_.missing_instructions != nullptr) {
       return fmt::format("it needs {}, which this CPU lacks", kernel_.missing_instructions);
     }
-    if (target.activations != BILLFISH_ACTIVATIONS_EXACT) {
-      return fmt::format("it takes exact activations only, not {}",
-                         target.activations == BILLFISH_ACTIVATIONS_FP8 ? "fp8" : "int8");
-    }
-    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
-      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
+    if (target.activations == BILLFISH_ACTIVATIONS_INT8) {
+      return "it takes exact and fp8 activations, not int8";
     }
     return std::nullopt;
   }
@@ -38,20 +34,31 @@ class CpuBackend final : public Backend {
     for (const PrepareJob& job : jobs) check_host_weights(projection, job);
   }
 
-  int prepare(const Target& /*target*/, const Projection& projection, std::span<const PrepareJob> jobs,
+  int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
               billfish_memory /*memory*/, void* /*stream*/) const override {
-    for (const PrepareJob& job : jobs) pack_panels(projection, job);
-    return 0;
+    const bool fp8 = target.activations == BILLFISH_ACTIVATIONS_FP8;
+    int exact = 0;
+    for (const PrepareJob& job : jobs) {
+      const Rounding rounding = fp8 ? fp8_rounding(projection, job) : Rounding::kNone;
+      pack_panels(projection, job, rounding);
+      if (fp8 && rounding == Rounding::kNone) exact += projection.gated ? 2 : 1;
+    }
+    return exact;
   }
 
-  [[nodiscard]] size_t workspace_bytes(const Target& /*target*/, const ExpertsShape& shape,
+  void export_weights(const Target& /*target*/, const Projection& projection, std::span<const ExportJob> jobs,
+                      void* /*stream*/) const override {
+    for (const ExportJob& job : jobs) unpack_panels(projection, job);
+  }
+
+  [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const override {
-    return experts_workspace_bytes(shape, tokens);
+    return experts_workspace_bytes(target, shape, tokens);
   }
 
   void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
            const Routing& routing) const override {
-    run_experts(kernel_, target.dtype, shape, weights, call, routing);
+    run_experts(kernel_, target, shape, weights, call, routing);
   }
 
   [[nodiscard]] size_t workspace_bytes(const Target& /*target*/, const LinearShape& shape,

@@ -1,17 +1,17 @@
 // All that differs between instruction sets: one panel times a few rows of inputs.
 #pragma once
 
-#include <array>
 #include <span>
+#include <tuple>
 
 #include "cpu/panels.hpp"
 
 namespace billfish::cpu {
 
-using PanelValues = std::array<float, kPanelRows>;  // one for each row
-
+template <int kStepColumns>
 struct alignas(sizeof(PanelValues)) DecodedStep {
-  PanelValues columns[kStepColumns];  // not yet scaled
+  static constexpr int kColumns = kStepColumns;
+  PanelValues columns[kColumns];  // not yet scaled
   PanelValues scales;
 };
 
@@ -24,8 +24,8 @@ using PanelProduct = void (*)(std::span<const Step> panel, std::span<const float
 struct Kernel {
   const char* name;
   const char* missing_instructions;  // null if this CPU can run it
-  PanelProduct<Mxfp4Step> mxfp4;
-  PanelProduct<Fp8Step> fp8;
+  std::tuple<PanelProduct<Mxfp4Step>, PanelProduct<Nvfp4Step>, PanelProduct<Fp8Step>, PanelProduct<Bf16Step>>
+      products;
 };
 
 Kernel portable_kernel();

@@ -1,6 +1,7 @@
 #include "cpu/layers.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <utility>
 
@@ -18,7 +19,7 @@ constexpr int64_t kPassTokens = 1024;  // taken through the experts at once, whi
 class TileProduct {
  public:
   TileProduct(const Kernel& kernel, const Projection& projection, const uint8_t* weights)
-      : kernel_(kernel), layout_(projection), weights_(weights) {}
+      : kernel_(kernel), layout_(projection), weights_(weights), trailer_(layout_.trailer(weights)) {}
 
   void add_input(const float* row) { inputs_[count_++] = row; }
 
@@ -27,13 +28,17 @@ class TileProduct {
   // One entry for each input, with the bias. Valid until the next call.
   const PanelValues* sums(int64_t index) {
     const uint8_t* panel = weights_ + index * layout_.panel_bytes;
-    const std::span<const float* const> inputs(inputs_.data(), count_);
-    const auto steps = static_cast<size_t>(layout_.steps);
-    std::fill_n(sums_.begin(), count_, load_unaligned<PanelValues>(panel + layout_.bias_offset));
-    if (layout_.format == BILLFISH_MXFP4) {
-      kernel_.mxfp4({reinterpret_cast<const Mxfp4Step*>(panel), steps}, inputs, sums_.data());
-    } else {
-      kernel_.fp8({reinterpret_cast<const Fp8Step*>(panel), steps}, inputs, sums_.data());
+    std::fill_n(sums_.begin(), count_, PanelValues{});
+    with_step_type(layout_.format, [&]<typename Step>() {
+      std::get<PanelProduct<Step>>(kernel_.products)(
+          {reinterpret_cast<const Step*>(panel), static_cast<size_t>(layout_.steps)},
+          {inputs_.data(), count_}, sums_.data());
+    });
+    const auto bias = load_unaligned<PanelValues>(panel + layout_.bias_offset);
+    for (size_t input = 0; input < count_; ++input) {
+      for (int row = 0; row < kPanelRows; ++row) {
+        sums_[input][row] = sums_[input][row] * trailer_.factors[row] + bias[row];
+      }
     }
     return sums_.data();
   }
@@ -45,6 +50,7 @@ class TileProduct {
   const Kernel& kernel_;
   PanelLayout layout_;
   const uint8_t* weights_;
+  PanelTrailer trailer_;
 };
 
 // A token on its way through one expert.
@@ -54,7 +60,7 @@ struct Use {
 };
 
 struct Scratch {
-  float* inputs;   // [tokens, hidden]
+  float* inputs;   // [roundings, tokens, hidden], since experts may differ in how they take a token
   float* outputs;  // [tokens, hidden]
   int32_t* ends;   // of each routed expert's uses
   Use* uses;       // by expert, and within one by slot
@@ -64,10 +70,11 @@ struct Scratch {
   size_t bytes;
 };
 
-Scratch cut_scratch(void* workspace, const ExpertsShape& shape, int64_t all_tokens) {
+Scratch cut_scratch(void* workspace, const Target& target, const ExpertsShape& shape, int64_t all_tokens) {
   const int64_t tokens = std::min(all_tokens, kPassTokens);
+  const int roundings = target.activations == BILLFISH_ACTIVATIONS_EXACT ? 1 : kRoundings;
   WorkspaceCutter cutter(workspace);
-  return {.inputs = cutter.take<float>(tokens * shape.hidden),
+  return {.inputs = cutter.take<float>(roundings * tokens * shape.hidden),
           .outputs = cutter.take<float>(tokens * shape.hidden),
           .ends = cutter.take<int32_t>(shape.experts),
           .uses = cutter.take<Use>(tokens * shape.top_k),
@@ -75,6 +82,10 @@ Scratch cut_scratch(void* workspace, const ExpertsShape& shape, int64_t all_toke
           .shared_uses = cutter.take<Use>(tokens),
           .shared_gated = cutter.take<float>(tokens * shape.shared_width),
           .bytes = cutter.bytes()};
+}
+
+Rounding rounding_of(const Projection& projection, const uint8_t* weights) {
+  return PanelLayout(projection).trailer(weights).rounding;
 }
 
 // Some uses of one expert.
@@ -97,6 +108,7 @@ float apply_gating(const Gating& gating, float gate, float up) {
 // Up to kPassTokens tokens of a call.
 struct Pass {
   const Kernel& kernel;
+  const Target& target;
   const ExpertsShape& shape;
   const PreparedExperts& weights;
   Scratch scratch;
@@ -124,35 +136,63 @@ struct Pass {
     for (int32_t token = 0; token < tokens; ++token) scratch.shared_uses[token] = {token, 1};
   }
 
-  using Stage = void (Pass::*)(const Tile&) const;
-
-  void in_tiles(Stage stage, Tile tile) const {
+  template <typename Visit>
+  static void in_tiles(const Visit& visit, Tile tile) {
     for (std::span<const Use> left = tile.uses; !left.empty(); left = left.subspan(tile.uses.size())) {
       tile.uses = left.first(std::min<size_t>(left.size(), kTileInputs));
-      (this->*stage)(tile);
+      visit(tile);
       tile.gated += tile.uses.size() * tile.down.k;
     }
   }
 
-  // Every thread of the team calls this, and leaves when all have finished.
-  void for_each_tile(Stage stage) const {
+  template <typename Visit>
+  void for_each_tile(const Visit& visit) const {
     for (int32_t expert = 0, start = 0; expert < shape.experts; start = scratch.ends[expert++]) {
       const size_t offset = expert * weights.expert_bytes;
-      in_tiles(stage, {gate_up_of(shape), down_of(shape), weights.gate_up + offset, weights.down + offset,
+      in_tiles(visit, {gate_up_of(shape), down_of(shape), weights.gate_up + offset, weights.down + offset,
                        std::span(scratch.uses + start, scratch.uses + scratch.ends[expert]),
                        scratch.gated + start * shape.width});
     }
     if (shape.shared_width > 0) {
-      in_tiles(stage, {shared_gate_up_of(shape), shared_down_of(shape), weights.shared_gate_up,
+      in_tiles(visit, {shared_gate_up_of(shape), shared_down_of(shape), weights.shared_gate_up,
                        weights.shared_down, std::span(scratch.shared_uses, tokens), scratch.shared_gated});
     }
+  }
+
+  // Every thread of the team calls this, and leaves when all have finished.
+  void run_stage(void (Pass::*stage)(const Tile&) const) const {
+    for_each_tile([&](const Tile& tile) { (this->*stage)(tile); });
 #pragma omp barrier
+  }
+
+  [[nodiscard]] float* input_row(Rounding rounding, int64_t token) const {
+    return scratch.inputs + (static_cast<int64_t>(rounding) * tokens + token) * shape.hidden;
+  }
+
+  [[nodiscard]] std::bitset<kRoundings> input_roundings() const {
+    std::bitset<kRoundings> used;
+    for_each_tile([&](const Tile& tile) {
+      used.set(static_cast<size_t>(rounding_of(tile.gate_up, tile.gate_up_weights)));
+    });
+    return used;
+  }
+
+  void load_token(const Call& call, int32_t token, std::bitset<kRoundings> roundings) const {
+    for (int number = 0; number < kRoundings; ++number) {
+      if (!roundings[number]) continue;
+      const auto rounding = static_cast<Rounding>(number);
+      float* row = input_row(rounding, token);
+      load_input(call, target.dtype, first_token + token, shape.hidden, row);
+      round_input(rounding, {row, row + shape.hidden});
+    }
+    std::fill_n(scratch.outputs + token * shape.hidden, shape.hidden, 0.0F);
   }
 
   void gate_up(const Tile& tile) const {
     const Gating gating = gating_of(shape);
     TileProduct product(kernel, tile.gate_up, tile.gate_up_weights);
-    for (const Use& use : tile.uses) product.add_input(scratch.inputs + use.token * shape.hidden);
+    const Rounding rounding = rounding_of(tile.gate_up, tile.gate_up_weights);
+    for (const Use& use : tile.uses) product.add_input(input_row(rounding, use.token));
 #pragma omp for schedule(guided) nowait
     for (int64_t panel = 0; panel < product.panels(); ++panel) {
       const PanelValues* sums = product.sums(panel);
@@ -162,6 +202,15 @@ struct Pass {
           gated[row] = apply_gating(gating, sums[use][row], sums[use][kHalfRows + row]);
         }
       }
+    }
+  }
+
+  void round_gated_rows(const Tile& tile) const {
+    const Rounding rounding = rounding_of(tile.down, tile.down_weights);
+#pragma omp for schedule(dynamic) nowait
+    for (size_t use = 0; use < tile.uses.size(); ++use) {
+      float* row = tile.gated + use * tile.down.k;
+      round_gated(rounding, {row, row + tile.down.k}, tile.uses[use].weight);
     }
   }
 
@@ -181,20 +230,19 @@ struct Pass {
     }
   }
 
-  void run(DType dtype, const Call& call) const {
+  void run(const Call& call) const {
+    const std::bitset<kRoundings> roundings = input_roundings();
     const int64_t token_work = 3 * shape.hidden * (shape.top_k * shape.width + shape.shared_width);
 #pragma omp parallel if (is_worth_threads(tokens * token_work))
     {
 #pragma omp for
-      for (int32_t token = 0; token < tokens; ++token) {
-        load_input(call, dtype, first_token + token, shape.hidden, scratch.inputs + token * shape.hidden);
-        std::fill_n(scratch.outputs + token * shape.hidden, shape.hidden, 0.0F);
-      }
-      for_each_tile(&Pass::gate_up);
-      for_each_tile(&Pass::down);
+      for (int32_t token = 0; token < tokens; ++token) load_token(call, token, roundings);
+      run_stage(&Pass::gate_up);
+      if (target.activations != BILLFISH_ACTIVATIONS_EXACT) run_stage(&Pass::round_gated_rows);
+      run_stage(&Pass::down);
 #pragma omp for nowait
       for (int32_t token = 0; token < tokens; ++token) {
-        store_output(call, dtype, first_token + token, 0, shape.hidden,
+        store_output(call, target.dtype, first_token + token, 0, shape.hidden,
                      scratch.outputs + token * shape.hidden);
       }
     }
@@ -203,18 +251,18 @@ struct Pass {
 
 }  // namespace
 
-size_t experts_workspace_bytes(const ExpertsShape& shape, int64_t tokens) {
-  return cut_scratch(nullptr, shape, tokens).bytes;
+size_t experts_workspace_bytes(const Target& target, const ExpertsShape& shape, int64_t tokens) {
+  return cut_scratch(nullptr, target, shape, tokens).bytes;
 }
 
-void run_experts(const Kernel& kernel, DType dtype, const ExpertsShape& shape, const PreparedExperts& weights,
-                 const Call& call, const Routing& routing) {
-  const Scratch scratch = cut_scratch(call.workspace, shape, call.tokens);
+void run_experts(const Kernel& kernel, const Target& target, const ExpertsShape& shape,
+                 const PreparedExperts& weights, const Call& call, const Routing& routing) {
+  const Scratch scratch = cut_scratch(call.workspace, target, shape, call.tokens);
   for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
     const auto tokens = static_cast<int32_t>(std::min(kPassTokens, call.tokens - first));
-    const Pass pass{kernel, shape, weights, scratch, first, tokens};
+    const Pass pass{kernel, target, shape, weights, scratch, first, tokens};
     pass.group(routing);
-    pass.run(dtype, call);
+    pass.run(call);
   }
 }
 
@@ -225,12 +273,15 @@ size_t linear_workspace_bytes(const LinearShape& shape, int64_t tokens) {
 void run_linear(const Kernel& kernel, DType dtype, const LinearShape& shape, const uint8_t* weights,
                 const Call& call) {
   auto* inputs = static_cast<float*>(call.workspace);
+  const Rounding rounding = rounding_of(projection_of(shape), weights);
 #pragma omp parallel if (is_worth_threads(std::min(call.tokens, kTileInputs) * shape.features * shape.k))
   for (int64_t first = 0; first < call.tokens; first += kTileInputs) {
     const int64_t tokens = std::min(kTileInputs, call.tokens - first);
 #pragma omp for
     for (int64_t token = 0; token < tokens; ++token) {
-      load_input(call, dtype, first + token, shape.k, inputs + token * shape.k);
+      float* row = inputs + token * shape.k;
+      load_input(call, dtype, first + token, shape.k, row);
+      round_input(rounding, {row, row + shape.k});
     }
     TileProduct product(kernel, projection_of(shape), weights);
     for (int64_t token = 0; token < tokens; ++token) product.add_input(inputs + token * shape.k);

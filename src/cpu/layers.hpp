@@ -3,13 +3,13 @@
 #pragma once
 
 #include "cpu/kernel.hpp"
-#include "layer/call.hpp"
+#include "layer/backend.hpp"
 
 namespace billfish::cpu {
 
-size_t experts_workspace_bytes(const ExpertsShape& shape, int64_t tokens);
-void run_experts(const Kernel& kernel, DType dtype, const ExpertsShape& shape, const PreparedExperts& weights,
-                 const Call& call, const Routing& routing);
+size_t experts_workspace_bytes(const Target& target, const ExpertsShape& shape, int64_t tokens);
+void run_experts(const Kernel& kernel, const Target& target, const ExpertsShape& shape,
+                 const PreparedExperts& weights, const Call& call, const Routing& routing);
 
 size_t linear_workspace_bytes(const LinearShape& shape, int64_t tokens);
 void run_linear(const Kernel& kernel, DType dtype, const LinearShape& shape, const uint8_t* weights,

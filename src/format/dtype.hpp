@@ -42,4 +42,18 @@ BILLFISH_HOST_DEVICE void store_float(void* base, DType dtype, int64_t index, fl
   }
 }
 
+// The inverse of load_float for BF16, F16, F32 and E8M0. Unlike store_float it keeps a NaN's bits.
+BILLFISH_HOST_DEVICE void restore_float(void* base, DType dtype, int64_t index, float loaded) {
+  const uint32_t wide = float_bits(loaded);
+  uint32_t bits = wide;
+  if (dtype == BILLFISH_E8M0) bits = wide >> 23;
+  if (dtype == BILLFISH_BF16) bits = wide >> 16;
+  if (dtype == BILLFISH_F16) {
+    bits = is_finite(loaded) ? float_to_f16(loaded) : (wide >> 16 & 0x8000) | (wide >> 13 & 0x7FFF);
+  }
+  uint8_t* address = static_cast<uint8_t*>(base) + index * dtype_bytes(dtype);
+  for (int byte = 0; byte < dtype_bytes(dtype); ++byte)
+    address[byte] = static_cast<uint8_t>(bits >> 8 * byte);
+}
+
 }  // namespace billfish

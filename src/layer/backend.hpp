@@ -16,6 +16,13 @@ struct Target {
   DType dtype = BILLFISH_BF16;
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   bool batch_invariant = false;
+  bool may_requantize = false;
+};
+
+// What a backend asks of published weights, beyond the layout that it gives them itself. Preparation
+// supplies it or refuses the weights, so Backend::prepare never sees any that fall short.
+struct Needs {
+  bool power_of_two_scales = false;  // of block FP8; they may still come in any dtype
 };
 
 // One family of kernels with its own layout of prepared weights. It holds no state. Arguments arrive
@@ -29,6 +36,10 @@ class Backend {
   [[nodiscard]] virtual std::optional<std::string> refusal(const Target& target,
                                                            const Projection& projection) const = 0;
 
+  [[nodiscard]] virtual Needs needs(const Target& /*target*/, const Projection& /*projection*/) const {
+    return {};
+  }
+
   // A multiple of kBufferAlignment.
   [[nodiscard]] virtual size_t prepared_bytes(const Target& target, const Projection& projection) const = 0;
   // Throws, naming the tensor and the position, for a NaN or for scales that it cannot honour. Writes
@@ -40,6 +51,10 @@ class Backend {
   // of the matrices stay on exact activations although the target asks for a narrower type.
   virtual int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
                       billfish_memory memory, void* stream) const = 0;
+  // Gives back every byte that prepare() was given, and waits for that. The destinations are on the target's
+  // device, at any alignment, and have the dtypes that prepare() saw.
+  virtual void export_weights(const Target& target, const Projection& projection,
+                              std::span<const ExportJob> jobs, void* stream) const = 0;
 
   [[nodiscard]] virtual size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                                int64_t tokens) const = 0;

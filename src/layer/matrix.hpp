@@ -9,6 +9,7 @@ namespace billfish {
 using Encoding = billfish_encoding;
 // Inside the library a Matrix has been checked against its layer, and its strides are filled in.
 using Matrix = billfish_matrix;
+using Destination = billfish_destination;  // likewise
 
 // As messages name it.
 constexpr const char* format_name(const Encoding& encoding) {
@@ -68,6 +69,19 @@ BILLFISH_HOST_DEVICE float global_factor(const Matrix& matrix) {
   const auto scale = load_unaligned<float>(matrix.global_scale);
   return matrix.global_scale_divides != 0 ? 1 / scale : scale;
 }
+
+// The same memory, to be read.
+BILLFISH_HOST_DEVICE Matrix as_matrix(const Destination& to) {
+  return {sizeof(Matrix), nullptr,          nullptr,       to.features,      to.k,
+          to.values,      to.values_stride, to.scales,     to.scales_stride, to.bias,
+          to.bias_stride, to.scales_dtype,  to.bias_dtype, to.global_scale};
+}
+
+struct ExpertDestinations {
+  Destination gate;
+  Destination up;
+  Destination down;
+};
 
 struct ExpertMatrices {
   Matrix gate;

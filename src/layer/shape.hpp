@@ -24,6 +24,13 @@ struct PrepareJob {
   uint8_t* prepared;
 };
 
+// The reverse.
+struct ExportJob {
+  Destination first;
+  Destination second;
+  const uint8_t* prepared;
+};
+
 constexpr Projection gate_up_of(const ExpertsShape& shape) {
   return {shape.encoding, shape.width, shape.hidden, true, shape.gate_up_bias != 0};
 }

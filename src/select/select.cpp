@@ -72,7 +72,8 @@ Selection choose(const Machine& machine, const billfish_options& options,
   const Machine allowed = narrowed(machine, options);
   Selection selection;
   const auto takes = [&](const Device& device, Backends backends) {
-    selection.target = {device, options.dtype, options.activations, options.batch_invariant != 0};
+    selection.target = {device, options.dtype, options.activations, options.batch_invariant != 0,
+                        (options.lossy_changes & BILLFISH_ALLOW_REQUANTIZING) != 0};
     selection.backend = first_accepting(backends, selection.target, projections, selection.rejections);
     return selection.backend != nullptr;
   };

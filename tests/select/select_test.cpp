@@ -29,6 +29,9 @@ class Picky final : public Backend {
     unexpected();
   }
   int prepare(const Target&, const Projection&, Jobs, billfish_memory, void*) const override { unexpected(); }
+  void export_weights(const Target&, const Projection&, std::span<const ExportJob>, void*) const override {
+    unexpected();
+  }
   size_t workspace_bytes(const Target&, const ExpertsShape&, int64_t) const override { unexpected(); }
   size_t workspace_bytes(const Target&, const LinearShape&, int64_t) const override { unexpected(); }
   void run(const Target&, const ExpertsShape&, const PreparedExperts&, const Call&,

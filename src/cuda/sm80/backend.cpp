@@ -4,6 +4,7 @@
 
 #include "cuda/sm80/plan.hpp"
 #include "cuda/sm80/tiles.hpp"
+#include "layer/error.hpp"
 
 namespace billfish::cuda::sm80 {
 namespace {
@@ -47,6 +48,11 @@ class Sm80Backend final : public SlabBackend {
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
     return forced_tile_ ? kernel_of(target, problem, *forced_tile_) : planned_kernel(target, problem);
+  }
+
+  void export_weights(const Target& /*target*/, const Projection& /*projection*/,
+                      std::span<const ExportJob> /*jobs*/, void* /*stream*/) const override {
+    fail(BILLFISH_UNSUPPORTED, "{} cannot export weights", name());
   }
 
  private:

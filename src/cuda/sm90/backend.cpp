@@ -5,6 +5,7 @@
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/plan.hpp"
 #include "cuda/sm90/tiles.hpp"
+#include "layer/error.hpp"
 
 namespace billfish::cuda::sm90 {
 namespace {
@@ -42,6 +43,11 @@ class Sm90Backend final : public SlabBackend {
     }
 #endif
     return sm80::planned_kernel(target, problem);
+  }
+
+  void export_weights(const Target& /*target*/, const Projection& /*projection*/,
+                      std::span<const ExportJob> /*jobs*/, void* /*stream*/) const override {
+    fail(BILLFISH_UNSUPPORTED, "{} cannot export weights", name());
   }
 
  private:

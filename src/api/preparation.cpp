@@ -1,0 +1,138 @@
+#include "api/preparation.hpp"
+
+#include <algorithm>
+
+#include "cuda/runtime.hpp"
+#include "format/blocks.hpp"
+#include "layer/error.hpp"
+#include "quantize/requantized.hpp"
+
+namespace billfish::api {
+namespace {
+
+// Fields that mean nothing for the matrix are zero, so that equal weights give equal stamps.
+Record record_of(const Matrix& matrix) {
+  return {.struct_size = sizeof(Record),
+          .scales_dtype = matrix.scales == nullptr ? DType{} : matrix.scales_dtype,
+          .bias_dtype = matrix.bias == nullptr ? DType{} : matrix.bias_dtype,
+          .global_scale_divides = matrix.global_scale != nullptr && matrix.global_scale_divides != 0 ? 1 : 0};
+}
+
+// The grid of a block-FP8 matrix, dense.
+std::vector<float> scales_on_host(const Encoding& encoding, Matrix matrix, billfish_memory memory,
+                                  void* stream) {
+  const int64_t rows = scale_rows(encoding, matrix.features);
+  const int64_t columns = scale_columns(encoding, matrix.k);
+  std::vector<uint8_t> copy;
+  if (memory == BILLFISH_DEVICE_MEMORY) {
+    const int64_t row_bytes = columns * dtype_bytes(matrix.scales_dtype);
+    copy.resize(rows * row_bytes);
+    cuda::copy_rows_async(copy.data(), matrix.scales, matrix.scales_stride, row_bytes, rows, stream);
+    cuda::synchronize(stream);
+    matrix.scales = copy.data();
+    matrix.scales_stride = row_bytes;
+  }
+  std::vector<float> scales(rows * columns);
+  for (int64_t index = 0; index < rows * columns; ++index) {
+    scales[index] = load_float(scale_row(matrix, index / columns), matrix.scales_dtype, index % columns);
+  }
+  return scales;
+}
+
+}  // namespace
+
+bool Preparation::must_requantize(const Encoding& encoding, const Matrix& matrix) const {
+  if (matrix.scales_dtype == BILLFISH_E8M0) return false;
+  const std::vector<float> scales = scales_on_host(encoding, matrix, memory_, stream_);
+  const int64_t columns = scale_columns(encoding, matrix.k);
+  bool must = false;
+  for (int64_t index = 0; index < std::ssize(scales); ++index) {
+    if (is_e8m0(scales[index])) continue;
+    must = true;
+    const char* obstacle = nullptr;
+    if (!target_.may_requantize) {
+      obstacle =
+          "requantising changes the model, so options.lossy_changes must have BILLFISH_ALLOW_REQUANTIZING";
+    } else if (!is_finite(scales[index] * kE4m3Max)) {
+      obstacle = "it is too large to be requantised";
+    } else if (int64_t{encoding.block_rows} * encoding.block_k > kMaxBlockValues) {
+      obstacle = "its block is too large to be requantised";
+    }
+    if (obstacle == nullptr) continue;
+    fail(BILLFISH_UNSUPPORTED,
+         "{}: the scale at row {}, column {} is {}, but {} takes only powers of two; {}", matrix.scales_name,
+         index / columns, index % columns, scales[index], backend_.name(), obstacle);
+  }
+  return must;
+}
+
+void Preparation::add_checked(const Projection& projection, std::vector<PrepareJob> jobs) {
+  const Encoding& encoding = projection.encoding;
+  // Each look at a GPU's memory synchronises, and a caller who makes this mistake makes it for every expert.
+  for (const PrepareJob& job : std::span(jobs).first(memory_ == BILLFISH_HOST_MEMORY ? jobs.size() : 1)) {
+    require_published(encoding, job.first, memory_, stream_);
+    if (projection.gated) require_published(encoding, job.second, memory_, stream_);
+  }
+  backend_.check_weights(target_, projection, jobs, memory_, stream_);
+
+  Batch& batch = batches_.emplace_back(Batch{projection, std::move(jobs)});
+  if (encoding.format != BILLFISH_FP8_BLOCK || !backend_.needs(target_, projection).power_of_two_scales)
+    return;
+  for (const PrepareJob& job : batch.jobs) {
+    batch.to_requantize.push_back(
+        {must_requantize(encoding, job.first), projection.gated && must_requantize(encoding, job.second)});
+  }
+  if (std::ranges::count(batch.to_requantize, std::array{false, false}) == std::ssize(batch.jobs))
+    batch.to_requantize.clear();
+}
+
+std::vector<PreparedPart> Preparation::write() const {
+  std::vector<PreparedPart> parts(batches_.front().jobs.size());
+  for (const Batch& batch : batches_) {
+    if (batch.to_requantize.empty()) {
+      write_as_published(batch, parts);
+    } else {
+      write_requantized(batch, parts);
+    }
+  }
+  return parts;
+}
+
+// The backend gives only the sum of the matrices that stay on exact activations, so in the rare batch that
+// has some of each kind, the jobs are prepared again one at a time.
+void Preparation::write_as_published(const Batch& batch, std::span<PreparedPart> parts) const {
+  const Projection& projection = batch.projection;
+  const int64_t sum = backend_.prepare(target_, projection, batch.jobs, memory_, stream_);
+  const int64_t count = std::ssize(batch.jobs);
+  const bool alike = count == 1 || sum == 0 || sum == count * (projection.gated ? 2 : 1);
+  for (int64_t index = 0; index < count; ++index) {
+    const PrepareJob& job = batch.jobs[index];
+    PreparedPart& part = parts[index];
+    part.exact_matrices += alike ? static_cast<int>(sum / count)
+                                 : backend_.prepare(target_, projection, {&job, 1}, memory_, stream_);
+    part.records.push_back(record_of(job.first));
+    if (projection.gated) part.records.push_back(record_of(job.second));
+  }
+}
+
+// One job at a time, so that the copies do not grow with the number of experts.
+void Preparation::write_requantized(const Batch& batch, std::span<PreparedPart> parts) const {
+  // A job's tensors must all be in one kind of memory, and its biases stay where they are.
+  const Device device = memory_ == BILLFISH_DEVICE_MEMORY ? target_.device : Device();
+  for (size_t index = 0; index < parts.size(); ++index) {
+    PrepareJob job = batch.jobs[index];
+    std::array<std::optional<Requantized>, 2> copies;
+    for (int place = 0; place < (batch.projection.gated ? 2 : 1); ++place) {
+      Matrix& matrix = place == 0 ? job.first : job.second;
+      std::optional<Requantized>& copy = copies[place];
+      if (batch.to_requantize[index][place])
+        matrix = copy.emplace(device, stream_, batch.projection.encoding, matrix).matrix();
+      Record& record = parts[index].records.emplace_back(record_of(matrix));
+      record.requantized = copy ? 1 : 0;
+      record.error = copy ? relative_error(copy->loss()) : 0;
+    }
+    parts[index].exact_matrices += backend_.prepare(target_, batch.projection, {&job, 1}, memory_, stream_);
+  }
+}
+
+}  // namespace billfish::api

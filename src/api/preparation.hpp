@@ -1,0 +1,41 @@
+// Takes published matrices to a backend, and supplies on the way what the backend needs of them.
+#pragma once
+
+#include "api/stamp.hpp"
+
+namespace billfish::api {
+
+struct PreparedPart {
+  std::vector<Record> records;  // one for each matrix
+  int exact_matrices = 0;
+};
+
+// One call's work. Job number j of every projection belongs to part number j.
+class Preparation {
+ public:
+  Preparation(const Backend& backend, const Target& target, billfish_memory memory, void* stream)
+      : backend_(backend), target_(target), memory_(memory), stream_(stream) {}
+
+  // Throws whatever could be said against the jobs' weights, and writes nothing.
+  void add_checked(const Projection& projection, std::vector<PrepareJob> jobs);
+  [[nodiscard]] std::vector<PreparedPart> write() const;
+
+ private:
+  struct Batch {
+    Projection projection;
+    std::vector<PrepareJob> jobs;
+    std::vector<std::array<bool, 2>> to_requantize;  // [job][first, second]; empty if none is
+  };
+
+  [[nodiscard]] bool must_requantize(const Encoding& encoding, const Matrix& matrix) const;
+  void write_as_published(const Batch& batch, std::span<PreparedPart> parts) const;
+  void write_requantized(const Batch& batch, std::span<PreparedPart> parts) const;
+
+  const Backend& backend_;
+  const Target& target_;
+  billfish_memory memory_;
+  void* stream_;
+  std::vector<Batch> batches_;
+};
+
+}  // namespace billfish::api

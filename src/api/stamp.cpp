@@ -1,0 +1,63 @@
+#include "api/stamp.hpp"
+
+#include "cuda/runtime.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::api {
+namespace {
+
+constexpr int kLayoutVersion = 1;  // raise it when any backend's prepared bytes change
+
+template <typename T>
+T fetch(const void* address, bool on_gpu, void* stream) {
+  if (!on_gpu) return load_unaligned<T>(address);
+  T value{};
+  cuda::copy_async(&value, address, sizeof value, stream);
+  cuda::synchronize(stream);
+  return value;
+}
+
+}  // namespace
+
+uint64_t layout_hash(const Backend& backend, const Target& target, std::span<const Projection> projections) {
+  uint64_t hash = 0xCBF29CE484222325;  // FNV-1a, by words
+  const auto add = [&hash](auto... fields) {
+    ((hash = (hash ^ static_cast<uint64_t>(fields)) * 0x100000001B3), ...);
+  };
+  add(kLayoutVersion, target.device.kind, target.activations);
+  for (const Projection& projection : projections) {
+    const Encoding& encoding = projection.encoding;
+    add(encoding.format, block_rows(encoding), block_k(encoding), projection.features, projection.k,
+        projection.gated, projection.bias, backend.prepared_bytes(target, projection),
+        backend.needs(target, projection).power_of_two_scales);
+  }
+  return hash;
+}
+
+void erase_stamp(const Device& device, uint8_t* address, void* stream) {
+  if (device.kind == BILLFISH_CUDA) return cuda::fill_async(address, 0, sizeof kStampMark, stream);
+  std::memset(address, 0, sizeof kStampMark);
+}
+
+void write_stamp(const Device& device, uint8_t* address, const Stamp& stamp, void* stream) {
+  if (device.kind == BILLFISH_CUDA) return cuda::copy_async(address, &stamp, sizeof stamp, stream);
+  std::memcpy(address, &stamp, sizeof stamp);
+}
+
+Stamp read_stamp(const Device& device, const uint8_t* address, void* stream) {
+  return fetch<Stamp>(address, device.kind == BILLFISH_CUDA, stream);
+}
+
+void require_published(const Encoding& encoding, const Matrix& matrix, billfish_memory memory, void* stream) {
+  const auto check = [&](const char* name, const void* bytes, int64_t row_bytes) {
+    if (row_bytes < static_cast<int64_t>(sizeof kStampMark)) return;
+    if (fetch<uint64_t>(bytes, memory == BILLFISH_DEVICE_MEMORY, stream) != kStampMark) return;
+    fail(BILLFISH_INVALID_ARGUMENT, "{}: these are prepared weights, but preparation takes published ones",
+         name);
+  };
+  check(matrix.name, matrix.values, value_row_bytes(encoding, matrix.k));
+  check(matrix.scales_name, matrix.scales,
+        scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype));
+}
+
+}  // namespace billfish::api

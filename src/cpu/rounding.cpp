@@ -1,0 +1,65 @@
+#include "cpu/rounding.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "format/quantizing.hpp"
+#include "layer/folding.hpp"
+
+namespace billfish::cpu {
+namespace {
+
+constexpr size_t kGroupColumns = 128;
+
+bool folds(const Matrix& matrix) {
+  for (int64_t row = 0; row < matrix.features; ++row) {
+    if (!scale_range(matrix, row).folds()) return false;
+  }
+  return true;
+}
+
+float largest_magnitude(std::span<const float> values) {
+  return std::accumulate(values.begin(), values.end(), 0.0F, larger_magnitude);
+}
+
+// Rounds as if each value had been multiplied by `significand`.
+void round_together(Rounding rounding, std::span<float> values, float significand) {
+  const float largest = largest_magnitude(values) * significand;
+  if (!is_finite(largest)) return std::fill(values.begin(), values.end(), nan_scale());
+  const float scale = rounding == Rounding::kRow
+                          ? round_up_to_power_of_two(std::max(largest * (1 / kE4m3Max), 0x1p-126F))
+                          : fp8_scale(largest, rounding == Rounding::kPowerOfTwoGroups);
+  const float factor = scale / significand;
+  for (float& value : values) value = e4m3_to_float(fp8_code(value * significand, scale)) * factor;
+}
+
+void round_row(Rounding rounding, std::span<float> row, float significand) {
+  const size_t group = rounding == Rounding::kRow ? row.size() : kGroupColumns;
+  for (size_t first = 0; first < row.size(); first += group) {
+    round_together(rounding, row.subspan(first, std::min(group, row.size() - first)), significand);
+  }
+}
+
+}  // namespace
+
+Rounding fp8_rounding(const Projection& projection, const PrepareJob& job) {
+  const auto both = [&](auto holds) { return holds(job.first) && (!projection.gated || holds(job.second)); };
+  if (projection.encoding.format == BILLFISH_FP8_BLOCK) {
+    const auto has_e8m0_scales = [](const Matrix& matrix) { return matrix.scales_dtype == BILLFISH_E8M0; };
+    return both(has_e8m0_scales) ? Rounding::kPowerOfTwoGroups : Rounding::kGroups;
+  }
+  return projection.encoding.format == BILLFISH_MXFP4 && both(folds) ? Rounding::kRow : Rounding::kNone;
+}
+
+void round_input(Rounding rounding, std::span<float> row) {
+  if (rounding != Rounding::kNone) round_row(rounding, row, 1);
+}
+
+void round_gated(Rounding rounding, std::span<float> row, float routing_weight) {
+  if (rounding == Rounding::kNone) return;
+  for (float& value : row) value = bf16_to_float(float_to_bf16(value));
+  // DeepSeek-V4 weights before it rounds. Only the weight's significand moves a rounding, and it is never 0.
+  round_row(rounding, row, float_from_bits((float_bits(routing_weight) & 0x7FFFFFU) | 0x3F000000U));
+}
+
+}  // namespace billfish::cpu
