@@ -14,7 +14,9 @@ static_assert(offsetof(billfish_options, reserved) == 52 &&
 static_assert(offsetof(billfish_linear_shape, bias) == 36 && offsetof(billfish_matrix, bias_dtype) == 92);
 static_assert(offsetof(billfish_layer_info, exact_matrices) == 72 && offsetof(billfish_call, stream) == 72);
 static_assert(offsetof(billfish_transfer, reserved) == 36 && offsetof(billfish_routing, expert_offset) == 44);
-static_assert(offsetof(billfish_router, vocabulary) == 88);
+static_assert(offsetof(billfish_router, vocabulary) == 88 && offsetof(billfish_options, lossy_changes) == 56);
+static_assert(offsetof(billfish_matrix, reserved) == 116 && offsetof(billfish_layer_info, matrices) == 96);
+static_assert(offsetof(billfish_record, error) == 24 && offsetof(billfish_destination, global_scale) == 80);
 
 billfish_status create(const billfish_experts_shape& shape, const billfish_options& options = kOnCpu) {
   billfish_layer* handle = nullptr;
@@ -29,6 +31,10 @@ TEST(Create, RefusesAShapePastALimit) {
       {[](auto& s) { s.hidden = 48; }, "shape.hidden is 48, but must be a multiple of 32"},
       {[](auto& s) { s.width = 1048608; }, "shape.width is 1048608, but must be from 32 to 1048576"},
       {[](auto& s) { s.shared_width = -32; }, "shape.shared_width is -32, but must be from 32 to 1048576"},
+      {[](auto& s) { s.encoding = {BILLFISH_NVFP4}, s.width = 24; },
+       "shape.width is 24, but must be a multiple of 16"},
+      {[](auto& s) { s.encoding = {BILLFISH_NVFP4}, s.hidden = 48; },
+       "shape.hidden is 48, but must be a multiple of 32"},
       {[](auto& s) { s.experts = 4097; }, "shape.experts is 4097, but must be from 1 to 4096"},
       {[](auto& s) { s.top_k = 65; }, "shape.top_k is 65, but must be from 1 to 64"},
       {[](auto& s) { s.encoding.format = billfish_format{99}; }, "shape.encoding.format is 99, but must be"},
@@ -60,6 +66,7 @@ TEST(Create, RefusesWrongOptions) {
       {[](auto& o) { o.dtype = BILLFISH_F32; }, "options.dtype is F32, but must be BF16 or F16"},
       {[](auto& o) { o.activations = billfish_activations{9}; }, "options.activations is 9, but must be"},
       {[](auto& o) { o.device.index = 1; }, "options.device.index is 1, but must be 0"},
+      {[](auto& o) { o.lossy_changes = 2; }, "options.lossy_changes is 2, but must be from 0 to 1"},
       {[](auto& o) { o.reserved = 1; }, "options.reserved is 1, but must be 0"}};
   for (const auto& [spoil, message] : faults) {
     billfish_options options = kOnCpu;

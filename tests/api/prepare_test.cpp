@@ -53,6 +53,33 @@ TEST(Prepare, ARefusedUpdateLeavesTheOldWeightsWorking) {
   EXPECT_TRUE(arguments.run(layer) != before);
 }
 
+TEST(Prepare, TakesArraysOfMatricesFromBeforeGlobalScales) {
+  constexpr size_t kOldSize = offsetof(billfish_matrix, global_scale);
+  Update update;
+  const Layer expected = random_experts();
+  ASSERT_EQ(update.apply(expected), BILLFISH_OK);
+  for (billfish_matrix* array : {update.gate, update.up, update.down}) {
+    array[0].struct_size = array[1].struct_size = kOldSize;
+    std::memmove(reinterpret_cast<uint8_t*>(array) + kOldSize, &array[1], kOldSize);
+  }
+  const Layer layer = random_experts();
+  ASSERT_EQ(update.apply(layer), BILLFISH_OK) << billfish_last_error();
+  const Arguments arguments(layer, 8);
+  EXPECT_TRUE(arguments.run(layer) == arguments.run(expected));
+}
+
+TEST(Prepare, PublishedBytesCannotBeRun) {
+  const Layer layer = random_linear();
+  std::vector<uint8_t> published = reference::random_matrix(projection_of(kLinearShape), 1).values;
+  published.resize(layer.info().storage_bytes);
+  const Buffer storage({}, published);
+  Arguments arguments(layer, 1);
+  arguments.call.storage = storage.data();
+  EXPECT_TRUE(refused(billfish_linear_run(layer.get(), &arguments.call),
+                      "the weight is not prepared in call.storage"));
+  EXPECT_TRUE(arguments.output_untouched());
+}
+
 TEST(Prepare, TheCallersStorageMayMoveToAnotherAddressAndLayer) {
   Layer layer = Layer::experts(kExpertsShape, kOnCpu);
   Buffer storage({}, layer.info().storage_bytes);

@@ -9,10 +9,14 @@
 namespace billfish::testing {
 namespace {
 
-uint8_t code_of(billfish_format format, double value) {
-  const bool mxfp4 = format == BILLFISH_MXFP4;
-  for (int code = 0; code < (mxfp4 ? 16 : 256); ++code) {
-    if ((mxfp4 ? reference::e2m1_value(code) : reference::e4m3_value(code)) == value) return code;
+constexpr uint8_t kE4m3One = 0x38;
+
+uint16_t code_of(const Encoding& encoding, double value) {
+  if (!has_scales(encoding) && reference::round_to_bf16(value) == value)
+    return float_to_bf16(static_cast<float>(value));
+  const bool e2m1 = is_e2m1(encoding);
+  for (int code = 0; code < (e2m1 ? 16 : 256); ++code) {
+    if ((e2m1 ? reference::e2m1_value(code) : reference::e4m3_value(code)) == value) return code;
   }
   throw std::invalid_argument("the format has no code for " + std::to_string(value));
 }
@@ -53,18 +57,33 @@ void add_outlier_channels(Bits& rows, int64_t columns, DType dtype) {
 }
 
 OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, const Pattern& pattern) {
-  OwnedMatrix matrix{encoding, features, k};
+  const bool nvfp4 = encoding.format == BILLFISH_NVFP4;
+  OwnedMatrix matrix{encoding, features, k, nvfp4 ? BILLFISH_E4M3 : BILLFISH_E8M0};
+  if (nvfp4) matrix.global_scale = {1};
   matrix.values.resize(features * value_row_bytes(encoding, k));
-  matrix.scales.assign(scale_rows(encoding, features) * scale_columns(encoding, k), 127);
+  matrix.scales.assign(scale_rows(encoding, features) * scale_columns(encoding, k), nvfp4 ? kE4m3One : 127);
   for (int64_t index = 0; index < features * k; ++index) {
-    const uint8_t code = code_of(encoding.format, pattern(index / k, index % k));
-    if (encoding.format == BILLFISH_MXFP4) {
+    const uint16_t code = code_of(encoding, pattern(index / k, index % k));
+    if (is_e2m1(encoding)) {
       matrix.values[index / 2] |= code << index % 2 * 4;
-    } else {
+    } else if (has_scales(encoding)) {
       matrix.values[index] = code;
+    } else {
+      std::memcpy(&matrix.values[2 * index], &code, sizeof code);
     }
   }
   return matrix;
+}
+
+void widen_scales(OwnedMatrix& matrix, float factor) {
+  const int64_t count = std::ssize(matrix.scales) / dtype_bytes(matrix.scales_dtype);
+  std::vector<uint8_t> wide(count * sizeof(float));
+  for (int64_t index = 0; index < count; ++index) {
+    store_float(wide.data(), BILLFISH_F32, index,
+                factor * load_float(matrix.scales.data(), matrix.scales_dtype, index));
+  }
+  matrix.scales = std::move(wide);
+  matrix.scales_dtype = BILLFISH_F32;
 }
 
 Batch random_batch(const ExpertsShape& shape, int64_t tokens, DType dtype, uint64_t seed) {
@@ -89,11 +108,12 @@ std::vector<int32_t> ids_with_counts(const std::vector<int>& counts) {
   return ids;
 }
 
-Model::Model(const ExpertsShape& layer_shape, uint64_t seed) : shape(layer_shape) {
+Model::Model(const ExpertsShape& layer_shape, uint64_t seed, DType scales_dtype) : shape(layer_shape) {
   for (int expert = 0; expert < shape.experts; ++expert) {
-    routed.push_back(reference::random_expert(shape, expert, seed));
+    routed.push_back(reference::random_expert(shape, expert, seed, scales_dtype));
   }
-  if (shape.shared_width > 0) shared = reference::random_expert(shape, BILLFISH_SHARED_EXPERT, seed);
+  if (shape.shared_width > 0)
+    shared = reference::random_expert(shape, BILLFISH_SHARED_EXPERT, seed, scales_dtype);
 }
 
 ExpertMatrices Model::view(int expert) const {

@@ -11,6 +11,8 @@ using reference::OwnedExpert;
 using reference::OwnedMatrix;
 
 inline constexpr Encoding kMxfp4{BILLFISH_MXFP4};
+inline constexpr Encoding kNvfp4{BILLFISH_NVFP4};
+inline constexpr Encoding kPlainBf16{BILLFISH_PLAIN_BF16};
 inline constexpr Encoding kFp8Block{BILLFISH_FP8_BLOCK, 128, 128};
 
 // The oracle's rows in a given arithmetic.
@@ -29,6 +31,8 @@ void add_outlier_channels(Bits& rows, int64_t columns, DType dtype);
 
 // All scales are 1. Throws unless the format has each value.
 OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, const Pattern& pattern);
+// Stores a block-FP8 matrix's scales as F32, each multiplied by `factor`.
+void widen_scales(OwnedMatrix& matrix, float factor = 1);
 
 // Distinct experts for each token, while there are enough. Every dtype holds the weights exactly.
 Batch random_batch(const ExpertsShape& shape, int64_t tokens, DType dtype, uint64_t seed = 1);
@@ -37,7 +41,7 @@ std::vector<int32_t> ids_with_counts(const std::vector<int>& counts);
 
 // A whole layer's published weights.
 struct Model {
-  explicit Model(const ExpertsShape& layer_shape, uint64_t seed = 1);
+  explicit Model(const ExpertsShape& layer_shape, uint64_t seed = 1, DType scales_dtype = BILLFISH_E8M0);
 
   // `expert` may be BILLFISH_SHARED_EXPERT.
   [[nodiscard]] ExpertMatrices view(int expert) const;

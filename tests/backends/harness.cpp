@@ -71,7 +71,7 @@ void Harness::begin() {
   if (::testing::Test::IsSkipped()) return;
   target.activations = GetParam().activations;
   // Past this point a refusal is a failure: a backend that takes a format takes every shape of it.
-  if (const auto reason = GetParam().backend->refusal(target, plain_projection(GetParam().format))) {
+  if (const auto reason = GetParam().backend->refusal(target, plain_projection(GetParam()))) {
     GTEST_SKIP() << *reason;
   }
 }

@@ -26,7 +26,8 @@ class Harness : public ::testing::WithParamInterface<Subject> {
   [[nodiscard]] static bool is_exact() { return GetParam().activations == BILLFISH_ACTIVATIONS_EXACT; }
   [[nodiscard]] static bool is_gpu() { return GetParam().kind == BILLFISH_CUDA; }
   [[nodiscard]] static bool is_mxfp4() { return GetParam().format == BILLFISH_MXFP4; }
-  [[nodiscard]] static Encoding encoding() { return is_mxfp4() ? kMxfp4 : kFp8Block; }
+  [[nodiscard]] static bool is_block_fp8() { return GetParam().format == BILLFISH_FP8_BLOCK; }
+  [[nodiscard]] static Encoding encoding() { return plain_projection(GetParam()).encoding; }
   // Ragged in every direction. A shared expert, if given a width, is block FP8.
   [[nodiscard]] static ExpertsShape small_shape(int experts = 4, int top_k = 2);
   [[nodiscard]] static OwnedMatrix random_weight(int64_t features, int64_t k, bool bias = false);

@@ -105,7 +105,7 @@ TEST_P(LargeLayers, RepeatBitForBit) {
 // Equal tokens with equal routing lie all over each batch.
 TEST_P(LargeLayers, AreBatchInvariantOnRequest) {
   target.batch_invariant = true;
-  if (const auto reason = GetParam().backend->refusal(target, plain_projection(GetParam().format))) {
+  if (const auto reason = GetParam().backend->refusal(target, plain_projection(GetParam()))) {
     GTEST_SKIP() << *reason;
   }
   PooledLayer& layer = v4_flash(8);
@@ -235,7 +235,15 @@ TEST_P(LargePublishedWeights, OfV4FlashMatchTheOracle) {
   EXPECT_EQ(prepared(gate).layer.info().exact_matrices, 0);
 }
 
-BILLFISH_RUN_ON(LargePublishedWeights, large_subjects());
+std::vector<Subject> v4_subjects() {
+  std::vector<Subject> subjects = large_subjects();
+  std::erase_if(subjects, [](const Subject& subject) {
+    return subject.format != BILLFISH_MXFP4 && subject.format != BILLFISH_FP8_BLOCK;
+  });
+  return subjects;
+}
+
+BILLFISH_RUN_ON(LargePublishedWeights, v4_subjects());
 
 }  // namespace
 }  // namespace billfish::testing

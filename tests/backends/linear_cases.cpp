@@ -15,17 +15,6 @@ class Linear : public BackendTest {
     return rows_of(ceil_div(k, step), k, target.dtype,
                    [=](int64_t token, int64_t column) { return column == token * step ? 1 : 0; });
   }
-
-  // Each run of 32 rows and 32 columns has the scale byte scales[run of rows][run of columns].
-  static OwnedMatrix with_scales(const std::vector<std::vector<uint8_t>>& scales, const Pattern& pattern) {
-    const Encoding fine = is_mxfp4() ? kMxfp4 : Encoding{BILLFISH_FP8_BLOCK, 32, 32};
-    const int64_t columns = std::ssize(scales[0]);
-    OwnedMatrix matrix = matrix_of(fine, 32 * std::ssize(scales), 32 * columns, pattern);
-    for (int64_t index = 0; index < std::ssize(matrix.scales); ++index) {
-      matrix.scales[index] = scales[index / columns * block_rows(fine) / 32][index % columns];
-    }
-    return matrix;
-  }
 };
 
 double some_e2m1(int64_t row, int64_t column) { return reference::e2m1_value(scramble(row, column) % 16); }
@@ -111,8 +100,10 @@ TEST_P(Linear, KeepsRowsAndColumnsApart) {
 TEST_P(Linear, IsExactOnSmallIntegers) {
   OwnedMatrix weight = matrix_of(encoding(), 136, 160,
                                  [](int64_t row, int64_t column) { return scramble(row, column) % 5 - 2.0; });
-  for (size_t index = 0; index < weight.scales.size(); ++index)
-    weight.scales[index] += scramble(0, index) % 2;
+  const int doubling = weight.scales_dtype == BILLFISH_E4M3 ? 8 : 1;
+  for (size_t index = 0; index < weight.scales.size(); ++index) {
+    weight.scales[index] += scramble(0, index) % 2 * doubling;
+  }
   weight.bias =
       rows_of(1, 136, BILLFISH_BF16, [](int64_t /*row*/, int64_t column) { return column % 7 - 3; });
   for (const DType dtype : kDtypes) {
@@ -127,59 +118,12 @@ TEST_P(Linear, DecodesEveryCodeInEveryColumn) {
   const int64_t row_bytes = value_row_bytes(encoding(), 64);
   for (int64_t index = 0; index < std::ssize(weight.values); ++index) {
     const auto byte = static_cast<uint8_t>(index / row_bytes + scramble(0, index % row_bytes));
-    weight.values[index] = !is_mxfp4() && e4m3_is_nan(byte) ? 0 : byte;
+    // Of e4m3 that is a NaN, and of bf16 the upper byte of whatever is not finite.
+    weight.values[index] = !is_e2m1(encoding()) && e4m3_is_nan(byte) ? 0 : byte;
   }
   for (const DType dtype : kDtypes) {
     use(dtype);
     check_equal(weight, one_hot(64));
-  }
-}
-
-// Results beyond the output type's range round to zero or infinity, as any other result rounds.
-TEST_P(Linear, HonoursExtremeScales) {
-  OwnedMatrix weight = with_scales({{0}, {1}, {100}, {127}, {128}, {134}, {200}, {254}}, some_e2m1);
-  // Here each row has its own scale, so there is room for every byte.
-  for (int row = 0; is_mxfp4() && row < 256; ++row) weight.scales[row] = row % 255;
-  for (const DType dtype : kDtypes) {
-    use(dtype);
-    check_equal(weight, one_hot(32, 3));
-  }
-}
-
-TEST_P(Linear, HonoursScalesThatDifferWidelyWithinARow) {
-  const OwnedMatrix weight =
-      with_scales({{0, 128, 1, 64}, {227, 127, 130, 200}, {120, 135, 112, 127}, {254, 0, 154, 200}},
-                  [](int64_t row, int64_t column) {
-                    const bool under_scale_zero = row >= 96 && column / 32 == 1;
-                    return under_scale_zero ? 0 : some_e2m1(row, column);
-                  });
-  for (const DType dtype : kDtypes) {
-    use(dtype);
-    check_equal(weight, one_hot(128, 11));
-  }
-}
-
-TEST_P(Linear, HonoursOrDeclinesTheWidestScales) {
-  for (const uint8_t largest : {129, 254}) {
-    const OwnedMatrix weight = with_scales({{largest, 28}}, some_e2m1);
-    try {
-      check_equal(weight, one_hot(64, 11));
-    } catch (const Failure& failure) {
-      EXPECT_TRUE(is_gpu() && is_mxfp4()) << failure.what();
-      EXPECT_TRUE(is_refused([&] { throw failure; }, BILLFISH_UNSUPPORTED, {"random.scale"}));
-    }
-  }
-}
-
-TEST_P(Linear, KeepsSumsAndWeightsOutOfFp16sRange) {
-  use(BILLFISH_F16);
-  const double largest = is_mxfp4() ? 6 : 384;
-  OwnedMatrix weight =
-      matrix_of(encoding(), 2, 4096, [=](int64_t /*row*/, int64_t /*column*/) { return largest; });
-  for (const auto& [scale, input] : {std::pair{0, 0}, {14, -14}, {-30, 14}}) {
-    weight.scales.assign(weight.scales.size(), 127 + scale - (is_mxfp4() ? 0 : 6));
-    const Bits row(4096, float_to_f16(std::ldexp(1.0F, input)));
-    expect_equal(prepared(weight).run(row), std::vector(2, std::ldexp(6 * 4096, scale + input)), 2);
   }
 }
 
@@ -209,6 +153,70 @@ TEST_P(Linear, KeepsNanAndInfinityInTheirTokens) {
 
 BILLFISH_RUN_ON(Linear, all_subjects());
 
+class LinearWithE8m0 : public Linear {
+ protected:
+  // Each run of 32 rows and 32 columns has the scale byte scales[run of rows][run of columns].
+  static OwnedMatrix with_scales(const std::vector<std::vector<uint8_t>>& scales, const Pattern& pattern) {
+    const Encoding fine = is_mxfp4() ? kMxfp4 : Encoding{BILLFISH_FP8_BLOCK, 32, 32};
+    const int64_t columns = std::ssize(scales[0]);
+    OwnedMatrix matrix = matrix_of(fine, 32 * std::ssize(scales), 32 * columns, pattern);
+    for (int64_t index = 0; index < std::ssize(matrix.scales); ++index) {
+      matrix.scales[index] = scales[index / columns * block_rows(fine) / 32][index % columns];
+    }
+    return matrix;
+  }
+};
+
+// Results beyond the output type's range round to zero or infinity, as any other result rounds.
+TEST_P(LinearWithE8m0, HonoursExtremeScales) {
+  OwnedMatrix weight = with_scales({{0}, {1}, {100}, {127}, {128}, {134}, {200}, {254}}, some_e2m1);
+  // Here each row has its own scale, so there is room for every byte.
+  for (int row = 0; is_mxfp4() && row < 256; ++row) weight.scales[row] = row % 255;
+  for (const DType dtype : kDtypes) {
+    use(dtype);
+    check_equal(weight, one_hot(32, 3));
+  }
+}
+
+TEST_P(LinearWithE8m0, HonoursScalesThatDifferWidelyWithinARow) {
+  const OwnedMatrix weight =
+      with_scales({{0, 128, 1, 64}, {227, 127, 130, 200}, {120, 135, 112, 127}, {254, 0, 154, 200}},
+                  [](int64_t row, int64_t column) {
+                    const bool under_scale_zero = row >= 96 && column / 32 == 1;
+                    return under_scale_zero ? 0 : some_e2m1(row, column);
+                  });
+  for (const DType dtype : kDtypes) {
+    use(dtype);
+    check_equal(weight, one_hot(128, 11));
+  }
+}
+
+TEST_P(LinearWithE8m0, HonoursOrDeclinesTheWidestScales) {
+  for (const uint8_t largest : {129, 254}) {
+    const OwnedMatrix weight = with_scales({{largest, 28}}, some_e2m1);
+    try {
+      check_equal(weight, one_hot(64, 11));
+    } catch (const Failure& failure) {
+      EXPECT_TRUE(is_gpu() && is_mxfp4()) << failure.what();
+      EXPECT_TRUE(is_refused([&] { throw failure; }, BILLFISH_UNSUPPORTED, {"random.scale"}));
+    }
+  }
+}
+
+TEST_P(LinearWithE8m0, KeepsSumsAndWeightsOutOfFp16sRange) {
+  use(BILLFISH_F16);
+  const double largest = is_mxfp4() ? 6 : 384;
+  OwnedMatrix weight =
+      matrix_of(encoding(), 2, 4096, [=](int64_t /*row*/, int64_t /*column*/) { return largest; });
+  for (const auto& [scale, input] : {std::pair{0, 0}, {14, -14}, {-30, 14}}) {
+    weight.scales.assign(weight.scales.size(), 127 + scale - (is_mxfp4() ? 0 : 6));
+    const Bits row(4096, float_to_f16(std::ldexp(1.0F, input)));
+    expect_equal(prepared(weight).run(row), std::vector(2, std::ldexp(6 * 4096, scale + input)), 2);
+  }
+}
+
+BILLFISH_RUN_ON(LinearWithE8m0, subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK}));
+
 class BlockScales : public BackendTest {};
 
 TEST_P(BlockScales, MayHaveAnySides) {
@@ -222,21 +230,17 @@ TEST_P(BlockScales, NeedNotBePowersOfTwo) {
     check(reference::random_matrix({kFp8Block, 136, 160}, 1, dtype), random_rows(9, 160));
   }
   OwnedMatrix ones = matrix_of(kFp8Block, 128, 128, [](int64_t /*row*/, int64_t /*column*/) { return 1; });
-  ones.scales_dtype = BILLFISH_F32;
-  ones.scales.resize(sizeof(float));
-  store_float(ones.scales.data(), BILLFISH_F32, 0, 0.75F);
+  widen_scales(ones, 0.75F);
   expect_equal(prepared(ones).run(Bits(128, float_to_bf16(1))), std::vector(128, 96.0), 128);
 }
 
 TEST_P(BlockScales, GiveTheSameBitsInEitherType) {
   const OwnedMatrix narrow = random_weight(136, 160);
   OwnedMatrix wide = narrow;
-  wide.scales_dtype = BILLFISH_F32;
-  wide.scales.resize(narrow.scales.size() * sizeof(float));
-  for (int64_t index = 0; index < std::ssize(narrow.scales); ++index) {
-    store_float(wide.scales.data(), BILLFISH_F32, index, e8m0_to_float(narrow.scales[index]));
-  }
-  const Bits input = random_rows(3, 160);
+  widen_scales(wide);
+  Bits input = random_rows(3, 160);
+  // Fp8 scales are powers of two only beside E8M0, unless a group's largest value makes them so.
+  for (size_t index = 0; !is_exact() && index < input.size(); index += 32) input[index] = float_to_bf16(7);
   EXPECT_TRUE(same_bits(prepared(wide).run(input), prepared(narrow).run(input)));
 }
 
@@ -250,13 +254,29 @@ TEST_P(BlockScales, AndValuesMustBeFinite) {
   EXPECT_TRUE(is_refused(prepare, BILLFISH_BAD_DATA, {"random.scale", "row 0, column 1"}));
 }
 
-std::vector<Subject> block_subjects() {
-  std::vector<Subject> subjects = all_subjects();
-  std::erase_if(subjects, [](const Subject& subject) { return subject.format != BILLFISH_FP8_BLOCK; });
-  return subjects;
+BILLFISH_RUN_ON(BlockScales, block_subjects());
+
+class SixteenColumns : public BackendTest {};
+
+TEST_P(SixteenColumns, AreEnoughForALinearLayer) {
+  for (const int64_t k : {16, 48, 80, 112, 144, 272, 688}) {
+    use(kDtypes[k / 32 % 2]);
+    for (const int64_t tokens : {2, 19}) check(random_weight(40, k, true), random_rows(tokens, k));
+  }
 }
 
-BILLFISH_RUN_ON(BlockScales, block_subjects());
+TEST_P(SixteenColumns, AreEnoughForExperts) {
+  for (const auto& [hidden, width] : {std::pair{256, 80}, {256, 672}, {16, 16}, {176, 48}}) {
+    ExpertsShape shape = small_shape();
+    shape.hidden = hidden;
+    shape.width = width;
+    shape.shared_width = 48;
+    shape.shared_encoding = width == 80 || width == 16 ? kPlainBf16 : kNvfp4;
+    for (const int64_t tokens : {2, 19}) check(Model(shape), batch_for(shape, tokens));
+  }
+}
+
+BILLFISH_RUN_ON(SixteenColumns, subjects_with({BILLFISH_NVFP4, BILLFISH_PLAIN_BF16}));
 
 }  // namespace
 }  // namespace billfish::testing

@@ -59,12 +59,13 @@ struct Batch {
 
 class Rig {
  public:
+  [[nodiscard]] api::Transfer transfer(billfish_memory memory = BILLFISH_HOST_MEMORY) const;
+
   GuardedBuffer storage;
 
  protected:
   Rig(const Device& device, size_t storage_bytes) : storage(device, storage_bytes), device_(device) {}
 
-  [[nodiscard]] api::Transfer transfer(billfish_memory memory) const;
   [[nodiscard]] Bits call(const billfish_layer_info& info, size_t workspace_bytes, const Bits& input,
                           const Placing& placing, const std::function<void(const Call&)>& run) const;
 

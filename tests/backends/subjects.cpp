@@ -16,7 +16,7 @@ bool is_offered(const Subject& subject) {
                 subject.activations};
   return std::ranges::any_of(std::array{80, 86, 89, 90, 100, 103, 120, 121}, [&](int architecture) {
     target.device.architecture = architecture;
-    return !subject.backend->refusal(target, plain_projection(subject.format));
+    return !subject.backend->refusal(target, plain_projection(subject));
   });
 }
 
@@ -25,10 +25,12 @@ void add_subjects(std::span<const Backend* const> backends, billfish_device_kind
   for (const Backend* backend : backends) {
     const size_t before = subjects.size();
     for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
-      for (const auto format : {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK}) {
+      for (const auto format : {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16}) {
         const Subject subject{backend, kind, activations, format, forced};
         if (is_offered(subject)) subjects.push_back(subject);
       }
+      const Subject fine{backend, kind, activations, BILLFISH_FP8_BLOCK, forced, 32};
+      if (!forced && is_offered(fine)) subjects.push_back(fine);
     }
     // One that can run nowhere is reported as skipped, with its reason.
     if (subjects.size() == before) {
@@ -43,8 +45,9 @@ std::ostream& operator<<(std::ostream& stream, const Subject& subject) {
   std::string name = subject.backend->name();
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  constexpr std::array kFormats{"_mxfp4", "_block", "_nvfp4", "_bf16"};
   return stream << name << (subject.activations == BILLFISH_ACTIVATIONS_EXACT ? "_exact" : "_fp8")
-                << (subject.format == BILLFISH_MXFP4 ? "_mxfp4" : "_block");
+                << kFormats.at(subject.format) << (subject.block == 32 ? "32" : "");
 }
 
 std::vector<Subject> all_subjects() {
@@ -55,8 +58,28 @@ std::vector<Subject> all_subjects() {
   return subjects;
 }
 
+std::vector<Subject> subjects_with(std::initializer_list<billfish_format> formats) {
+  std::vector<Subject> subjects = all_subjects();
+  std::erase_if(subjects,
+                [&](const Subject& subject) { return std::ranges::count(formats, subject.format) == 0; });
+  return subjects;
+}
+
+std::vector<Subject> block_subjects() {
+  std::vector<Subject> subjects = subjects_with({BILLFISH_FP8_BLOCK});
+  std::erase_if(subjects, [](const Subject& subject) { return subject.block != 128; });
+  return subjects;
+}
+
+// NVFP4 and bf16 run as with exact activations whatever is asked, and the small cases show that.
 std::vector<Subject> large_subjects() {
-  return runs_on_gpu_model() ? std::vector<Subject>() : all_subjects();
+  if (runs_on_gpu_model()) return {};
+  std::vector<Subject> subjects = all_subjects();
+  std::erase_if(subjects, [](const Subject& subject) {
+    const bool always_exact = subject.format == BILLFISH_NVFP4 || subject.format == BILLFISH_PLAIN_BF16;
+    return subject.block != 128 || (always_exact && subject.activations != BILLFISH_ACTIVATIONS_EXACT);
+  });
+  return subjects;
 }
 
 std::vector<Subject> unforced_gpu_subjects() {
@@ -66,9 +89,9 @@ std::vector<Subject> unforced_gpu_subjects() {
   return subjects;
 }
 
-Projection plain_projection(billfish_format format) {
-  const int block = format == BILLFISH_MXFP4 ? 0 : 128;
-  return {{format, block, block}, 256, 256, false, false};
+Projection plain_projection(const Subject& subject) {
+  const int block = subject.format == BILLFISH_FP8_BLOCK ? subject.block : 0;
+  return {{subject.format, block, block}, 256, 256, false, false};
 }
 
 }  // namespace billfish::testing

@@ -18,18 +18,22 @@ struct Subject {
   billfish_device_kind kind;
   billfish_activations activations;
   billfish_format format;
-  bool forced;  // to one tile configuration
+  bool forced;      // to one tile configuration
+  int block = 128;  // the side of a block, for block FP8
 };
 
 // Such as sm80_a0_exact_mxfp4.
 std::ostream& operator<<(std::ostream& stream, const Subject& subject);
 
 std::vector<Subject> all_subjects();
+std::vector<Subject> subjects_with(std::initializer_list<billfish_format> formats);
+// For cases that choose their own blocks.
+std::vector<Subject> block_subjects();
 std::vector<Subject> large_subjects();
 std::vector<Subject> unforced_gpu_subjects();
 
 // A projection that a backend takes if it takes the format at all.
-Projection plain_projection(billfish_format format);
+Projection plain_projection(const Subject& subject);
 
 }  // namespace billfish::testing
 

@@ -3,41 +3,11 @@
 #include <utility>
 
 #include "backends/harness.hpp"
+#include "backends/uploads.hpp"
+#include "layer/error.hpp"
 
 namespace billfish::testing {
 namespace {
-
-// Copies of matrices on a device, at odd addresses.
-class Uploads {
- public:
-  explicit Uploads(const Device& device) : device_(device) {}
-
-  Matrix add(const OwnedMatrix& owned) {
-    Matrix matrix = owned.view();
-    matrix.values = add_bytes(owned.values.data(), owned.values.size());
-    matrix.scales = add_bytes(owned.scales.data(), owned.scales.size());
-    if (!owned.bias.empty()) matrix.bias = add_bytes(owned.bias.data(), owned.bias.size() * sizeof(uint16_t));
-    return matrix;
-  }
-
-  std::vector<ExpertMatrices> add(const std::vector<OwnedExpert>& experts) {
-    std::vector<ExpertMatrices> views;
-    views.reserve(experts.size());
-    for (const OwnedExpert& expert : experts)
-      views.push_back({add(expert.gate), add(expert.up), add(expert.down)});
-    return views;
-  }
-
- private:
-  const void* add_bytes(const void* bytes, size_t count) {
-    Buffer& buffer = buffers_.emplace_back(device_, count + 1);
-    buffer.write(1, bytes, count);
-    return buffer.data() + 1;
-  }
-
-  const Device& device_;
-  std::vector<Buffer> buffers_;
-};
 
 class Weights : public BackendTest {
  protected:
@@ -65,7 +35,9 @@ Matrix alternate_rows(Matrix matrix, int first) {
 Matrix part_of(const OwnedMatrix& whole, int64_t row, int64_t features, int64_t column, int64_t k) {
   Matrix part = whole.view();
   part.values = value_row(part, row) + value_row_bytes(whole.encoding, column);
-  part.scales = scale_row(part, row / block_rows(whole.encoding)) + column / block_k(whole.encoding);
+  if (has_scales(whole.encoding)) {
+    part.scales = scale_row(part, row / block_rows(whole.encoding)) + column / block_k(whole.encoding);
+  }
   part.features = features;
   part.k = k;
   return part;
@@ -190,21 +162,100 @@ TEST_P(Weights, MayMoveAsPlainBytesExpertByExpert) {
   expect_close(moved.run(batch), model, batch);
 }
 
-TEST_P(Weights, WithANanScaleAreRefusedByNameAndChangeNothing) {
+TEST_P(Weights, WithANanAreRefusedByNameAndChangeNothing) {
   ExpertsRig rig = prepared(Model(full_shape()));
   const std::vector<uint8_t> before = rig.storage.read();
   Model update(full_shape(), 2);
-  update.routed[2].up.scales.back() = kE8m0Nan;
+  OwnedMatrix& up = update.routed[2].up;
+  const bool scaled = has_scales(encoding());
+  std::fill_n((scaled ? up.scales : up.values).rbegin(), scaled ? 1 : 2, kPoison);
+  const std::string position =
+      fmt::format("row {}, column {}", 31 / block_rows(encoding()), scaled ? 95 / block_k(encoding()) : 95);
   Uploads uploads(target.device);
   for (const billfish_memory memory : {BILLFISH_HOST_MEMORY, BILLFISH_DEVICE_MEMORY}) {
     std::vector experts = memory == BILLFISH_HOST_MEMORY ? update.routed_views() : uploads.add(update.routed);
+    experts[2].up.name = "experts.2.w3.weight";
     experts[2].up.scales_name = "experts.2.w3.scale";
-    EXPECT_TRUE(
-        is_refused([&] { rig.prepare(0, experts, memory); }, BILLFISH_BAD_DATA,
-                   {"experts.2.w3.scale", "NaN", is_mxfp4() ? "row 31, column 2" : "row 0, column 0"}));
+    EXPECT_TRUE(is_refused([&] { rig.prepare(0, experts, memory); }, BILLFISH_BAD_DATA,
+                           {scaled ? "experts.2.w3.scale" : "experts.2.w3.weight", "NaN", position.c_str()}));
     EXPECT_TRUE(rig.storage.read() == before);
   }
 }
+
+TEST_P(Weights, AreNotChangedByBeingPrepared) {
+  const Model model(full_shape());
+  Uploads uploads(target.device);
+  const std::vector experts = uploads.add(model.routed);
+  const std::vector before = uploads.contents();
+  unprepared(model.shape).prepare(0, experts, BILLFISH_DEVICE_MEMORY);
+  EXPECT_TRUE(uploads.contents() == before);
+}
+
+TEST_P(Weights, CannotBePreparedTwice) {
+  const Model model(full_shape());
+  ExpertsRig rig = prepared(model);
+  const std::vector<uint8_t> before = rig.storage.read();
+  const Buffer moved(target.device, before);
+  Uploads uploads(target.device);
+  for (const billfish_memory memory : {BILLFISH_HOST_MEMORY, BILLFISH_DEVICE_MEMORY}) {
+    const bool on_host = memory == BILLFISH_HOST_MEMORY;
+    ExpertMatrices expert = on_host ? model.view(0) : uploads.add(model.routed)[0];
+    expert.down.name = "w2.weight";
+    expert.down.values = (on_host ? before.data() : moved.data()) + rig.layer.info().expert_bytes;
+    EXPECT_TRUE(is_refused([&] { rig.prepare(1, {expert}, memory); }, BILLFISH_INVALID_ARGUMENT,
+                           {"w2.weight", "these are prepared weights"}));
+    EXPECT_TRUE(rig.storage.read() == before);
+  }
+}
+
+TEST_P(Weights, ComeWithJustTheScalesOfTheirFormat) {
+  ExpertsRig rig = prepared(Model(full_shape()));
+  const std::vector<uint8_t> before = rig.storage.read();
+  const Model update(full_shape(), 2);
+  for (const auto member : {&Matrix::scales, &Matrix::global_scale}) {
+    std::vector experts = update.routed_views();
+    Matrix& down = experts[2].down;
+    down.name = down.scales_name = nullptr;
+    down.*member = down.*member == nullptr ? down.values : nullptr;
+    EXPECT_TRUE(is_refused([&] { rig.prepare(0, experts); }, BILLFISH_INVALID_ARGUMENT,
+                           {"down of expert 2", "scale"}));
+    EXPECT_TRUE(rig.storage.read() == before);
+  }
+}
+
+TEST_P(Weights, ThatAreNotPreparedAreNamed) {
+  const Model model(full_shape());
+  ExpertsRig rig = unprepared(model.shape);
+  const Batch batch = batch_for(model.shape, 12);
+  const auto expect_refusal = [&](const char* words) {
+    EXPECT_TRUE(
+        is_refused([&] { (void)rig.layer.records(rig.transfer()); }, BILLFISH_INVALID_ARGUMENT, {words}));
+    // A run on a GPU would have to synchronise to find out.
+    if (is_gpu()) return;
+    EXPECT_TRUE(is_refused([&] { (void)rig.run(batch); }, BILLFISH_INVALID_ARGUMENT, {words}));
+  };
+  rig.prepare(0, {model.view(0), model.view(1)});
+  expect_refusal("expert 2 is not prepared");
+  rig.prepare(2, {model.view(2)});
+  expect_refusal("the shared expert is not prepared");
+
+  // The same number of bytes, with another meaning.
+  ExpertsShape other = model.shape;
+  other.shared_encoding.block_k = 64;
+  rig.storage.write(prepared(Model(other)).storage.read());
+  expect_refusal("was prepared for another");
+}
+
+BILLFISH_RUN_ON(Weights, all_subjects());
+
+class WeightsWithE8m0 : public BackendTest {
+ protected:
+  // Of a matrix with ordinary scales. A GPU need not have a kernel for block FP8 with fp8 activations.
+  [[nodiscard]] int64_t usual_exact_matrices() const {
+    if (is_exact() || !is_gpu() || is_mxfp4()) return 0;
+    return prepared(random_weight(40, 256)).layer.info().exact_matrices;
+  }
+};
 
 // Lowers all but the first block of each row, further than the exponent of e4m3 can follow.
 void spread_scales(OwnedMatrix& matrix) {
@@ -214,13 +265,13 @@ void spread_scales(OwnedMatrix& matrix) {
   }
 }
 
-TEST_P(Weights, WhoseScalesCannotFoldStayExactAndAreCounted) {
+TEST_P(WeightsWithE8m0, WhoseScalesCannotFoldStayExactAndAreCounted) {
   OwnedMatrix weight = random_weight(40, 256);
-  EXPECT_EQ(prepared(weight).layer.info().exact_matrices, is_exact() || is_mxfp4() ? 0 : 1);
+  EXPECT_EQ(prepared(weight).layer.info().exact_matrices, usual_exact_matrices());
   spread_scales(weight);
   const LinearRig rig = prepared(weight);
   const int64_t counted = rig.layer.info().exact_matrices;
-  EXPECT_LE(counted, is_exact() ? 0 : 1);
+  EXPECT_EQ(counted, is_mxfp4() && !is_exact() ? 1 : usual_exact_matrices());
 
   // Only the small blocks meet a non-zero input, so flushing them cannot pass.
   Bits input = random_rows(24, 256);
@@ -233,26 +284,25 @@ TEST_P(Weights, WhoseScalesCannotFoldStayExactAndAreCounted) {
             reference::kGemmTolerance);
 }
 
-TEST_P(Weights, ThatFoldAndThatDoNotMayShareALayer) {
+TEST_P(WeightsWithE8m0, ThatFoldAndThatDoNotMayShareALayer) {
   ExpertsShape shape = small_shape();
   shape.hidden = shape.width = 160;
   Model model(shape);
   spread_scales(model.routed[1].up);
   spread_scales(model.routed[2].down);
   ExpertsRig rig = prepared(model);
-  // Block FP8 is never folded.
-  const int never_folded = is_exact() || is_mxfp4() ? 0 : 3 * shape.experts;
-  EXPECT_LE(rig.layer.info().exact_matrices, is_exact() ? 0 : std::max(3, never_folded))
-      << "only a gate may share its up's fate";
+  const int64_t usual = usual_exact_matrices() * 3 * shape.experts;
+  EXPECT_EQ(rig.layer.info().exact_matrices, is_mxfp4() && !is_exact() ? 3 : usual)
+      << "a gate shares its up's fate";
   for (const int64_t tokens : {2, 20}) {
     const Batch batch = batch_for(shape, tokens);
     expect_close(rig.run(batch), model, batch);
   }
   Model(shape).prepare(rig);
-  EXPECT_EQ(rig.layer.info().exact_matrices, never_folded);
+  EXPECT_EQ(rig.layer.info().exact_matrices, usual);
 }
 
-BILLFISH_RUN_ON(Weights, all_subjects());
+BILLFISH_RUN_ON(WeightsWithE8m0, subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK}));
 
 }  // namespace
 }  // namespace billfish::testing

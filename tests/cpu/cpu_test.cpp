@@ -70,24 +70,27 @@ class CpuBackends : public CpuWork, public ::testing::WithParamInterface<const B
 
 TEST_P(CpuBackends, GiveExpertsTheSameBitsOnAnyThreadsAndInAnyBatch) {
   const ExpertsShape shape{sizeof shape, kHidden, 96, 32, 3, 3, {BILLFISH_MXFP4}, kFp8Block};
-  api::Experts layer(shape, target, {&GetParam(), 1});
-  for (int expert = BILLFISH_SHARED_EXPERT; expert < shape.experts; ++expert) {
-    layer.prepare(expert, std::array{reference::random_expert(shape, expert, 1).view()}, {});
-  }
   std::vector<int32_t> ids(kTokens * 3);
   for (size_t slot = 0; slot < ids.size(); ++slot) ids[slot] = static_cast<int32_t>(slot * slot % 7 % 4);
   const Bits weights = reference::random_normal(kTokens * 3, BILLFISH_BF16, 2);
-  expect_independent_of_threads_and_tokens([&](int64_t first, int64_t count) {
-    Bits output(count * kHidden);
-    const Buffer workspace(target.device, layer.workspace_bytes(count));
-    layer.run(call_of(first, count, output, workspace),
-              {sizeof(Routing), &ids[first * 3], &weights[first * 3], BILLFISH_I32, BILLFISH_BF16});
-    return output;
-  });
+  for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
+    api::Experts layer(shape, {target.device, target.dtype, activations}, {&GetParam(), 1});
+    for (int expert = BILLFISH_SHARED_EXPERT; expert < shape.experts; ++expert) {
+      layer.prepare(expert, std::array{reference::random_expert(shape, expert, 1).view()}, {});
+    }
+    expect_independent_of_threads_and_tokens([&](int64_t first, int64_t count) {
+      Bits output(count * kHidden);
+      const Buffer workspace(target.device, layer.workspace_bytes(count));
+      layer.run(call_of(first, count, output, workspace),
+                {sizeof(Routing), &ids[first * 3], &weights[first * 3], BILLFISH_I32, BILLFISH_BF16});
+      return output;
+    });
+  }
 }
 
 TEST_P(CpuBackends, GiveALinearLayerTheSameBitsOnAnyThreadsAndInAnyBatch) {
-  for (const Encoding& encoding : {Encoding{BILLFISH_MXFP4}, kFp8Block}) {
+  for (const Encoding& encoding :
+       {Encoding{BILLFISH_MXFP4}, kFp8Block, {BILLFISH_NVFP4}, {BILLFISH_PLAIN_BF16}}) {
     const LinearShape shape{sizeof shape, 777, kHidden, encoding, 1};
     api::Linear layer(shape, target, {&GetParam(), 1});
     layer.prepare(reference::random_matrix(projection_of(shape), 1).view(), {});
@@ -102,16 +105,15 @@ TEST_P(CpuBackends, GiveALinearLayerTheSameBitsOnAnyThreadsAndInAnyBatch) {
 
 TEST_P(CpuBackends, SayWhyTheyRefuse) {
   const auto reason = [](const Target& other) { return GetParam()->refusal(other, {kFp8Block, 32, 32}); };
-  EXPECT_EQ(reason({target.device, BILLFISH_BF16, BILLFISH_ACTIVATIONS_FP8}),
-            "it takes exact activations only, not fp8");
   EXPECT_EQ(reason({target.device, BILLFISH_BF16, BILLFISH_ACTIVATIONS_INT8}),
-            "it takes exact activations only, not int8");
+            "it takes exact and fp8 activations, not int8");
   EXPECT_EQ(reason({{.kind = BILLFISH_CUDA}}), "it runs on CPUs only");
 }
 
 TEST_P(CpuBackends, KeepWeightsPacked) {
   constexpr double kWeights = 2048 * 4096;
   EXPECT_LE(GetParam()->prepared_bytes(target, {{BILLFISH_MXFP4}, 2048, 4096}), 1.01 * kWeights * 4.25 / 8);
+  EXPECT_LE(GetParam()->prepared_bytes(target, {{BILLFISH_NVFP4}, 2048, 4096}), 1.01 * kWeights * 4.5 / 8);
   EXPECT_LE(GetParam()->prepared_bytes(target, {kFp8Block, 2048, 4096}), 1.02 * kWeights);
 }
 

@@ -123,6 +123,18 @@ TEST(Elements, AreStoredAndLoadedAtAnyAlignment) {
   }
   const std::array<uint8_t, 2> scales{127, 130};
   EXPECT_EQ(load_float(scales.data(), BILLFISH_E8M0, 1), 8);
+  EXPECT_EQ(load_float(scales.data(), BILLFISH_E4M3, 1), -0x1p-8);
+}
+
+TEST(Elements, AreRestoredBitForBit) {
+  for (const auto& [dtype, codes] :
+       {std::pair{BILLFISH_BF16, 1U << 16}, {BILLFISH_F16, 1U << 16}, {BILLFISH_E8M0, 256U}}) {
+    for (uint32_t code = 0; code < codes; ++code) {
+      uint32_t restored = 0;
+      restore_float(&restored, dtype, 0, load_float(&code, dtype));
+      ASSERT_EQ(restored, code);
+    }
+  }
 }
 
 }  // namespace

@@ -46,6 +46,25 @@ TEST(Definitions, HaveTheFormatsKnownValues) {
   EXPECT_TRUE(std::isnan(e4m3_value(0x7F)) && std::isnan(e8m0_value(255)) && std::isnan(f16_value(0x7C01)));
 }
 
+TEST(OracleLinear, TakesAnNvfp4ScaleForEach16AndMultipliesOrDividesByTheGlobalOne) {
+  OwnedMatrix matrix{{BILLFISH_NVFP4}, 1,        32, BILLFISH_E4M3, std::vector<uint8_t>(16),
+                     {0x3C, 0x01},     {0x3F80}, {4}};
+  matrix.values[0] = 0xF1;  // 0.5 and -6, times 1.5
+  matrix.values[8] = 0x04;  // 2 at column 16, times 2^-9
+  Values input = padded({10, 1}, 32);
+  input[16] = 256;
+  EXPECT_EQ(linear(matrix.encoding, matrix.view(), input), Values{(7.5 - 9 + 1) * 4 + 1});
+  matrix.global_scale_divides = true;
+  EXPECT_EQ(linear(matrix.encoding, matrix.view(), input), Values{(7.5 - 9 + 1) / 4 + 1});
+}
+
+TEST(OracleLinear, ReadsPlainBf16LowByteFirst) {
+  OwnedMatrix matrix{{BILLFISH_PLAIN_BF16}, 2, 16, {}, std::vector<uint8_t>(64)};
+  matrix.values[34] = 0x49;
+  matrix.values[35] = 0xC0;
+  EXPECT_EQ(linear(matrix.encoding, matrix.view(), padded({1, 2}, 16)), (Values{0, -6.28125}));
+}
+
 TEST(OracleLinear, TakesTheLowNibbleFirstAndAScaleForEach32) {
   OwnedMatrix matrix{kMxfp4,          2, 64, BILLFISH_E8M0, std::vector<uint8_t>(64), {127, 129, 126, 127},
                      {0x3F80, 0xC000}};

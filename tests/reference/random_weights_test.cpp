@@ -38,6 +38,18 @@ TEST(RandomWeights, KeepTheVarianceOfTheirInputs) {
   }
 }
 
+TEST(RandomWeights, KeepThatVarianceInNvfp4AndPlainBf16) {
+  const std::vector<double> input = widen(random_normal(8 * 512, BILLFISH_F16, 1), BILLFISH_F16);
+  std::set<bool> conventions;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    const OwnedMatrix matrix =
+        random_matrix({{seed == 0 ? BILLFISH_PLAIN_BF16 : BILLFISH_NVFP4}, 256, 512}, seed);
+    EXPECT_NEAR(std::log2(root_mean_square(linear(matrix.encoding, matrix.view(), input))), 0, 0.6);
+    if (seed != 0) conventions.insert(matrix.global_scale_divides);
+  }
+  EXPECT_EQ(conventions.size(), 2);
+}
+
 TEST(RandomWeights, DifferByMatrixExpertAndSeed) {
   const ExpertsShape shape{.hidden = 32, .width = 32, .shared_width = 32};
   std::set<std::vector<uint8_t>> distinct;
