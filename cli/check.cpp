@@ -15,6 +15,8 @@ struct Checked {
   std::string backend;
   std::string device;
   int64_t exact_matrices = 0;
+  int64_t requantized_matrices = 0;
+  double requantization_error = 0;
 };
 
 Checked check_layer(const Checkpoint& files, const checkpoint::MoeLayer& published, int index,
@@ -25,8 +27,13 @@ Checked check_layer(const Checkpoint& files, const checkpoint::MoeLayer& publish
   }();
   Progress progress(fmt::format("Layer {}, comparing", index));
   const billfish_layer_info info = layer.info();
-  return {compare(layer, published, target.activations, progress), info.backend, info.device_name,
-          info.exact_matrices};
+  warn_of_requantizing(info);
+  return {compare(layer, published, target.activations, progress),
+          info.backend,
+          info.device_name,
+          info.exact_matrices,
+          info.requantized_matrices,
+          info.requantization_error};
 }
 
 std::string line_of(int index, const Checked& checked) {
@@ -58,7 +65,9 @@ JsonObject json_of(int index, const Checked& checked) {
       .add("router_error", result.router.error)
       .add("router_wrong", result.router.wrong)
       .add("router_near_ties", result.router.near_ties)
-      .add("exact_matrices", checked.exact_matrices);
+      .add("exact_matrices", checked.exact_matrices)
+      .add("requantized_matrices", checked.requantized_matrices)
+      .add("requantization_error", checked.requantization_error);
   return json;
 }
 
@@ -111,11 +120,12 @@ int run_check(const CheckOptions& options) {
   const checkpoint::Checkpoint published(options.checkpoint);
   const checkpoint::ModelConfig& config = published.config();
   if (const auto gap = config.gap()) throw Failure(BILLFISH_BAD_DATA, *gap);
+  static_cast<void>(config.last_moe_layer());  // checking nothing must not pass
   if (config.random_weights) print_message(kRandomWeightsNote);
   const Checkpoint files(options.checkpoint);
 
   Report report(options);
-  for (int index = options.layer.value_or(0); index <= options.layer.value_or(config.layers - 1); ++index) {
+  for (const int index : options.layer ? std::vector{*options.layer} : config.moe_layers) {
     try {
       report.add(index, check_layer(files, published.moe_layer(index), index, options.target));
     } catch (const Failure& failure) {

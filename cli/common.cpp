@@ -14,7 +14,8 @@ billfish_options TargetFlags::options(billfish_dtype dtype, Progress* progress) 
                            .activations = activations,
                            .backend = backend.empty() ? nullptr : backend.c_str(),
                            .progress_context = progress,
-                           .batch_invariant = batch_invariant ? 1 : 0};
+                           .batch_invariant = batch_invariant ? 1 : 0,
+                           .lossy_changes = allow_requantizing ? BILLFISH_ALLOW_REQUANTIZING : 0};
   if (progress != nullptr) {
     options.progress = [](void* context, int64_t done, int64_t total) {
       static_cast<Progress*>(context)->update(done, total);
@@ -48,6 +49,12 @@ billfish_device parse_device(const std::string& text) {
 const char* activations_name(billfish_activations activations) {
   static constexpr std::array kNames{"exact", "fp8", "int8"};
   return kNames.at(activations);
+}
+
+void warn_of_requantizing(const billfish_layer_info& info) {
+  if (info.requantized_matrices == 0) return;
+  print_message(fmt::format("{} matrices were requantised for {}, which changed them by up to {:.2f}%.",
+                            info.requantized_matrices, info.backend, 100 * info.requantization_error));
 }
 
 Device device_of(const billfish_layer_info& info) {

@@ -22,12 +22,13 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// --device, --backend, --activations and --batch-invariant.
+// --device, --backend, --activations, --batch-invariant and --allow-requantizing.
 struct TargetFlags {
   billfish_device device{};
   std::string backend;  // empty for the fastest
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   bool batch_invariant = false;
+  bool allow_requantizing = false;
 
   // The result points into these flags and to `progress`.
   [[nodiscard]] billfish_options options(billfish_dtype dtype, Progress* progress = nullptr) const;
@@ -39,6 +40,9 @@ int64_t parse_number(std::string_view what, std::string_view text, int64_t least
 billfish_device parse_device(const std::string& text);
 
 const char* activations_name(billfish_activations activations);
+
+// Says so, if loading changed any of the layer's weights.
+void warn_of_requantizing(const billfish_layer_info& info);
 
 // The device on which a layer's Buffers belong.
 Device device_of(const billfish_layer_info& info);

@@ -16,7 +16,7 @@ constexpr size_t kMaxMessagesOfAKind = 5;
 
 // Only known when the whole model is here.
 std::optional<int64_t> total_per_rank(const ModelConfig& config, const Inventory& inventory, int ranks) {
-  if (std::ssize(inventory.complete_layers) < config.layers || !inventory.missing_files.empty() ||
+  if (inventory.complete_layers != config.moe_layers || !inventory.missing_files.empty() ||
       !inventory.problems.empty()) {
     return std::nullopt;
   }
@@ -45,18 +45,24 @@ std::string number_or_unknown(const std::optional<float>& number) {
 void print_text(const Checkpoint& files, const Inventory& inventory) {
   const ModelConfig& config = files.config();
   const int hashed = std::min(config.hash_layers.value_or(0), config.layers);
-  print_field("Family", config.family->model_type);
+  print_field("Family", config.by_likeness ? fmt::format("{}, by its keys; the model_type {} is not known",
+                                                         config.family->model_type,
+                                                         checkpoint::json_string(config.model_type))
+                                           : std::string(config.family->model_type));
   if (config.random_weights) print_field("Weights", "random, not a trained model's");
   print_field("Layers",
               fmt::format("{}{}", config.layers,
                           hashed > 0 ? fmt::format(", the first {} routed by token id", hashed) : ""));
-  print_field("Experts",
-              fmt::format("{} routed ({}) and {} shared, hidden size {}, width {}", config.experts,
-                          inventory.expert_format, config.shared_experts, config.hidden, config.width));
+  if (std::ssize(config.moe_layers) < config.layers) print_field("MoE layers", ranges_of(config.moe_layers));
+  print_field("Experts", fmt::format("{} routed ({}) and {} shared, hidden size {}, width {}", config.experts,
+                                     checkpoint::format_key(inventory.expert_format), config.shared_experts,
+                                     config.hidden, config.width));
+  const std::string groups =
+      config.groups > 1 ? fmt::format(" in the best {} of {} groups", config.groups_kept, config.groups) : "";
   print_field("Router",
-              fmt::format("top-{} by {}, scaled by {}", config.top_k, checkpoint::score_name(config.score),
-                          number_or_unknown(config.routed_scale)));
-  print_field("SwiGLU limit", number_or_unknown(config.limit));
+              fmt::format("top-{} by {}{}, scaled by {}", config.top_k, checkpoint::score_name(config.score),
+                          groups, number_or_unknown(config.routed_scale)));
+  print_field("SwiGLU limit", config.limit == 0.0F ? "none" : number_or_unknown(config.limit));
   print_field("Files", fmt::format("{} read, {} missing, {}", inventory.files_read,
                                    inventory.missing_files.size(), readable_bytes(inventory.bytes)));
   print_field("Complete layers", ranges_of(inventory.complete_layers));
@@ -99,8 +105,11 @@ void print_json(const Checkpoint& files, const Inventory& inventory) {
   }
   print_line(JsonObject()
                  .add("family", config.family->model_type)
+                 .add("model_type", config.model_type)
+                 .add("by_likeness", config.by_likeness)
                  .add("random_weights", config.random_weights)
                  .add("layers", config.layers)
+                 .add("moe_layers", config.moe_layers)
                  .add("hash_layers", config.hash_layers)
                  .add("hidden", config.hidden)
                  .add("width", config.width)
@@ -108,9 +117,12 @@ void print_json(const Checkpoint& files, const Inventory& inventory) {
                  .add("shared_experts", config.shared_experts)
                  .add("top_k", config.top_k)
                  .add("score", checkpoint::score_name(config.score))
+                 .add("router_groups", config.groups)
+                 .add("router_groups_kept", config.groups_kept)
+                 .add("normalize", config.normalize)
                  .add("routed_scale", config.routed_scale)
                  .add("swiglu_limit", config.limit)
-                 .add("expert_format", inventory.expert_format)
+                 .add("expert_format", checkpoint::format_key(inventory.expert_format))
                  .add("groups", groups)
                  .add("per_rank", per_rank)
                  .add("complete_layers", inventory.complete_layers)
@@ -136,8 +148,6 @@ int run_inspect(const InspectOptions& options) {
   const Inventory inventory = take_inventory(files);
   (options.json ? print_json : print_text)(files, inventory);
   if (const auto gap = files.config().gap()) print_message(*gap);
-  if (inventory.expert_format == "nvfp4")
-    print_message("These experts are NVFP4, which Billfish cannot run.");
   print_some("Missing: ", inventory.missing_files);
   if (!inventory.first_incomplete.empty()) print_message(inventory.first_incomplete);
   print_some("billfish: ", inventory.problems);

@@ -1,10 +1,11 @@
 #include "inventory.hpp"
 
 #include <algorithm>
-#include <array>
+#include <charconv>
 
 #include "checkpoint/missing.hpp"
 #include "checkpoint/tensor_store.hpp"
+#include "checkpoint/weight.hpp"
 
 namespace billfish::cli {
 namespace {
@@ -15,14 +16,6 @@ using checkpoint::Tensor;
 
 constexpr const char* kRoutedExperts = "routed experts";
 
-// How the name of a weight's scales ends, and how the weight's own name ends.
-constexpr auto kScaleEndings =
-    std::to_array<std::pair<std::string_view, std::string_view>>({{".scale", ".weight"},
-                                                                  {"scales", "blocks"},
-                                                                  {".weight_scale", ".weight"},
-                                                                  {".weight_scale_2", ".weight"},
-                                                                  {".input_scale", ".weight"}});
-
 bool contains(std::string_view text, std::string_view part) {
   return !part.empty() && text.find(part) != std::string_view::npos;
 }
@@ -32,8 +25,18 @@ std::optional<std::string> with_ending(std::string_view name, std::string_view f
   return std::string(name.substr(0, name.size() - from.size())).append(to);
 }
 
-const char* role_of(const Layout& layout, std::string_view name) {
-  if (name.starts_with("mtp.")) return "draft layers";
+// DeepSeek-V3 numbers its draft layer after the last real one.
+bool is_draft(const Checkpoint& files, std::string_view name) {
+  if (name.starts_with("mtp.")) return true;
+  if (!name.starts_with(files.layout().layers)) return false;
+  int layer = 0;
+  std::from_chars(name.data() + files.layout().layers.size(), name.data() + name.size(), layer);
+  return layer >= files.config().layers;
+}
+
+const char* role_of(const Checkpoint& files, std::string_view name) {
+  const Layout& layout = files.layout();
+  if (is_draft(files, name)) return "draft layers";
   if (contains(name, "attn.")) return "attention";
   if (!name.starts_with(layout.layers)) {
     return contains(name, "embed") || name.ends_with("head.weight") ? "embedding and head" : "other";
@@ -48,34 +51,45 @@ const char* role_of(const Layout& layout, std::string_view name) {
   if (is_one_of({layout.router_weight, layout.logit_bias, layout.selection_bias, layout.hash_table}))
     return "routers";
   if (is_one_of({layout.separate.shared})) return "shared experts";
+  if (is_one_of({layout.separate.gate, layout.separate.up, layout.separate.down})) return "dense layers";
   const bool routed =
       is_one_of({layout.separate.routed, layout.gate_up.values, layout.gate_up.scales, layout.gate_up.bias,
                  layout.down.values, layout.down.scales, layout.down.bias});
   return routed ? kRoutedExperts : "other";
 }
 
-std::string format_of(const checkpoint::TensorStore& store, const Tensor& tensor) {
-  const auto has_scales = [&](std::string_view weight, std::string_view scales) {
-    const auto name = with_ending(tensor.name, weight, scales);
-    return name && store.lists(*name);
-  };
-  if (has_scales(".weight", ".weight_scale_2")) return "nvfp4";
-  if (has_scales(".weight", ".scale") || has_scales("blocks", "scales")) {
-    if (tensor.dtype == "F8_E4M3") return "fp8_block";
-    if (tensor.dtype == "I8" || tensor.dtype == "U8" || tensor.dtype == "F4") return "mxfp4";
+// The format of the weight that a tensor is a part of, or else the tensor's dtype.
+class Formats {
+ public:
+  explicit Formats(const Checkpoint& files) : files_(files) {}
+
+  std::string of(const Tensor& tensor) {
+    for (const auto& [own, other] : {std::pair{"blocks", "scales"}, {"scales", "blocks"}}) {
+      const auto twin = with_ending(tensor.name, own, other);
+      if (twin && files_.tensors().lists(*twin)) return std::string(checkpoint::format_key(BILLFISH_MXFP4));
+    }
+    if (tensor.name.ends_with(".bias")) return tensor.dtype;
+    const auto [entry, is_new] = known_.try_emplace(tensor.name.substr(0, tensor.name.rfind('.')));
+    if (is_new) entry->second = quantised_format(entry->first);
+    return entry->second.empty() ? tensor.dtype : entry->second;
   }
-  return tensor.dtype;
-}
+
+ private:
+  // Whoever needs a weight that cannot be read is told why; here it is only counted.
+  [[nodiscard]] std::string quantised_format(const std::string& weight) const {
+    try {
+      const billfish_format format = checkpoint::StoredWeight(files_, weight).format();
+      return format == BILLFISH_PLAIN_BF16 ? "" : std::string(checkpoint::format_key(format));
+    } catch (const Failure&) {
+      return "";
+    }
+  }
+
+  const Checkpoint& files_;
+  std::unordered_map<std::string, std::string> known_;
+};
 
 using TensorsByName = std::unordered_map<std::string_view, const Tensor*>;
-
-const Tensor& weight_of(const Tensor& tensor, const TensorsByName& tensors) {
-  for (const auto& [scales, weight] : kScaleEndings) {
-    const auto name = with_ending(tensor.name, scales, weight);
-    if (name && tensors.contains(*name)) return *tensors.at(*name);
-  }
-  return tensor;
-}
 
 TensorsByName read_headers(const checkpoint::TensorStore& store, Inventory& inventory) {
   TensorsByName tensors;
@@ -96,7 +110,7 @@ TensorsByName read_headers(const checkpoint::TensorStore& store, Inventory& inve
 }
 
 void check_layers(const Checkpoint& files, Inventory& inventory) {
-  for (int layer = 0; layer < files.config().layers; ++layer) {
+  for (const int layer : files.config().moe_layers) {
     try {
       static_cast<void>(files.moe_shape(layer));
       inventory.complete_layers.push_back(layer);
@@ -112,45 +126,63 @@ void check_layers(const Checkpoint& files, Inventory& inventory) {
   }
 }
 
-int64_t matrix_bytes(const checkpoint::ModelConfig& config, std::string_view format, int64_t features,
+// The config does not say how wide FP8's scales are. They count as one byte, which is at most 0.3% out.
+int64_t matrix_bytes(const checkpoint::ModelConfig& config, billfish_format format, int64_t features,
                      int64_t k) {
-  constexpr int kNvfp4Block = 16;
-  if (format == "nvfp4") return features * (k / 2 + k / kNvfp4Block);
-  const Encoding encoding = format == "mxfp4" ? Encoding{BILLFISH_MXFP4} : config.fp8;
+  const Encoding encoding = format == BILLFISH_FP8_BLOCK ? config.fp8_blocks.front() : Encoding{format};
   return features * value_row_bytes(encoding, k) +
          scale_rows(encoding, features) * scale_columns(encoding, k);
 }
 
-int64_t routed_bytes_of(const Checkpoint& files, std::string_view format) {
+int64_t estimate_routed_bytes(const Checkpoint& files, billfish_format format) {
   const checkpoint::ModelConfig& config = files.config();
   const int64_t bias_bytes = files.layout().stacked() ? 2 * (2 * config.width + config.hidden) : 0;
   const int64_t expert_bytes = 2 * matrix_bytes(config, format, config.width, config.hidden) +
                                matrix_bytes(config, format, config.hidden, config.width) + bias_bytes;
   int64_t bytes = 0;
-  if (__builtin_mul_overflow(expert_bytes, int64_t{config.experts} * config.layers, &bytes)) {
+  if (__builtin_mul_overflow(expert_bytes, config.experts * std::ssize(config.moe_layers), &bytes)) {
     fail(BILLFISH_BAD_DATA, "{}: the experts would take more than the limit of 8 EiB", config.file);
   }
   return bytes;
 }
 
+// The quantised format with the most bytes. BF16 counts only where whole layers show that it is the weights'
+// dtype, and not that of biases, or of scales whose weights are in a missing shard.
+std::optional<billfish_format> commonest_expert_format(const Inventory& inventory, const Layout& layout) {
+  std::optional<billfish_format> commonest;
+  int64_t most = 0;
+  for (const billfish_format format :
+       {BILLFISH_MXFP4, BILLFISH_NVFP4, BILLFISH_FP8_BLOCK, BILLFISH_PLAIN_BF16}) {
+    const bool plain = format == BILLFISH_PLAIN_BF16;
+    if (plain && (commonest || layout.stacked() || inventory.complete_layers.empty())) continue;
+    const auto group =
+        inventory.groups.find({kRoutedExperts, std::string(plain ? "BF16" : checkpoint::format_key(format))});
+    if (group == inventory.groups.end() || group->second.bytes <= most) continue;
+    commonest = format;
+    most = group->second.bytes;
+  }
+  return commonest;
+}
+
 }  // namespace
 
 Inventory take_inventory(const Checkpoint& files) {
-  Inventory inventory{.expert_format = files.config().expert_format};
-  const TensorsByName tensors = read_headers(files.tensors(), inventory);
-  for (const auto& [name, tensor] : tensors) {
-    GroupSize& group =
-        inventory
-            .groups[{role_of(files.layout(), name), format_of(files.tensors(), weight_of(*tensor, tensors))}];
+  const checkpoint::ModelConfig& config = files.config();
+  Inventory inventory;
+  Formats formats(files);
+  for (const auto& [name, tensor] : read_headers(files.tensors(), inventory)) {
+    const std::string role = role_of(files, name);
+    GroupSize& group = inventory.groups[{role, formats.of(*tensor)}];
     ++group.tensors;
     group.bytes += tensor->bytes;
     inventory.bytes += tensor->bytes;
+    if (role == kRoutedExperts) inventory.routed_bytes += tensor->bytes;
   }
-  for (const char* format : {"mxfp4", "nvfp4", "fp8_block"}) {
-    if (inventory.groups.contains({kRoutedExperts, format})) inventory.expert_format = format;
+  if (files.tensors().shards() > 0) check_layers(files, inventory);
+  inventory.expert_format = commonest_expert_format(inventory, files.layout()).value_or(config.expert_format);
+  if (inventory.complete_layers != config.moe_layers) {
+    inventory.routed_bytes = estimate_routed_bytes(files, inventory.expert_format);
   }
-  if (files.tensors().shards() > 0 && inventory.expert_format != "nvfp4") check_layers(files, inventory);
-  inventory.routed_bytes = routed_bytes_of(files, inventory.expert_format);
   return inventory;
 }
 

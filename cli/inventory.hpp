@@ -23,7 +23,7 @@ struct Inventory {
   std::vector<int> complete_layers;   // all their MoE tensors are here, and agree with the config
   std::string first_incomplete;       // what the first other layer lacks
   std::vector<std::string> problems;  // damage, as opposed to absence
-  std::string expert_format;          // from the tensors if there are any, else from the config
+  billfish_format expert_format{};    // of most routed experts' tensors; if there are none, from the config
   int64_t routed_bytes = 0;           // of the whole model, whether or not its files are here
 };
 

@@ -75,6 +75,9 @@ void add_target(CLI::App& command, TargetFlags& target) {
              target.activations);
   add_switch(command, "--batch-invariant", "Make a token's output bits independent of the other tokens",
              target.batch_invariant);
+  add_switch(command, "--allow-requantizing",
+             "Let a backend that needs power-of-two scales change block FP8 weights, which loses accuracy",
+             target.allow_requantizing);
 }
 
 std::vector<int64_t> parse_token_counts(std::string_view text) {
@@ -112,7 +115,7 @@ void describe(CLI::App& command, RunOptions& options) {
 void describe(CLI::App& command, CheckOptions& options) {
   command.description("Run MoE layers on this machine and compare them with the float64 oracle");
   add_checkpoint(command, options.checkpoint)->required();
-  add_layer(command, "Check this layer alone (default: every layer)", options.layer);
+  add_layer(command, "Check this layer alone (default: every MoE layer)", options.layer);
   add_json(command, options.json);
   add_target(command, options.target);
 }
@@ -122,12 +125,13 @@ void describe(CLI::App& command, BenchOptions& options) {
   CLI::Option* checkpoint = add_checkpoint(command, options.checkpoint);
   add_text(command, "--model", "NAME", "Random weights in a published model's shape", options.model)
       ->excludes(checkpoint);
-  add_layer(command, "The checkpoint's layer (default: the last)", options.layer)->needs(checkpoint);
+  add_layer(command, "The checkpoint's layer (default: the last with experts)", options.layer)
+      ->needs(checkpoint);
   add_value(command, "--tokens", "N,N,...", "The batch sizes to time",
             [&options](const std::string& text) { options.tokens = parse_token_counts(text); });
   add_number(command, "--experts", "Use this many experts", 1, kMaxExperts, options.experts);
-  add_number(command, "--tp", "Time one of this many tensor-parallel ranks", 1,
-             kMaxDimension / kDepthMultiple, options.tp);
+  add_number(command, "--tp", "Time one of this many tensor-parallel ranks", 1, kMaxDimension / kNvBlock,
+             options.tp);
   add_choice(command, "--routing", "How tokens spread over experts (default: uniform)",
              {{"uniform", "uniform"}, {"zipf", "zipf"}}, options.routing);
   add_choice(command, "--dtype", "The type of inputs and outputs (default: bf16)",

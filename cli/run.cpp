@@ -109,6 +109,7 @@ void refuse_overwriting_sources(const RunOptions& options, const checkpoint::Che
   };
   refuse(options.input);
   refuse(files.config().file);
+  refuse(files.config().quant_file);
   refuse(files.tensors().source());
   for (size_t shard = 0; shard < files.tensors().shards(); ++shard) refuse(files.tensors().shard_path(shard));
 }
@@ -168,6 +169,7 @@ int run_layer(const RunOptions& options) {
   checkpoint::SafetensorsWriter writer(options.output, outputs);
 
   const Layer layer = load(options, states.layer_dtype());
+  warn_of_requantizing(layer.info());
   const HostRouting used = run_batches(layer, states, routing, writer);
   writer.write(used.ids);
   writer.write(used.weights);

@@ -16,7 +16,7 @@ using checkpoint::SafetensorsWriter;
 using checkpoint::TensorSpec;
 
 // DeepSeek-V4-Flash.
-constexpr const checkpoint::Family& kFamily = checkpoint::kFamilies[0];
+constexpr const checkpoint::Family& kFamily = checkpoint::kDeepSeekV4;
 constexpr const checkpoint::Layout& kLayout = checkpoint::kDeepSeekV4Layouts[0];
 constexpr int64_t kHidden = 4096;
 constexpr int64_t kWidth = 2048;

@@ -21,7 +21,7 @@ class Source {
   explicit Source(const BenchOptions& options) {
     if (options.model.empty()) {
       files_.emplace(options.checkpoint);
-      const int index = options.layer.value_or(files_->config().layers - 1);
+      const int index = options.layer.value_or(files_->config().last_moe_layer());
       layer_ = share_of(files_->moe_layer(index), options.experts, options.tp);
       title_ = fmt::format("{}, layer {}{}", options.checkpoint, index,
                            files_->config().random_weights ? " (random weights)" : "");
@@ -32,7 +32,9 @@ class Source {
     // Refuses before the weights are made, which takes a while.
     static_cast<void>(Layer::experts(shape, options.target.options(options.dtype)));
     if (!model.stand_in.empty()) print_message(fmt::format("For {}, {}.", model.name, model.stand_in));
-    layer_ = random_.emplace(shape, model.score).layer();
+    // Another number of experts may not split into the model's groups.
+    const RouterGroups groups = shape.experts == model.shape.experts ? model.groups : RouterGroups{};
+    layer_ = random_.emplace(shape, model.score, model.fp8_scales, groups).layer();
     title_ = fmt::format("{} (random weights)", model.name);
   }
 
@@ -157,6 +159,7 @@ JsonObject row_json(const Row& row, const char* backend, billfish_activations ac
 int run_bench(const BenchOptions& options) {
   const Source source(options);
   const Subject subject(source.layer(), options.target.options(options.dtype), !options.model.empty());
+  warn_of_requantizing(subject.info());
   const Device& device = subject.device();
   const cuda::DeviceScope scope(device);
   const Target target{device, options.dtype, options.target.activations};

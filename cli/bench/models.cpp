@@ -13,6 +13,8 @@ namespace billfish::cli {
 namespace {
 
 constexpr Encoding kMxfp4{BILLFISH_MXFP4};
+constexpr Encoding kNvfp4{BILLFISH_NVFP4};
+constexpr Encoding kBf16{BILLFISH_PLAIN_BF16};
 constexpr Encoding kFp8{BILLFISH_FP8_BLOCK, 128, 128};
 constexpr Encoding kFineFp8{BILLFISH_FP8_BLOCK, 32, 32};
 
@@ -37,35 +39,48 @@ constexpr ExpertsShape gpt_oss(int experts) {
   return shape;
 }
 
-constexpr ExpertsShape kDeepSeekV3 = swiglu(7168, 2048, 256, 8, 1, kFp8);
+constexpr Model deepseek_v3(std::string_view name, Encoding encoding, DType fp8_scales = BILLFISH_F32) {
+  return {name, swiglu(7168, 2048, 256, 8, 1, encoding, encoding), BILLFISH_SIGMOID, fp8_scales, {8, 4}};
+}
+
 constexpr ExpertsShape kGlm5 = swiglu(6144, 2048, 256, 8, 1, kFp8);
 constexpr ExpertsShape kMiniMaxM2 = swiglu(3072, 1536, 256, 8, 0, kFp8);
 
 constexpr std::array kModels{
     Model{"deepseek-v4-flash", swiglu(4096, 2048, 256, 6, 1, kMxfp4, kFp8, 10), BILLFISH_SQRT_SOFTPLUS},
+    Model{"deepseek-v4-flash-base", swiglu(4096, 2048, 256, 6, 1, kFp8, kFp8, 10), BILLFISH_SQRT_SOFTPLUS},
+    Model{"deepseek-v4-flash-nvfp4", swiglu(4096, 2048, 256, 6, 1, kNvfp4, kFp8, 10), BILLFISH_SQRT_SOFTPLUS},
     Model{"deepseek-v4-pro", swiglu(7168, 3072, 384, 6, 1, kMxfp4, kFp8, 10), BILLFISH_SQRT_SOFTPLUS},
     Model{"deepseek-v4.1-flash", swiglu(5120, 2304, 384, 6, 1, kMxfp4, kFineFp8, 10), BILLFISH_SQRT_SOFTPLUS},
     Model{"gpt-oss-20b", gpt_oss(32), BILLFISH_SOFTMAX},
     Model{"gpt-oss-120b", gpt_oss(128), BILLFISH_SOFTMAX},
-    Model{"deepseek-v3", kDeepSeekV3, BILLFISH_SIGMOID},
-    Model{"deepseek-r1", kDeepSeekV3, BILLFISH_SIGMOID},
-    Model{"deepseek-v3.2", kDeepSeekV3, BILLFISH_SIGMOID},
-    Model{"qwen3-30b-a3b", swiglu(2048, 768, 128, 8, 0, kFp8), BILLFISH_SOFTMAX},
-    Model{"kimi-k3", swiglu(3584, 3072, 896, 16, 2, kMxfp4), BILLFISH_SIGMOID,
-          "SwiGLU stands in for its activation, and the router and shared experts have the routed experts' "
-          "input width"},
-    Model{"glm-5", kGlm5, BILLFISH_SIGMOID},
-    Model{"glm-5.2", kGlm5, BILLFISH_SIGMOID},
-    Model{"minimax-m2.5", kMiniMaxM2, BILLFISH_SIGMOID},
-    Model{"minimax-m2.7", kMiniMaxM2, BILLFISH_SIGMOID},
-    Model{"minimax-m3", swiglu(6144, 3072, 128, 4, 1, kMxfp4), BILLFISH_SIGMOID,
-          "MXFP4 stands in for NVFP4, and SwiGLU for its activation"},
+    deepseek_v3("deepseek-v3", kFp8),
+    deepseek_v3("deepseek-r1", kFp8),
+    deepseek_v3("deepseek-r1-nvfp4", kNvfp4),
+    deepseek_v3("deepseek-v3.1", kFp8, BILLFISH_E8M0),
+    deepseek_v3("deepseek-v3.2", kFp8, BILLFISH_E8M0),
+    Model{"qwen3-30b-a3b", swiglu(2048, 768, 128, 8, 0, kFp8), BILLFISH_SOFTMAX, BILLFISH_F32},
+    Model{"qwen3-235b-a22b-nvfp4", swiglu(4096, 1536, 128, 8, 0, kNvfp4), BILLFISH_SOFTMAX},
+    Model{.name = "kimi-k3",
+          .shape = swiglu(3584, 3072, 896, 16, 2, kMxfp4, kBf16),
+          .score = BILLFISH_SIGMOID,
+          .stand_in =
+              "SwiGLU stands in for its activation, and the router and shared experts have the routed "
+              "experts' input width"},
+    Model{"glm-5", kGlm5, BILLFISH_SIGMOID, BILLFISH_F32},
+    Model{"glm-5.2", kGlm5, BILLFISH_SIGMOID, BILLFISH_F32},
+    Model{"minimax-m2.5", kMiniMaxM2, BILLFISH_SIGMOID, BILLFISH_F32},
+    Model{"minimax-m2.7", kMiniMaxM2, BILLFISH_SIGMOID, BILLFISH_F32},
+    Model{.name = "minimax-m3",
+          .shape = swiglu(6144, 3072, 128, 4, 1, kNvfp4, kFineFp8),
+          .score = BILLFISH_SIGMOID,
+          .stand_in = "SwiGLU stands in for its activation, and block FP8 for the shared expert's MXFP8"},
 };
 
-int64_t rank_width(int64_t width, int ranks) {
-  if (width % (int64_t{ranks} * kDepthMultiple) == 0) return width / ranks;
+int64_t rank_width(int64_t width, const Encoding& encoding, int ranks) {
+  if (width % (int64_t{ranks} * k_multiple(encoding)) == 0) return width / ranks;
   throw UsageError(fmt::format("--tp is {}, but a width of {} does not divide into {} multiples of {}", ranks,
-                               width, ranks, kDepthMultiple));
+                               width, ranks, k_multiple(encoding)));
 }
 
 void narrow(ExpertMatrices& expert, int64_t width) {
@@ -86,8 +101,8 @@ const Model& find_model(std::string_view name) {
 }
 
 ExpertsShape share_of(ExpertsShape shape, std::optional<int> experts, int ranks) {
-  shape.width = rank_width(shape.width, ranks);
-  shape.shared_width = rank_width(shape.shared_width, ranks);
+  shape.width = rank_width(shape.width, shape.encoding, ranks);
+  shape.shared_width = rank_width(shape.shared_width, shape.shared_encoding, ranks);
   shape.experts = experts.value_or(shape.experts);
   shape.top_k = std::min(shape.top_k, shape.experts);
   return shape;
@@ -104,19 +119,20 @@ checkpoint::MoeLayer share_of(checkpoint::MoeLayer layer, std::optional<int> exp
   return layer;
 }
 
-RandomLayer::RandomLayer(const ExpertsShape& shape, billfish_score score) {
+RandomLayer::RandomLayer(const ExpertsShape& shape, billfish_score score, DType fp8_scales,
+                         RouterGroups groups) {
   // A prime, so that an expert mistaken for another is unlikely to have its weights.
   constexpr int kDistinct = 31;
   constexpr uint64_t kSeed = 1;
   for (int expert = 0; expert < std::min(kDistinct, shape.experts); ++expert) {
-    distinct_.push_back(reference::random_expert(shape, expert, kSeed));
+    distinct_.push_back(reference::random_expert(shape, expert, kSeed, fp8_scales));
   }
   layer_.shape = shape;
   for (int expert = 0; expert < shape.experts; ++expert) {
     layer_.experts.push_back(distinct_[expert % kDistinct].view());
   }
   if (shape.shared_width > 0) {
-    shared_ = reference::random_expert(shape, BILLFISH_SHARED_EXPERT, kSeed);
+    shared_ = reference::random_expert(shape, BILLFISH_SHARED_EXPERT, kSeed, fp8_scales);
     layer_.shared = shared_.view();
   }
 
@@ -126,6 +142,8 @@ RandomLayer::RandomLayer(const ExpertsShape& shape, billfish_score score) {
                      .hidden = shape.hidden,
                      .experts = shape.experts,
                      .top_k = shape.top_k,
+                     .groups = groups.count,
+                     .groups_kept = groups.kept,
                      .normalize = 1};
   router.weight = reference::random_normal(shape.experts * shape.hidden, BILLFISH_BF16, kSeed,
                                            1 / std::sqrt(static_cast<float>(shape.hidden)));

@@ -10,10 +10,17 @@
 
 namespace billfish::cli {
 
+struct RouterGroups {
+  int count = 1;
+  int kept = 1;
+};
+
 struct Model {
   std::string_view name;
   ExpertsShape shape;
   billfish_score score;
+  DType fp8_scales = BILLFISH_E8M0;  // F32 where the published ones are not powers of two
+  RouterGroups groups;
   std::string_view stand_in;  // where the layer that is timed differs from the published one
 };
 
@@ -27,7 +34,8 @@ checkpoint::MoeLayer share_of(checkpoint::MoeLayer layer, std::optional<int> exp
 // Its experts repeat, to save host memory. Preparing gives each its own bytes.
 class RandomLayer {
  public:
-  RandomLayer(const ExpertsShape& shape, billfish_score score);
+  RandomLayer(const ExpertsShape& shape, billfish_score score, DType fp8_scales = BILLFISH_E8M0,
+              RouterGroups groups = {});
   RandomLayer(const RandomLayer&) = delete;
   RandomLayer& operator=(const RandomLayer&) = delete;
 

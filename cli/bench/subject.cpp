@@ -32,7 +32,9 @@ class Uploader {
 
   Matrix upload(const Encoding& encoding, Matrix matrix) {
     move(matrix.values, matrix.values_stride * matrix.features);
-    move(matrix.scales, matrix.scales_stride * scale_rows(encoding, matrix.features));
+    if (matrix.global_scale != nullptr) move(matrix.global_scale, sizeof(float));
+    if (has_scales(encoding))
+      move(matrix.scales, matrix.scales_stride * scale_rows(encoding, matrix.features));
     if (matrix.bias != nullptr) move(matrix.bias, matrix.bias_stride * matrix.features);
     return matrix;
   }

@@ -1,8 +1,11 @@
 #include "checkpoint/checkpoint.hpp"
 
+#include <algorithm>
+
 #include "checkpoint/matrices.hpp"
 #include "checkpoint/router_tensors.hpp"
 #include "checkpoint/tensor_store.hpp"
+#include "checkpoint/weight.hpp"
 
 namespace billfish::checkpoint {
 namespace {
@@ -14,17 +17,23 @@ const Layout& layout_of(const Family& family, const TensorStore& tensors) {
   return family.layouts.front();
 }
 
-void check_index(const ModelConfig& config, int index) {
-  if (index >= 0 && index < config.layers) return;
-  fail(BILLFISH_INVALID_ARGUMENT, "there is no layer {}: {} has layers 0 to {}", index, config.file,
-       config.layers - 1);
+void check_index(const ModelConfig& config, const Layout& layout, int index) {
+  if (index < 0 || index >= config.layers) {
+    fail(BILLFISH_INVALID_ARGUMENT, "there is no layer {}: {} has layers 0 to {}", index, config.file,
+         config.layers - 1);
+  }
+  if (!std::ranges::binary_search(config.moe_layers, index)) {
+    fail(BILLFISH_INVALID_ARGUMENT,
+         "{} makes layer {} dense: it has no experts, only linear layers such as {}{}", config.file, index,
+         layout.moe_prefix(index), layout.separate.down);
+  }
 }
 
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& path) {
   const ModelFiles files = find_model_files(path);
-  config_ = read_config(files.config);
+  config_ = read_config(files);
   tensors_ = std::make_unique<TensorStore>(files);
   layout_ = &layout_of(*config_.family, *tensors_);
 }
@@ -34,14 +43,14 @@ Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
 Checkpoint::~Checkpoint() = default;
 
 ExpertsShape Checkpoint::moe_shape(int index) const {
-  check_index(config_, index);
+  check_index(config_, *layout_, index);
   const RouterTensors checked_router(*this, index);
   std::vector<const Tensor*> biases;
   return find_experts(*this, index, biases).shape;
 }
 
 MoeLayer Checkpoint::moe_layer(int index) const {
-  check_index(config_, index);
+  check_index(config_, *layout_, index);
   if (const auto gap = config_.gap()) throw Failure(BILLFISH_BAD_DATA, *gap);
   const RouterTensors router(*this, index);
   std::vector<const Tensor*> biases;
@@ -53,12 +62,15 @@ MoeLayer Checkpoint::moe_layer(int index) const {
 
 LinearLayer Checkpoint::linear(std::string_view name) const {
   const std::string stem(name);
-  if (stem.ends_with(".weight") && tensors_->lists(stem)) {
-    fail(BILLFISH_INVALID_ARGUMENT, "{} is a tensor; the linear layer's name leaves out \".weight\"", stem);
+  for (const std::string_view ending : kValueEndings) {
+    if (!stem.ends_with(ending) || !tensors_->lists(stem)) continue;
+    fail(BILLFISH_INVALID_ARGUMENT, "{} is a tensor; the linear layer's name leaves out \"{}\"", stem,
+         ending);
   }
-  LinearLayer layer = find_weight(*this, stem);
-  if (tensors_->lists(stem + ".bias")) {
-    const Tensor& bias = tensors_->at(stem + ".bias");
+  LinearLayer layer = StoredWeight(*this, stem).as_found();
+  const std::string bias_name = stem + ".bias";
+  if (tensors_->lists(bias_name) && !layout_->only_selects(bias_name)) {
+    const Tensor& bias = tensors_->at(bias_name);
     bias.require_shape({layer.shape.features});
     bias.require_finite();
     attach_bias(layer.weight, bias);

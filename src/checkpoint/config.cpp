@@ -1,9 +1,6 @@
 #include "checkpoint/config.hpp"
 
-#include <limits>
-#include <map>
-
-#include "checkpoint/json.hpp"
+#include "checkpoint/recognition.hpp"
 #include "layer/error.hpp"
 #include "layer/limits.hpp"
 
@@ -11,112 +8,8 @@ namespace billfish::checkpoint {
 namespace {
 
 constexpr std::array<std::string_view, 3> kScoreNames{"softmax", "sigmoid", "sqrtsoftplus"};
-constexpr int kUsualFp8Block = 128;
-constexpr size_t kMaxSettings = 100'000;
-
-// A config's values by their dotted paths. A null counts as left out.
-class Settings {
- public:
-  explicit Settings(const std::filesystem::path& path) : file_(path) {
-    visit_json_file(path, kMaxConfigBytes, [&](JsonPath keys, const JsonValue& value) { keep(keys, value); });
-  }
-
-  [[nodiscard]] const std::string& file() const { return file_; }
-
-  [[nodiscard]] const JsonValue* find(std::string_view key) const {
-    const auto found = values_.find(key);
-    return found == values_.end() || found->second.kind == JsonValue::kNull ? nullptr : &found->second;
-  }
-
-  [[noreturn]] void refuse(std::string_view key, std::string_view expected,
-                           billfish_status status = BILLFISH_BAD_DATA) const {
-    const JsonValue* value = find(key);
-    fail(status, "{}: {} is {}, but must be {}", file_, key, value != nullptr ? value->describe() : "missing",
-         expected);
-  }
-
-  [[nodiscard]] int integer(std::string_view key, int64_t least, int64_t most, int multiple = 1) const {
-    const JsonValue* value = find(key);
-    const int64_t number = value != nullptr ? value->integer.value_or(least - 1) : least - 1;
-    if (number < least || number > most || number % multiple != 0) {
-      const std::string kind = multiple == 1 ? "a whole number" : fmt::format("a multiple of {}", multiple);
-      refuse(key, fmt::format("{} from {} to {}", kind, least, most));
-    }
-    return static_cast<int>(number);
-  }
-
-  [[nodiscard]] int depth(std::string_view key) const {
-    return integer(key, kDepthMultiple, kMaxDimension, kDepthMultiple);
-  }
-
-  [[nodiscard]] std::optional<int> optional_integer(std::string_view key, int64_t least, int64_t most) const {
-    if (find(key) == nullptr) return std::nullopt;
-    return integer(key, least, most);
-  }
-
-  [[nodiscard]] std::optional<float> magnitude(std::string_view key, bool may_be_zero) const {
-    const JsonValue* value = find(key);
-    if (value == nullptr) return std::nullopt;
-    const bool positive = value->number >= std::numeric_limits<float>::min() &&
-                          value->number <= std::numeric_limits<float>::max();
-    if (value->kind != JsonValue::kNumber || !(positive || (may_be_zero && value->number == 0))) {
-      refuse(key, may_be_zero ? "0 or a positive 32-bit float" : "a positive 32-bit float");
-    }
-    return static_cast<float>(value->number);
-  }
-
-  [[nodiscard]] bool flag(std::string_view key, bool fallback) const {
-    const JsonValue* value = find(key);
-    if (value == nullptr) return fallback;
-    if (value->kind != JsonValue::kBool) refuse(key, "true or false");
-    return value->number != 0;
-  }
-
-  [[nodiscard]] std::string_view text(std::string_view key, std::string_view fallback = {}) const {
-    const JsonValue* value = find(key);
-    if (value == nullptr) return fallback;
-    if (value->kind != JsonValue::kString) refuse(key, "text");
-    return value->text;
-  }
-
-  // The first spelling that is present, or else the usual one.
-  [[nodiscard]] std::string_view spelling(const ConfigKeys& keys) const {
-    return find(keys[0]) == nullptr && !keys[1].empty() && find(keys[1]) != nullptr ? keys[1] : keys[0];
-  }
-
- private:
-  // Only a few objects hold settings, and some of the others are large.
-  void keep(JsonPath keys, const JsonValue& value) {
-    const bool wanted = keys.size() == 1 || (keys.size() == 2 && keys[0] == "architectures") ||
-                        (keys[0] == "quantization_config" &&
-                         (keys.size() == 2 || (keys.size() == 3 && keys[1] == "weight_block_size")));
-    if (!wanted) return;
-    std::string path = keys[0];
-    for (const std::string& key : keys.subspan(1)) path.append(".").append(key);
-    values_[path] = value;
-    if (values_.size() > kMaxSettings) {
-      fail(BILLFISH_BAD_DATA, "{}: the config has more settings than the limit of {}", file_, kMaxSettings);
-    }
-  }
-
-  std::string file_;
-  std::map<std::string, JsonValue, std::less<>> values_;
-};
-
-const Family& family_of(const Settings& settings) {
-  const std::string_view model_type = settings.text("model_type");
-  const std::string_view architecture = settings.text("architectures.0");
-  std::string known;
-  for (const Family& family : kFamilies) {
-    if (model_type == family.model_type || architecture == family.architecture) return family;
-    if (model_type.empty() && architecture.empty() && !family.signature[0].empty() &&
-        settings.find(family.signature[0]) != nullptr && settings.find(family.signature[1]) != nullptr) {
-      return family;
-    }
-    known.append(known.empty() ? "" : " or ").append(family.model_type);
-  }
-  settings.refuse("model_type", known, BILLFISH_UNSUPPORTED);
-}
+constexpr std::array<std::string_view, 4> kFormatKeys{"mxfp4", "fp8_block", "nvfp4", "bf16"};
+constexpr std::array kPublishedFp8Blocks{128, 32};
 
 billfish_score score_of(const Settings& settings, const Family& family) {
   const std::string_view name = settings.text("scoring_func", score_name(family.score));
@@ -126,23 +19,100 @@ billfish_score score_of(const Settings& settings, const Family& family) {
   settings.refuse("scoring_func", "softmax, sigmoid or sqrtsoftplus", BILLFISH_UNSUPPORTED);
 }
 
-billfish_encoding fp8_encoding_of(const Settings& settings) {
-  const std::string key = "quantization_config.weight_block_size";
-  if (settings.find(key) == nullptr) return {BILLFISH_FP8_BLOCK, kUsualFp8Block, kUsualFp8Block};
-  if (settings.find(key + ".1") == nullptr || settings.find(key + ".2") != nullptr) {
-    settings.refuse(key, "a list of two sizes");
+// Families say in five ways which layers are dense.
+std::vector<int> moe_layers_of(const Settings& settings, int layers) {
+  std::vector<bool> dense(kMaxLayers);
+  const auto mark_each = [&](std::string_view key, auto is_dense) {
+    const std::vector<std::string> elements = settings.elements(key);
+    if (settings.find(key) != nullptr && std::ssize(elements) < layers) {
+      settings.refuse(key, fmt::format("a list with an entry for each of the {} layers", layers));
+    }
+    for (int layer = 0; layer < layers && !elements.empty(); ++layer) {
+      if (is_dense(elements[layer])) dense[layer] = true;
+    }
+  };
+  mark_each("mlp_layer_types", [&](const std::string& key) { return settings.text(key) == "dense"; });
+  for (const std::string& key : settings.elements("mlp_only_layers")) {
+    dense[settings.integer(key, 0, kMaxLayers - 1)] = true;
   }
-  return {BILLFISH_FP8_BLOCK, settings.depth(key + ".0"), settings.depth(key + ".1")};
+  int period = 1;
+  if (const JsonValue* value = settings.find("moe_layer_freq"); value && value->kind == JsonValue::kArray) {
+    mark_each("moe_layer_freq", [&](const std::string& key) { return settings.integer(key, 0, 1) == 0; });
+  } else {
+    period = settings.optional_integer("moe_layer_freq", 1, kMaxLayers).value_or(1);
+  }
+  const int step = settings.optional_integer("decoder_sparse_step", 1, kMaxLayers).value_or(1);
+
+  std::vector<int> found;
+  for (int layer = settings.optional_integer("first_k_dense_replace", 0, kMaxLayers).value_or(0);
+       layer < layers; ++layer) {
+    if (!dense[layer] && layer % period == 0 && (layer + 1) % step == 0) found.push_back(layer);
+  }
+  return found;
 }
 
-std::string_view expert_format_of(const Settings& settings, const Family& family) {
-  if (settings.text("quantization_config.moe_quant_algo") == "NVFP4" ||
-      settings.text("quantization_config.quant_algo") == "NVFP4") {
-    return "nvfp4";
+void read_groups(const Settings& settings, ModelConfig& config) {
+  config.groups = settings.optional_integer("n_group", 1, config.experts).value_or(1);
+  if (config.groups == 1) return;
+  const int size = config.experts / config.groups;
+  // With a selection bias, a group counts as its two best.
+  if (config.experts % config.groups != 0 || (size == 1 && config.selection_bias.value_or(true))) {
+    settings.refuse("n_group", fmt::format("a number that splits {} experts into equal groups of two or more",
+                                           config.experts));
   }
-  const std::string_view dtype =
-      settings.text("expert_dtype", settings.text("quantization_config.expert_dtype"));
-  return dtype == "fp4" ? "mxfp4" : family.expert_format;
+  config.groups_kept = settings.integer("topk_group", ceil_div(config.top_k, size), config.groups);
+}
+
+// A stranger that names no score is taken to use Qwen3's softmax. Those with parts of DeepSeek's router often
+// have its sigmoid written into their code instead.
+void require_plain_softmax(const Settings& settings, ModelConfig& config) {
+  for (const char* key : {"topk_method", "n_group", "routed_scaling_factor", "n_shared_experts"}) {
+    if (settings.find(key) == nullptr) continue;
+    settings.refuse(
+        "scoring_func",
+        fmt::format("given, since model_type \"{}\" is unknown and has {}", config.model_type, key),
+        BILLFISH_UNSUPPORTED);
+  }
+  config.selection_bias = false;
+}
+
+void read_router(const Settings& settings, ModelConfig& config) {
+  const Family& family = *config.family;
+  config.score = score_of(settings, family);
+  if (config.by_likeness && settings.find("scoring_func") == nullptr) require_plain_softmax(settings, config);
+  config.normalize = settings.flag("norm_topk_prob", family.normalize);
+  config.routed_scale = settings.magnitude("routed_scaling_factor", /*may_be_zero=*/false);
+  if (!config.routed_scale) config.routed_scale = family.routed_scale;
+  if (settings.magnitude("gate_temp", /*may_be_zero=*/false).value_or(1) != 1) {
+    settings.refuse("gate_temp", "1", BILLFISH_UNSUPPORTED);
+  }
+
+  const std::string_view method = settings.text("topk_method", family.topk_method);
+  if (!method.empty()) config.selection_bias = method == "noaux_tc";
+  const bool greedy = method == "greedy" || method == "group_limited_greedy";
+  if (!greedy && !config.selection_bias.value_or(true)) {
+    settings.refuse("topk_method", "noaux_tc, greedy or group_limited_greedy", BILLFISH_UNSUPPORTED);
+  }
+  // DeepSeek-V2's code normalises or scales, and its descendants' code does both.
+  if (greedy && settings.find("topk_method") != nullptr && config.normalize && config.routed_scale != 1.0F) {
+    settings.refuse("routed_scaling_factor",
+                    fmt::format("1 where norm_topk_prob is true and topk_method is {}", method),
+                    BILLFISH_UNSUPPORTED);
+  }
+  if (family.grouped && method != "greedy") read_groups(settings, config);
+}
+
+void read_formats(const ModelFiles& files, ModelConfig& config) {
+  Quantization quantization = read_quantization(files);
+  config.quant_file = files.quant_config;
+  config.expert_format = quantization.expert_format.value_or(config.family->expert_format);
+  config.fp8_blocks = std::move(quantization.fp8_blocks);
+  if (!config.fp8_blocks.empty()) return;
+  const int usual = config.family->fp8_block;
+  config.fp8_blocks.push_back({BILLFISH_FP8_BLOCK, usual, usual});
+  for (const int side : kPublishedFp8Blocks) {
+    if (side != usual) config.fp8_blocks.push_back({BILLFISH_FP8_BLOCK, side, side});
+  }
 }
 
 }  // namespace
@@ -155,38 +125,43 @@ std::optional<std::string> ModelConfig::gap() const {
                      missing);
 }
 
-ModelConfig read_config(const std::filesystem::path& path) {
-  const Settings settings(path);
-  const Family& family = family_of(settings);
+int ModelConfig::last_moe_layer() const {
+  if (moe_layers.empty()) fail(BILLFISH_BAD_DATA, "{}: every layer is dense, so there is no MoE layer", file);
+  return moe_layers.back();
+}
+
+ModelConfig read_config(const ModelFiles& files) {
+  const Settings settings(files.config);
+  const auto [family, model_type, by_likeness] = recognise(settings);
   for (const FixedSetting& fixed : family.fixed) {
     if (!fixed.key.empty() && settings.text(fixed.key, fixed.value) != fixed.value) {
       settings.refuse(fixed.key, fixed.value, BILLFISH_UNSUPPORTED);
     }
   }
 
-  ModelConfig config{.file = settings.file(), .family = &family};
+  ModelConfig config{
+      .file = settings.file(), .family = &family, .model_type = model_type, .by_likeness = by_likeness};
   config.layers = settings.integer("num_hidden_layers", 1, kMaxLayers);
+  config.moe_layers = moe_layers_of(settings, config.layers);
   config.hash_layers = settings.optional_integer("num_hash_layers", 0, kMaxLayers);
-  config.hidden = settings.depth("hidden_size");
-  config.width = settings.depth(settings.spelling(family.width));
+  config.hidden = settings.integer("hidden_size", kDepthMultiple, kMaxDimension, kDepthMultiple);
+  config.width = settings.integer(settings.spelling(family.width), kNvBlock, kMaxDimension, kNvBlock);
   config.experts = settings.integer(settings.spelling(family.experts), 1, kMaxExperts);
   config.top_k = settings.integer(settings.spelling(family.top_k), 1, std::min(config.experts, kMaxTopK));
-  const int64_t most_shared = family.shared_experts == 0 ? 0 : kMaxDimension / config.width;
+  const int64_t most_shared = family.layouts.front().stacked() ? 0 : kMaxDimension / config.width;
   config.shared_experts =
       settings.optional_integer("n_shared_experts", 0, most_shared).value_or(family.shared_experts);
   config.vocabulary = settings.optional_integer("vocab_size", 1, INT32_MAX);
-  config.score = score_of(settings, family);
-  config.normalize = settings.flag("norm_topk_prob", true);
   config.limit = settings.magnitude("swiglu_limit", /*may_be_zero=*/true);
   if (!config.limit) config.limit = family.limit;
-  config.routed_scale = settings.magnitude("routed_scaling_factor", /*may_be_zero=*/false);
-  if (!config.routed_scale) config.routed_scale = family.routed_scale;
-  config.fp8 = fp8_encoding_of(settings);
-  config.expert_format = expert_format_of(settings, family);
   config.random_weights = settings.flag(kRandomWeightsKey, false);
+  read_router(settings, config);
+  read_formats(files, config);
   return config;
 }
 
 std::string_view score_name(billfish_score score) { return kScoreNames.at(score); }
+
+std::string_view format_key(billfish_format format) { return kFormatKeys.at(format); }
 
 }  // namespace billfish::checkpoint

@@ -1,22 +1,26 @@
-// What config.json says about a model's MoE layers.
+// What a model's configs say about its MoE layers.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/family.hpp"
+#include "checkpoint/quantization.hpp"
 
 namespace billfish::checkpoint {
 
 inline constexpr int kMaxLayers = 4096;
-inline constexpr size_t kMaxConfigBytes = size_t{16} << 20;
 inline constexpr std::string_view kRandomWeightsKey = "billfish_random_weights";
 
 struct ModelConfig {
   std::string file;
+  std::string quant_file;  // empty without one
   const Family* family = nullptr;
+  std::string model_type;    // what the config calls the model
+  bool by_likeness = false;  // that name is unknown, and the keys chose the family
   int layers = 0;
+  std::vector<int> moe_layers;     // in order; the others are dense
   std::optional<int> hash_layers;  // if empty, a layer is hashed when it has a table
   int64_t hidden = 0;
   int64_t width = 0;
@@ -25,19 +29,26 @@ struct ModelConfig {
   int shared_experts = 0;
   std::optional<int64_t> vocabulary;
   billfish_score score = BILLFISH_SOFTMAX;
+  std::optional<bool> selection_bias;  // if empty, a router uses one when it has one
+  int groups = 1;
+  int groups_kept = 1;
   bool normalize = true;
   std::optional<float> limit;
   std::optional<float> routed_scale;
-  billfish_encoding fp8{};    // of whichever weights are block FP8
-  std::string expert_format;  // "mxfp4", "fp8_block" or "nvfp4"; only a claim, which the tensors overrule
+  std::vector<Encoding> fp8_blocks;                     // that FP8 weights may have, the likeliest first
+  billfish_format expert_format = BILLFISH_PLAIN_BF16;  // only a claim, which the tensors overrule
   bool random_weights = false;
 
   // Why the config, though it gives the model's shape, is not enough to run a MoE layer.
   [[nodiscard]] std::optional<std::string> gap() const;
+  // Fails if every layer is dense.
+  [[nodiscard]] int last_moe_layer() const;
 };
 
-ModelConfig read_config(const std::filesystem::path& path);
+ModelConfig read_config(const ModelFiles& files);
 
 std::string_view score_name(billfish_score score);
+// "mxfp4", "fp8_block", "nvfp4" or "bf16"
+std::string_view format_key(billfish_format format);
 
 }  // namespace billfish::checkpoint

@@ -1,36 +1,12 @@
 #include "checkpoint/matrices.hpp"
 
 #include "checkpoint/tensor_store.hpp"
-#include "layer/limits.hpp"
+#include "checkpoint/weight.hpp"
 
 namespace billfish::checkpoint {
 namespace {
 
 constexpr Encoding kMxfp4{BILLFISH_MXFP4};
-
-DType scales_dtype_of(const Tensor& scales, const Encoding& encoding) {
-  if (encoding.format == BILLFISH_MXFP4) {
-    scales.require_dtype({"F8_E8M0", "U8"});
-    return BILLFISH_E8M0;
-  }
-  scales.require_dtype({"F8_E8M0", "F32", "BF16", "F16"});
-  return scales.dtype == "F8_E8M0" ? BILLFISH_E8M0 : scales.float_dtype();
-}
-
-Matrix matrix_of(const Tensor& values, const Tensor& scales, const Encoding& encoding, int64_t features,
-                 int64_t k) {
-  const DType scales_dtype = scales_dtype_of(scales, encoding);
-  return {.struct_size = sizeof(Matrix),
-          .name = values.name.c_str(),
-          .scales_name = scales.name.c_str(),
-          .features = features,
-          .k = k,
-          .values = values.data,
-          .values_stride = value_row_bytes(encoding, k),
-          .scales = scales.data,
-          .scales_stride = scale_columns(encoding, k) * dtype_bytes(scales_dtype),
-          .scales_dtype = scales_dtype};
-}
 
 // `count` rows of an MXFP4 matrix with a bias, `step` apart from row `first` on.
 Matrix rows_of(Matrix matrix, int64_t first, int64_t count, int64_t step) {
@@ -44,35 +20,14 @@ Matrix rows_of(Matrix matrix, int64_t first, int64_t count, int64_t step) {
   return matrix;
 }
 
-// A weight's tensor, whose dtype tells its encoding.
-struct Values {
-  const Tensor& tensor;
-  Encoding encoding;
-  int per_element;  // values in each element of the tensor's shape
-};
-
-Values find_values(const Checkpoint& checkpoint, const std::string& name) {
-  const Tensor& tensor = checkpoint.tensors().at(name + ".weight");
-  if (checkpoint.tensors().lists(name + ".weight_scale_2")) {
-    fail(BILLFISH_UNSUPPORTED, "{} is NVFP4, but only MXFP4 and block FP8 are supported", tensor.label());
-  }
-  if (tensor.dtype == "F8_E4M3") return {tensor, checkpoint.config().fp8, 1};
-  if (tensor.dtype == "I8" || tensor.dtype == "U8") return {tensor, kMxfp4, 2};
-  if (tensor.dtype == "F4") return {tensor, kMxfp4, 1};
-  fail(BILLFISH_UNSUPPORTED, "{} has dtype {}, but must be MXFP4 (I8, U8 or F4) or block FP8 (F8_E4M3)",
-       tensor.label(), tensor.dtype);
+bool same_encoding(const Encoding& a, const Encoding& b) {
+  return a.format == b.format && a.block_rows == b.block_rows && a.block_k == b.block_k;
 }
 
-Matrix with_scales(const Checkpoint& checkpoint, const std::string& name, const Values& values,
-                   int64_t features, int64_t k) {
-  if (const Dimensions expected{features, k / values.per_element}; values.tensor.shape != expected) {
-    fail(BILLFISH_BAD_DATA, "{} has shape {}, but the config's {} x {} weights in dtype {} need shape {}",
-         values.tensor.label(), shape_text(values.tensor.shape), features, k, values.tensor.dtype,
-         shape_text(expected));
-  }
-  const Tensor& scales = checkpoint.tensors().at(name + std::string(checkpoint.layout().scales));
-  scales.require_shape({scale_rows(values.encoding, features), scale_columns(values.encoding, k)});
-  return matrix_of(values.tensor, scales, values.encoding, features, k);
+std::string encoding_text(const Encoding& encoding) {
+  if (encoding.format != BILLFISH_FP8_BLOCK) return format_name(encoding);
+  if (encoding.block_k == kWholeMatrix.block_k) return "FP8 with one scale";
+  return fmt::format("FP8 in {} x {} blocks", encoding.block_rows, encoding.block_k);
 }
 
 // All that go through one reader must share an encoding, which the first one sets.
@@ -92,15 +47,21 @@ class SeparateReader {
 
  private:
   Matrix matrix(const std::string& name, int64_t features, int64_t k) {
-    const Values values = find_values(checkpoint_, name);
-    if (first_ == nullptr) {
-      first_ = &values.tensor;
-      encoding_ = values.encoding;
-    } else if (values.encoding.format != encoding_.format) {
-      fail(BILLFISH_BAD_DATA, "{} has dtype {}, but must have the format of {}, which is {}",
-           values.tensor.label(), values.tensor.dtype, first_->name, first_->dtype);
+    const StoredWeight weight(checkpoint_, name);
+    if (checkpoint_.tensors().lists(name + ".bias")) {
+      fail(BILLFISH_UNSUPPORTED, "{}: the model has {}.bias, but this family's experts have no biases",
+           checkpoint_.tensors().source(), name);
     }
-    return with_scales(checkpoint_, name, values, features, k);
+    const LinearLayer found = weight.as_shaped(features, k);
+    if (first_ == nullptr) {
+      first_ = &weight.values();
+      encoding_ = found.shape.encoding;
+    } else if (!same_encoding(found.shape.encoding, encoding_)) {
+      fail(BILLFISH_BAD_DATA, "{} is {}, but must have the format of {}, which is {}",
+           weight.values().label(), encoding_text(found.shape.encoding), first_->name,
+           encoding_text(encoding_));
+    }
+    return found.weight;
   }
 
   const Checkpoint& checkpoint_;
@@ -122,10 +83,36 @@ void add_separate_experts(const Checkpoint& checkpoint, const std::string& prefi
     SeparateReader shared(checkpoint, layer.shape.shared_width);
     layer.shared = shared.expert(shared_prefix);
     layer.shape.shared_encoding = shared.encoding();
-  } else if (const std::string gate = fmt::format("{}{}.weight", shared_prefix, names.gate);
-             checkpoint.tensors().lists(gate)) {
+  } else if (const auto found = checkpoint.tensors().names_under(shared_prefix); !found.empty()) {
     fail(BILLFISH_BAD_DATA, "{}: n_shared_experts is 0, but the model has {}", checkpoint.config().file,
-         gate);
+         found.front());
+  }
+}
+
+// Whether `part`, a name inside a MoE layer, belongs to an expert's gate, up or down.
+bool is_expert_part(const SeparateExperts& names, std::string_view part) {
+  if (part.starts_with(names.routed)) {
+    part.remove_prefix(names.routed.size());
+    part.remove_prefix(part.find('.') + 1);
+  } else if (part.starts_with(names.shared)) {
+    part.remove_prefix(names.shared.size());
+  } else {
+    return false;
+  }
+  const std::string_view matrix = part.substr(0, part.find('.'));
+  return matrix == names.gate || matrix == names.up || matrix == names.down;
+}
+
+// In a model that is known only by its keys, a tensor that we would skip may be a step that we would skip.
+void refuse_other_tensors(const Checkpoint& checkpoint, const std::string& prefix) {
+  const Layout& layout = checkpoint.layout();
+  for (const std::string_view name : checkpoint.tensors().names_under(prefix)) {
+    const std::string_view part = name.substr(prefix.size());
+    if (part == layout.router_weight || is_expert_part(layout.separate, part)) continue;
+    if (layout.only_selects(name) && checkpoint.config().selection_bias.value_or(true)) continue;
+    fail(BILLFISH_UNSUPPORTED,
+         "{}: the model \"{}\" has the tensor {}, whose arithmetic Billfish does not know",
+         checkpoint.tensors().source(), checkpoint.config().model_type, name);
   }
 }
 
@@ -137,10 +124,11 @@ Matrix stacked_matrix(const Checkpoint& checkpoint, const std::string& prefix, c
   const Tensor& scales = checkpoint.tensors().at(prefix + std::string(names.scales));
   const Tensor& bias = checkpoint.tensors().at(prefix + std::string(names.bias));
   values.require_dtype({"U8", "I8"});
+  scales.require_dtype({"F8_E8M0", "U8"});
   values.require_shape({experts, features, k / kMxBlock, kMxBlock / 2});
   scales.require_shape({experts, features, k / kMxBlock});
   bias.require_shape({experts, features});
-  Matrix matrix = matrix_of(values, scales, kMxfp4, experts * features, k);
+  Matrix matrix = matrix_of(values, &scales, kMxfp4, experts * features, k);
   attach_bias(matrix, bias);
   biases.push_back(&bias);
   return matrix;
@@ -151,6 +139,10 @@ void add_stacked_experts(const Checkpoint& checkpoint, const std::string& prefix
   const int64_t hidden = layer.shape.hidden;
   const int64_t width = layer.shape.width;
   const Layout& layout = checkpoint.layout();
+  if (width % kMxBlock != 0) {
+    fail(BILLFISH_BAD_DATA, "{}: the experts' width is {}, but MXFP4 needs a multiple of {}",
+         checkpoint.config().file, width, kMxBlock);
+  }
   const Matrix gate_up = stacked_matrix(checkpoint, prefix, layout.gate_up, 2 * width, hidden, biases);
   const Matrix down = stacked_matrix(checkpoint, prefix, layout.down, hidden, width, biases);
   for (int64_t expert = 0; expert < layer.shape.experts; ++expert) {
@@ -171,20 +163,6 @@ void attach_bias(Matrix& matrix, const Tensor& bias) {
   matrix.bias_stride = dtype_bytes(matrix.bias_dtype);
 }
 
-LinearLayer find_weight(const Checkpoint& checkpoint, const std::string& name) {
-  const Values values = find_values(checkpoint, name);
-  const Dimensions& shape = values.tensor.shape;
-  if (shape.size() != 2 || shape[0] < 1 || shape[0] > kMaxDimension || shape[1] < 1 ||
-      shape[1] > kMaxDimension / values.per_element || shape[1] * values.per_element % kDepthMultiple != 0) {
-    fail(BILLFISH_BAD_DATA,
-         "{} has shape {}, but must be a matrix of at most {} a side, with a multiple of {} values in a row",
-         values.tensor.label(), shape_text(shape), kMaxDimension, kDepthMultiple);
-  }
-  const int64_t k = shape[1] * values.per_element;
-  return {{sizeof(LinearShape), shape[0], k, values.encoding},
-          with_scales(checkpoint, name, values, shape[0], k)};
-}
-
 MoeLayer find_experts(const Checkpoint& checkpoint, int layer, std::vector<const Tensor*>& biases) {
   const ModelConfig& config = checkpoint.config();
   MoeLayer found{.shape = {.struct_size = sizeof(ExpertsShape),
@@ -196,6 +174,7 @@ MoeLayer find_experts(const Checkpoint& checkpoint, int layer, std::vector<const
                            .gating = config.family->gating,
                            .limit = config.limit.value_or(0)}};
   const std::string prefix = checkpoint.layout().moe_prefix(layer);
+  if (config.by_likeness) refuse_other_tensors(checkpoint, prefix);
   if (checkpoint.layout().stacked()) {
     add_stacked_experts(checkpoint, prefix, found, biases);
   } else {

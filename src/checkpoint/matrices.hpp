@@ -1,13 +1,10 @@
-// Weights and their scales, as matrices. Only headers are read.
+// A MoE layer's experts, as matrices. Only headers are read.
 #pragma once
 
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tensor.hpp"
 
 namespace billfish::checkpoint {
-
-// The weight `name`.weight, with the shape and the encoding that its tensor shows, and without a bias.
-LinearLayer find_weight(const Checkpoint& checkpoint, const std::string& name);
 
 // A MoE layer without its router, checked against the config. `biases` gets the tensors that hold biases.
 MoeLayer find_experts(const Checkpoint& checkpoint, int layer, std::vector<const Tensor*>& biases);

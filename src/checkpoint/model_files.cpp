@@ -39,6 +39,12 @@ bool present(const fs::path& path) {
 // Gives the reason why a file that is meant as weights cannot be read.
 void require_readable(const fs::path& path) { const MappedFile file(path); }
 
+// The file whose name starts as that of `path` does, and has `ending` in place of `own_ending`.
+fs::path twin_of(const fs::path& path, std::string_view own_ending, std::string_view ending) {
+  const std::string& name = path.native();
+  return name.substr(0, name.size() - own_ending.size()).append(ending);
+}
+
 }  // namespace
 
 ModelFiles find_model_files(const fs::path& path) {
@@ -54,10 +60,17 @@ ModelFiles find_model_files(const fs::path& path) {
   const std::string name = is_folder ? "" : lower_case_name(path);
   if (name.ends_with(".index.json")) {
     files.index = path;
+  } else if (name.ends_with(kQuantConfigName)) {
+    files.quant_config = path;
+    files.config = twin_of(path, kQuantConfigName, kConfigName);
   } else if (name.ends_with(".json")) {
     files.config = path;
   } else if (!is_folder) {
     files.named_weights = path;
+  }
+  if (files.quant_config.empty() && lower_case_name(files.config).ends_with(kConfigName)) {
+    const fs::path twin = twin_of(files.config, kConfigName, kQuantConfigName);
+    if (present(twin)) files.quant_config = twin;
   }
   if (files.index.empty() && present(files.folder / kIndexName)) files.index = files.folder / kIndexName;
   const bool whole_model = !files.named_weights.empty() && name.find("-of-") == std::string::npos;

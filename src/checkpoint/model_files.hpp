@@ -8,11 +8,13 @@
 namespace billfish::checkpoint {
 
 inline constexpr std::string_view kConfigName = "config.json";
+inline constexpr std::string_view kQuantConfigName = "hf_quant_config.json";  // ModelOpt's
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
 struct ModelFiles {
   std::filesystem::path folder;
   std::filesystem::path config;
+  std::filesystem::path quant_config;          // empty without one
   std::filesystem::path index;                 // empty without one
   std::vector<std::filesystem::path> weights;  // for when there is no index
   std::filesystem::path named_weights;         // the path, if it is a safetensors file

@@ -22,6 +22,18 @@ std::vector<int32_t> experts_in(const Tensor& table, const ModelConfig& config) 
   return experts;
 }
 
+// Some libraries widen a BF16 router when they save it. Rounding a truly wider one could change its choices.
+std::vector<uint16_t> bf16_of(const Tensor& weight) {
+  std::vector<uint16_t> bits;
+  for (const float value : weight.floats()) {
+    bits.push_back(float_to_bf16(value));
+    if (bf16_to_float(bits.back()) == value) continue;
+    fail(BILLFISH_UNSUPPORTED, "{}: element {} is {}, which needs {}, but routers have BF16 weights",
+         weight.label(), bits.size() - 1, value, weight.dtype);
+  }
+  return bits;
+}
+
 }  // namespace
 
 Router RouterWeights::view() const {
@@ -47,14 +59,16 @@ RouterTensors::RouterTensors(const Checkpoint& checkpoint, int layer) : config_(
   };
 
   weight_ = &tensors.at(name_of(layout.router_weight));
-  weight_->require_dtype({"BF16"});
+  weight_->require_dtype({"BF16", "F16", "F32"});
   weight_->require_shape({config_.experts, config_.hidden});
   logit_bias_ = bias_of(layout.logit_bias);
   const bool hashed =
       !layout.hash_table.empty() &&
       (config_.hash_layers ? layer < *config_.hash_layers : tensors.lists(name_of(layout.hash_table)));
   if (!hashed) {
-    selection_bias_ = bias_of(layout.selection_bias);
+    if (config_.selection_bias.value_or(tensors.lists(name_of(layout.selection_bias)))) {
+      selection_bias_ = bias_of(layout.selection_bias);
+    }
     return;
   }
   hash_table_ = &tensors.at(name_of(layout.hash_table));
@@ -72,11 +86,11 @@ RouterWeights RouterTensors::read() const {
                                     .hidden = config_.hidden,
                                     .experts = config_.experts,
                                     .top_k = config_.top_k,
-                                    .groups = 1,
-                                    .groups_kept = 1,
+                                    .groups = config_.groups,
+                                    .groups_kept = config_.groups_kept,
                                     .normalize = config_.normalize ? 1 : 0,
                                     .scale = config_.routed_scale.value_or(1)}};
-  for (const float value : weight_->floats()) router.weight.push_back(float_to_bf16(value));
+  router.weight = bf16_of(*weight_);
   if (logit_bias_ != nullptr) router.logit_bias = logit_bias_->floats();
   if (selection_bias_ != nullptr) router.selection_bias = selection_bias_->floats();
   if (hash_table_ != nullptr) {

@@ -75,7 +75,17 @@ void TensorStore::read_headers(const ModelFiles& files) {
 }
 
 bool TensorStore::lists_prefix(std::string_view prefix) const {
-  return std::ranges::any_of(shard_of_, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+  const auto first = shard_of_.lower_bound(prefix);
+  return first != shard_of_.end() && first->first.starts_with(prefix);
+}
+
+std::vector<std::string_view> TensorStore::names_under(std::string_view prefix) const {
+  std::vector<std::string_view> names;
+  for (auto entry = shard_of_.lower_bound(prefix);
+       entry != shard_of_.end() && entry->first.starts_with(prefix); ++entry) {
+    names.emplace_back(entry->first);
+  }
+  return names;
 }
 
 bool TensorStore::takes_from(size_t shard, const std::string& name) const {

@@ -1,6 +1,7 @@
 // A model's tensors by name, whichever files they are in.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -23,6 +24,7 @@ class TensorStore {
   // Whether the index or a header has the name. These open nothing.
   [[nodiscard]] bool lists(const std::string& name) const { return shard_of_.contains(name); }
   [[nodiscard]] bool lists_prefix(std::string_view prefix) const;
+  [[nodiscard]] std::vector<std::string_view> names_under(std::string_view prefix) const;
 
   [[nodiscard]] const Tensor& at(const std::string& name) const;
 
@@ -45,7 +47,7 @@ class TensorStore {
 
   std::string source_;
   std::vector<Shard> shards_;
-  std::unordered_map<std::string, size_t> shard_of_;
+  std::map<std::string, size_t, std::less<>> shard_of_;
   // Without an index: a second shard that has a name, and the first file that could not be read.
   std::unordered_map<std::string, size_t> also_in_;
   std::optional<Failure> unreadable_;

@@ -12,23 +12,6 @@ namespace {
 namespace fs = std::filesystem;
 using checkpoint::Checkpoint;
 
-// The oracle must give the same bits from the files as from the matrices that they were made of.
-void expect_layer(const Checkpoint& files, const TinyModel& model, int index) {
-  const std::vector<int64_t> token_ids{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
-  const std::vector<double> input = reference::widen(
-      reference::random_normal(std::ssize(token_ids) * TinyModel::kHidden, BILLFISH_BF16, 1), BILLFISH_BF16);
-  const TrueLayer& truth = model.layers[index];
-  const checkpoint::MoeLayer layer = files.moe_layer(index);
-  const reference::Choice expected = reference::route(truth.router.view(), input, token_ids).choice;
-  const reference::Choice actual = reference::route(layer.router.view(), input, token_ids).choice;
-  EXPECT_EQ(actual.ids, expected.ids);
-  EXPECT_EQ(actual.weights, expected.weights);
-  const auto source = [&](int expert) {
-    return expert == BILLFISH_SHARED_EXPERT ? layer.shared.value() : layer.experts[expert];
-  };
-  EXPECT_EQ(reference::experts(layer.shape, source, input, expected), truth.output(input, expected));
-}
-
 TEST(Layouts, EachGivesTheLayerThatWasWritten) {
   for (const TinyModel& model : {TinyModel::deepseek(), TinyModel::deepseek(BILLFISH_FP8_BLOCK),
                                  TinyModel::gpt_oss(false), TinyModel::gpt_oss(true)}) {
@@ -190,12 +173,12 @@ TEST_F(Files, AConfigThatDisagreesWithTheTensorsIsRefused) {
 }
 
 TEST_F(Files, ExpertsOfOneLayerShareAFormat) {
-  const std::string name = "layers.1.ffn.experts.3.w2.weight";
-  model_.tensors[name] = TinyModel::deepseek(BILLFISH_FP8_BLOCK).tensors[name];
-  model_.tensors["layers.0.ffn.experts.0.w1.weight_scale_2"] = {"F32", {}, "abcd", "scales-0.safetensors"};
+  const std::string name = "layers.1.ffn.experts.3.w2";
+  TinyModel other = TinyModel::deepseek(BILLFISH_FP8_BLOCK);
+  for (const char* ending : {".weight", ".scale"})
+    model_.tensors[name + ending] = other.tensors[name + ending];
   model_.write_sharded(folder_);
-  EXPECT_TRUE(layer_refused(1, {name, "F8_E4M3", "I8"}));
-  EXPECT_TRUE(layer_refused(0, {"experts.0.w1.weight", "NVFP4"}, BILLFISH_UNSUPPORTED));
+  EXPECT_TRUE(layer_refused(1, {name, "FP8 in 128 x 128 blocks", "MXFP4"}));
 }
 
 TEST_F(Files, DamagedRoutersAndBiasesAreRefused) {
@@ -232,8 +215,9 @@ TEST_F(Files, LayersAreFoundByNumberAndByName) {
       refused([&] { (void)files.linear("layers.1.attn.wq"); }, {"layers.1.attn.wq.weight is missing"}));
   EXPECT_TRUE(refused([&] { (void)files.linear("layers.1.attn.wkv.weight"); }, {"leaves out"},
                       BILLFISH_INVALID_ARGUMENT));
-  EXPECT_TRUE(
-      refused([&] { (void)files.linear("layers.1.ffn.gate"); }, {"dtype BF16"}, BILLFISH_UNSUPPORTED));
+  const LinearShape router = files.linear("layers.1.ffn.gate").shape;
+  EXPECT_EQ(router.encoding.format, BILLFISH_PLAIN_BF16);
+  EXPECT_EQ(router.bias, 0) << "gate.bias only steers the choice";
 }
 
 TEST(OtherFolders, AGgufFileIsNamed) {

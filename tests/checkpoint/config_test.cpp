@@ -14,12 +14,13 @@ namespace fs = std::filesystem;
 using checkpoint::read_config;
 
 std::string summary(const fs::path& path) {
-  const checkpoint::ModelConfig config = read_config(path);
+  const checkpoint::ModelConfig config = read_config(checkpoint::find_model_files(path));
   return fmt::format("{} layers={}/{} {}x{} experts={}+{} top-{} {} {} limit={} scale={} block={}x{}",
                      config.family->model_type, config.layers, config.hash_layers.value_or(0), config.hidden,
-                     config.width, config.experts, config.shared_experts, config.top_k, config.expert_format,
-                     checkpoint::score_name(config.score), config.limit.value_or(-1),
-                     config.routed_scale.value_or(-1), config.fp8.block_rows, config.fp8.block_k);
+                     config.width, config.experts, config.shared_experts, config.top_k,
+                     checkpoint::format_key(config.expert_format), checkpoint::score_name(config.score),
+                     config.limit.value_or(-1), config.routed_scale.value_or(-1),
+                     config.fp8_blocks[0].block_rows, config.fp8_blocks[0].block_k);
 }
 
 class Config : public ::testing::Test {
@@ -87,17 +88,123 @@ TEST_F(Config, NamesTheSettingThatIsWrong) {
 }
 
 TEST_F(Config, RefusesArithmeticThatItDoesNotKnow) {
-  for (const char* key : {"model_type", "scoring_func", "hidden_act", "topk_method"}) {
+  for (const char* key : {"scoring_func", "hidden_act", "topk_method"}) {
     EXPECT_TRUE(refused([&] { summary_of(with(key, R"("other")")); }, {key, "other"}, BILLFISH_UNSUPPORTED));
   }
+  EXPECT_TRUE(refused([&] { summary_of(with("gate_temp", "2")); }, {"gate_temp is 2"}, BILLFISH_UNSUPPORTED));
+  EXPECT_EQ(summary_of(with("gate_temp", "1.0")), kClean);
+}
+
+TEST_F(Config, AStrangerNeedsRouterKeysAndNoOthers) {
+  model_ = TinyModel::deepseek_v3(Tool::kFp8);
+  model_.config["model_type"] = R"("novel")";
+  for (const char* harmless : {"router_aux_loss_coef", "moe_router_dtype", "index_topk"})
+    EXPECT_NO_THROW(summary_of(with(harmless, "8")));
+  EXPECT_NO_THROW(summary_of(with("shared_expert_intermediate_size", "0")));
+  const std::vector<std::array<std::string, 3>> cases{
+      {"scoring_func", "null", "router keys"},
+      {"norm_topk_prob", "null", "router keys"},
+      {"hidden_act", R"("situ")", R"(hidden_act is "situ")"},
+      {"swiglu_alpha", "1.702", "swiglu_alpha is 1.702"},
+      {"routed_expert_hidden_size", "64", "routed_expert_hidden_size"},
+      {"shared_expert_intermediate_size", "96", "shared_expert_intermediate_size"}};
+  for (const auto& test : cases) {
+    EXPECT_TRUE(
+        refused([&] { summary_of(with(test[0], test[1])); }, {"novel", test[2]}, BILLFISH_UNSUPPORTED));
+  }
+  EXPECT_TRUE(
+      refused([&] { summary_of(with("topk_method", R"("sinkhorn")")); }, {"sinkhorn"}, BILLFISH_UNSUPPORTED));
+  EXPECT_TRUE(refused([&] { summary_of(with("topk_method", R"("greedy")")); },
+                      {"routed_scaling_factor is 2.5"}, BILLFISH_UNSUPPORTED));
+}
+
+TEST_F(Config, GroupsMustFitTheExperts) {
+  model_ = TinyModel::deepseek_v3(Tool::kFp8);
+  for (const char* groups : {"4", "6", "7"})
+    EXPECT_TRUE(refused([&] { summary_of(with("n_group", groups)); }, {"n_group is"}));
+  for (const char* kept : {"1", "4", "null"})
+    EXPECT_TRUE(refused([&] { summary_of(with("topk_group", kept)); }, {"topk_group is", "from 2 to 3"}));
+}
+
+TEST_F(Config, EachWayOfNamingDenseLayersIsRead) {
+  model_.config["num_hidden_layers"] = "4";
+  const auto moe_layers = [&](const std::string& key, const std::string& value) {
+    write_file(path_, with(key, value));
+    return read_config(checkpoint::find_model_files(path_)).moe_layers;
+  };
+  using Layers = std::vector<int>;
+  EXPECT_EQ(moe_layers("first_k_dense_replace", "3"), Layers{3});
+  EXPECT_EQ(moe_layers("moe_layer_freq", "2"), (Layers{0, 2}));
+  EXPECT_EQ(moe_layers("moe_layer_freq", "[0, 1, 1, 0]"), (Layers{1, 2}));
+  EXPECT_EQ(moe_layers("decoder_sparse_step", "2"), (Layers{1, 3}));
+  EXPECT_EQ(moe_layers("mlp_only_layers", "[2, 0]"), (Layers{1, 3}));
+  EXPECT_EQ(moe_layers("mlp_layer_types", R"(["sparse", "dense", "dense", "sparse"])"), (Layers{0, 3}));
+  EXPECT_TRUE(refused([&] { moe_layers("moe_layer_freq", "[0, 1]"); }, {"each of the 4 layers"}));
+  EXPECT_TRUE(refused([&] { moe_layers("mlp_only_layers", "2"); }, {"mlp_only_layers is 2"}));
+}
+
+TEST_F(Config, V41NestsItsSettings) {
+  model_.config.erase("quantization_config");
+  model_.config.erase("expert_dtype");
+  const std::string text =
+      fmt::format(R"({{"model_type": "deepseek_v41", "hidden_size": 64, "text_config": {},
+      "quantization_config": {{"quant_method": "fp8", "weight_block_size": [32, 32], "expert_dtype": "fp4"}}}})",
+                  with("model_type", R"("deepseek_v41_text")"));
+  EXPECT_EQ(
+      summary_of(text),
+      "deepseek_v41 layers=2/1 160x96 experts=5+1 top-2 mxfp4 sqrtsoftplus limit=1 scale=1.5 block=32x32");
+}
+
+TEST_F(Config, EachToolsClaimIsRead) {
+  model_ = TinyModel::qwen3(Tool::kPlain);
+  const std::vector<std::array<std::string, 2>> cases{
+      {"null", " bf16 "},
+      {R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})", " nvfp4 "},
+      {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.q_proj": {"quant_algo": "NVFP4"},
+           "a.mlp.experts": {"quant_algo": "FP8"}, "a.k_proj": {"quant_algo": "W4A16_AWQ"}}})",
+       " fp8_block "},
+      {R"({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"})", " mxfp4 "},
+      {R"({"format": "float-quantized", "config_groups": {"a": {"weights": {"block_structure": [64, 128]}}}})",
+       "block=64x128"},
+      {R"({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}})", " mxfp4 "}};
+  for (const auto& [settings, claim] : cases)
+    EXPECT_TRUE(mentions(summary_of(with("quantization_config", settings)), {claim}));
+}
+
+TEST_F(Config, IntegerFormatsAndRotationsAreRefusedByName) {
+  model_ = TinyModel::qwen3(Tool::kPlain);
+  const std::vector<std::array<std::string, 2>> cases{
+      {R"({"quant_method": "awq", "bits": 4})", "awq"},
+      {R"({"quant_method": "gptq"})", "gptq"},
+      {R"({"quant_method": "fp_quant", "format": "mxfp4"})", "fp_quant"},
+      {R"({"quant_method": "compressed-tensors", "format": "pack-quantized"})", "pack-quantized"},
+      {R"({"format": "naive-quantized", "config_groups": {"a": {"weights": {"type": "int"}}}})", R"("int")"},
+      {R"({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "uint4"}}})", "uint4"},
+      {R"({"format": "nvfp4-pack-quantized", "transform_config": {"config_groups": {"R4": {}}}})", "R4"}};
+  for (const auto& test : cases) {
+    EXPECT_TRUE(refused([&] { summary_of(with("quantization_config", test[0])); }, {path_.native(), test[1]},
+                        BILLFISH_UNSUPPORTED));
+  }
+  write_file(scratch_ / "hf_quant_config.json", R"({"quantization": {"quant_algo": "W4A8_AWQ"}})");
+  EXPECT_TRUE(refused([&] { summary_of(model_.config_text()); }, {"hf_quant_config.json", "W4A8_AWQ"},
+                      BILLFISH_UNSUPPORTED));
 }
 
 using PublishedFiles = RealDataTest;
 
-TEST_F(PublishedFiles, EveryV4AndGptOssConfigIsUnderstood) {
+TEST_F(PublishedFiles, EveryConfigIsUnderstood) {
   const std::string flash = "deepseek_v4 layers=43/3 4096x2048 experts=256+1 top-6 ";
   const std::string gpt_oss = "+0 top-4 mxfp4 softmax limit=7 scale=1";
+  const std::string v3 = " layers=61/0 7168x2048 experts=256+1 top-8 ";
   const std::map<std::string, std::string> expected{
+      {"deepseek-ai--DeepSeek-V3", "deepseek_v3" + v3 + "fp8_block sigmoid limit=0 scale=2.5"},
+      {"deepseek-ai--DeepSeek-R1", "deepseek_v3" + v3 + "fp8_block sigmoid limit=0 scale=2.5"},
+      {"deepseek-ai--DeepSeek-V3.2", "deepseek_v32" + v3 + "fp8_block sigmoid limit=0 scale=2.5"},
+      {"nvidia--DeepSeek-V3.1-NVFP4", "deepseek_v3" + v3 + "nvfp4 sigmoid limit=0 scale=2.5"},
+      {"Qwen--Qwen3-30B-A3B-FP8",
+       "qwen3_moe layers=48/0 2048x768 experts=128+0 top-8 fp8_block softmax limit=0 scale=1"},
+      {"nvidia--Qwen3-235B-A22B-NVFP4",
+       "qwen3_moe layers=94/0 4096x1536 experts=128+0 top-8 nvfp4 softmax limit=0 scale=1"},
       {"deepseek-ai--DeepSeek-V4-Flash", flash + "mxfp4 sqrtsoftplus limit=10 scale=1.5"},
       {"deepseek-ai--DeepSeek-V4-Flash-0731", flash + "mxfp4 sqrtsoftplus limit=10 scale=1.5"},
       {"nvidia--DeepSeek-V4-Flash-NVFP4", flash + "nvfp4 sqrtsoftplus limit=10 scale=1.5"},
@@ -107,14 +214,24 @@ TEST_F(PublishedFiles, EveryV4AndGptOssConfigIsUnderstood) {
       {"openai--gpt-oss-120b", "gpt_oss layers=36/0 2880x2880 experts=128" + gpt_oss},
       {"openai--gpt-oss-20b", "gpt_oss layers=24/0 2880x2880 experts=32" + gpt_oss},
       {"openai--gpt-oss-20b_original", "gpt_oss layers=24/0 2880x2880 experts=32" + gpt_oss}};
-  for (const auto& [name, line] : expected) {
-    EXPECT_EQ(summary(data_path("configs/" + name + "_config.json")), line + " block=128x128");
+  size_t seen = 0;
+  for (const fs::directory_entry& file : fs::directory_iterator(data_path("configs"))) {
+    std::string name = file.path().filename();
+    const bool beside = name.ends_with("_hf_quant_config.json");
+    name.resize(name.rfind(beside ? "_hf_quant" : "_config"));
+    ASSERT_TRUE(expected.contains(name)) << name;
+    EXPECT_EQ(summary(file.path()), expected.at(name) + " block=128x128");
+    if (!beside) ++seen;
   }
+  EXPECT_EQ(seen, expected.size());
 }
 
-TEST_F(PublishedFiles, OtherFamiliesAreRefusedByName) {
-  EXPECT_TRUE(refused([&] { read_config(data_path("configs/deepseek-ai--DeepSeek-V3_config.json")); },
-                      {"deepseek_v3"}, BILLFISH_UNSUPPORTED));
+TEST_F(PublishedFiles, V3RoutesInGroupsAfterThreeDenseLayers) {
+  const checkpoint::Checkpoint files(data_path("configs/deepseek-ai--DeepSeek-R1_config.json"));
+  EXPECT_EQ(files.config().groups, 8);
+  EXPECT_EQ(files.config().groups_kept, 4);
+  EXPECT_EQ(files.config().moe_layers.front(), 3);
+  EXPECT_EQ(files.config().moe_layers.size(), 58U);
 }
 
 TEST_F(PublishedFiles, GptOssIndexListsEveryTensorOfTheLayout) {

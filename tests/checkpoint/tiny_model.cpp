@@ -245,6 +245,22 @@ TinyModel TinyModel::gpt_oss(bool original_layout) {
   return model;
 }
 
+void expect_layer(const checkpoint::Checkpoint& files, const TinyModel& model, int index) {
+  const std::vector<int64_t> token_ids{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
+  const std::vector<double> input = reference::widen(
+      reference::random_normal(std::ssize(token_ids) * TinyModel::kHidden, BILLFISH_BF16, 1), BILLFISH_BF16);
+  const TrueLayer& truth = model.layers[index];
+  const checkpoint::MoeLayer layer = files.moe_layer(index);
+  const reference::Choice expected = reference::route(truth.router.view(), input, token_ids).choice;
+  const reference::Choice actual = reference::route(layer.router.view(), input, token_ids).choice;
+  EXPECT_EQ(actual.ids, expected.ids);
+  EXPECT_EQ(actual.weights, expected.weights);
+  const auto source = [&](int expert) {
+    return expert == BILLFISH_SHARED_EXPERT ? layer.shared.value() : layer.experts[expert];
+  };
+  EXPECT_EQ(reference::experts(layer.shape, source, input, expected), truth.output(input, expected));
+}
+
 std::string TinyModel::config_text() const { return object_text(config); }
 
 void TinyModel::write_sharded(const fs::path& folder) const {

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <map>
 
-#include "checkpoint/layers.hpp"
+#include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tensor.hpp"
 #include "reference/oracle.hpp"
 #include "reference/random_weights.hpp"
@@ -63,6 +63,17 @@ struct TrueLayer {
                                            const reference::Choice& choice) const;
 };
 
+// The tools that write weights under Hugging Face's names.
+enum class Tool {
+  kPlain,
+  kFp8,
+  kModelOptNvfp4,
+  kCompressedNvfp4,
+  kCompressedMxfp4,
+  kCompressedFp8,
+  kQuarkMxfp4
+};
+
 // Two layers. Layer L's scales are in scales-L.safetensors, and the rest of it in values-L.safetensors.
 struct TinyModel {
   static constexpr int64_t kHidden = 160;
@@ -75,6 +86,9 @@ struct TinyModel {
   // Layer 0 is hashed. FP8 experts have F32 scales.
   static TinyModel deepseek(billfish_format experts = BILLFISH_MXFP4);
   static TinyModel gpt_oss(bool original_layout);
+  // Layer 0 is dense. Their configs say nothing of quantisation, so that only the tensors can tell.
+  static TinyModel deepseek_v3(Tool routed, Tool shared = Tool::kPlain, int64_t width = kWidth);
+  static TinyModel qwen3(Tool routed);
 
   [[nodiscard]] std::string config_text() const;
   void write_sharded(const std::filesystem::path& folder) const;
@@ -83,7 +97,10 @@ struct TinyModel {
   std::map<std::string, std::string> config;  // the values are JSON
   StoredTensors tensors;
   std::vector<TrueLayer> layers;
-  reference::OwnedMatrix linear;  // DeepSeek only
+  reference::OwnedMatrix linear;  // DeepSeek-V4 only
 };
+
+// The oracle must give the same bits from the files as from the matrices that they were made of.
+void expect_layer(const checkpoint::Checkpoint& files, const TinyModel& model, int index);
 
 }  // namespace billfish::testing

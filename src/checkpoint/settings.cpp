@@ -1,0 +1,128 @@
+#include "checkpoint/settings.hpp"
+
+#include <limits>
+
+#include "layer/error.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+constexpr size_t kMaxSettings = 100'000;
+
+std::string nested(std::string_view key) { return fmt::format("{}.{}", kTextConfig, key); }
+
+}  // namespace
+
+std::string dotted(JsonPath keys) {
+  std::string path = keys[0];
+  for (const std::string& key : keys.subspan(1)) path.append(".").append(key);
+  return path;
+}
+
+Settings::Settings(const std::filesystem::path& path) : file_(path) {
+  visit_json_file(path, kMaxConfigBytes, [&](JsonPath keys, const JsonValue& value) { keep(keys, value); });
+}
+
+// Settings are single values and flat lists. What lies deeper can be large.
+void Settings::keep(JsonPath keys, const JsonValue& value) {
+  if (keys.size() > (keys[0] == kTextConfig ? 3 : 2)) return;
+  values_[dotted(keys)] = value;
+  if (values_.size() > kMaxSettings) {
+    fail(BILLFISH_BAD_DATA, "{}: the config has more settings than the limit of {}", file_, kMaxSettings);
+  }
+}
+
+const JsonValue* Settings::find_path(std::string_view path) const {
+  const auto found = values_.find(path);
+  return found == values_.end() || found->second.kind == JsonValue::kNull ? nullptr : &found->second;
+}
+
+// An element comes from wherever its list does.
+std::string Settings::path_of(std::string_view key) const {
+  return find_path(nested(key.substr(0, key.find('.')))) != nullptr ? nested(key) : std::string(key);
+}
+
+const JsonValue* Settings::find(std::string_view key) const { return find_path(path_of(key)); }
+
+std::string_view Settings::outer_text(std::string_view key) const {
+  const JsonValue* value = find_path(key);
+  return value != nullptr ? value->text : std::string_view();
+}
+
+std::vector<std::string_view> Settings::keys() const {
+  const std::string prefix = find_path(kTextConfig) != nullptr ? nested("") : "";
+  std::vector<std::string_view> found;
+  for (const auto& [path, value] : values_) {
+    if (!path.starts_with(prefix) || value.kind == JsonValue::kNull) continue;
+    const std::string_view key = std::string_view(path).substr(prefix.size());
+    if (key.find('.') == std::string_view::npos) found.push_back(key);
+  }
+  return found;
+}
+
+std::string_view Settings::spelling(const ConfigKeys& keys) const {
+  return find(keys[0]) == nullptr && !keys[1].empty() && find(keys[1]) != nullptr ? keys[1] : keys[0];
+}
+
+std::string Settings::describe(std::string_view key) const {
+  const JsonValue* value = find(key);
+  return fmt::format("{} is {}", path_of(key), value != nullptr ? value->describe() : "missing");
+}
+
+void Settings::refuse(std::string_view key, std::string_view expected, billfish_status status) const {
+  fail(status, "{}: {}, but must be {}", file_, describe(key), expected);
+}
+
+int Settings::integer(std::string_view key, int64_t least, int64_t most, int multiple) const {
+  const JsonValue* value = find(key);
+  const int64_t number = value != nullptr ? value->integer.value_or(least - 1) : least - 1;
+  if (number < least || number > most || number % multiple != 0) {
+    const std::string kind = multiple == 1 ? "a whole number" : fmt::format("a multiple of {}", multiple);
+    refuse(key, fmt::format("{} from {} to {}", kind, least, most));
+  }
+  return static_cast<int>(number);
+}
+
+std::optional<int> Settings::optional_integer(std::string_view key, int64_t least, int64_t most) const {
+  if (find(key) == nullptr) return std::nullopt;
+  return integer(key, least, most);
+}
+
+std::optional<float> Settings::magnitude(std::string_view key, bool may_be_zero) const {
+  const JsonValue* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  const bool positive = value->number >= std::numeric_limits<float>::min() &&
+                        value->number <= std::numeric_limits<float>::max();
+  if (value->kind != JsonValue::kNumber || !(positive || (may_be_zero && value->number == 0))) {
+    refuse(key, may_be_zero ? "0 or a positive 32-bit float" : "a positive 32-bit float");
+  }
+  return static_cast<float>(value->number);
+}
+
+bool Settings::flag(std::string_view key, bool fallback) const {
+  const JsonValue* value = find(key);
+  if (value == nullptr) return fallback;
+  if (value->kind != JsonValue::kBool) refuse(key, "true or false");
+  return value->number != 0;
+}
+
+std::string_view Settings::text(std::string_view key, std::string_view fallback) const {
+  const JsonValue* value = find(key);
+  if (value == nullptr) return fallback;
+  if (value->kind != JsonValue::kString) refuse(key, "text");
+  return value->text;
+}
+
+std::vector<std::string> Settings::elements(std::string_view key) const {
+  std::vector<std::string> found;
+  const JsonValue* list = find(key);
+  if (list == nullptr) return found;
+  if (list->kind != JsonValue::kArray) refuse(key, "a list");
+  for (;;) {
+    std::string element = fmt::format("{}.{}", key, found.size());
+    if (!values_.contains(path_of(element))) return found;
+    found.push_back(std::move(element));
+  }
+}
+
+}  // namespace billfish::checkpoint

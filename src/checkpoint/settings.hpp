@@ -1,0 +1,59 @@
+// A config's values by their dotted paths, and the checks that their readers make.
+#pragma once
+
+#include <billfish/billfish.h>
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "checkpoint/json.hpp"
+
+namespace billfish::checkpoint {
+
+inline constexpr size_t kMaxConfigBytes = size_t{16} << 20;
+// Models that also see or hear keep their language model's settings under this key.
+inline constexpr std::string_view kTextConfig = "text_config";
+
+// A setting's spellings; the first one present counts.
+using ConfigKeys = std::array<std::string_view, 2>;
+
+// A null counts as left out. A key is looked for in kTextConfig first.
+class Settings {
+ public:
+  explicit Settings(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::string& file() const { return file_; }
+  [[nodiscard]] const JsonValue* find(std::string_view key) const;
+  // The text of a key outside kTextConfig.
+  [[nodiscard]] std::string_view outer_text(std::string_view key) const;
+  // The language model's own keys.
+  [[nodiscard]] std::vector<std::string_view> keys() const;
+  // The first spelling that is present, or else the usual one.
+  [[nodiscard]] std::string_view spelling(const ConfigKeys& keys) const;
+
+  // "key is value", to go in an error message.
+  [[nodiscard]] std::string describe(std::string_view key) const;
+  [[noreturn]] void refuse(std::string_view key, std::string_view expected,
+                           billfish_status status = BILLFISH_BAD_DATA) const;
+
+  [[nodiscard]] int integer(std::string_view key, int64_t least, int64_t most, int multiple = 1) const;
+  [[nodiscard]] std::optional<int> optional_integer(std::string_view key, int64_t least, int64_t most) const;
+  [[nodiscard]] std::optional<float> magnitude(std::string_view key, bool may_be_zero) const;
+  [[nodiscard]] bool flag(std::string_view key, bool fallback) const;
+  [[nodiscard]] std::string_view text(std::string_view key, std::string_view fallback = {}) const;
+  // The keys of a list's elements; none if it is left out.
+  [[nodiscard]] std::vector<std::string> elements(std::string_view key) const;
+
+ private:
+  void keep(JsonPath keys, const JsonValue& value);
+  [[nodiscard]] const JsonValue* find_path(std::string_view path) const;
+  [[nodiscard]] std::string path_of(std::string_view key) const;
+
+  std::string file_;
+  std::map<std::string, JsonValue, std::less<>> values_;
+};
+
+std::string dotted(JsonPath keys);
+
+}  // namespace billfish::checkpoint

@@ -1,0 +1,201 @@
+#include "checkpoint/weight.hpp"
+
+#include <algorithm>
+
+#include "checkpoint/tensor_store.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+// They calibrate activations or caches for other libraries' kernels, or repeat the header.
+constexpr auto kUnneededEndings = std::to_array<std::string_view>(
+    {".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".output_scale",
+     ".k_scale", ".v_scale", ".k_bias", ".v_bias", ".weight_shape"});
+
+constexpr auto kIntegerDtypes = std::to_array<std::string_view>({"I16", "U16", "I32", "U32", "I64", "U64"});
+
+bool is_one_of(std::string_view text, std::span<const std::string_view> choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+
+[[noreturn]] void refuse_integers(const std::string& evidence) {
+  fail(BILLFISH_UNSUPPORTED, "{}, which means an integer format; Billfish reads {}", evidence, kFormatList);
+}
+
+// Zero points, smoothing factors, rotations and low-rank corrections all change the product.
+void refuse_unknown_parts(const Checkpoint& checkpoint, const std::string& name) {
+  const TensorStore& tensors = checkpoint.tensors();
+  for (const std::string_view part : tensors.names_under(name + ".")) {
+    const std::string_view ending = part.substr(name.size());
+    if (is_one_of(ending, kValueEndings) || is_one_of(ending, kScaleEndings) ||
+        ending == kMultiplyingGlobal || ending == kDividingGlobal || ending == ".bias" ||
+        is_one_of(ending, kUnneededEndings) || ending.ends_with("amax") ||
+        checkpoint.layout().only_selects(part)) {
+      continue;
+    }
+    fail(BILLFISH_UNSUPPORTED, "{}: {} comes with {}, whose arithmetic Billfish does not know",
+         tensors.source(), name, part);
+  }
+}
+
+// Null if the weight has no tensor with any of the endings.
+const Tensor* find_part(const TensorStore& tensors, const std::string& name,
+                        std::span<const std::string_view> endings) {
+  const Tensor* found = nullptr;
+  for (const std::string_view ending : endings) {
+    const std::string part = name + std::string(ending);
+    if (!tensors.lists(part)) continue;
+    if (found != nullptr) {
+      fail(BILLFISH_BAD_DATA, "{}: there is both {} and {}, and no way to choose between them",
+           tensors.source(), found->name, part);
+    }
+    found = &tensors.at(part);
+  }
+  return found;
+}
+
+const Tensor& find_values(const TensorStore& tensors, const std::string& name) {
+  if (tensors.lists(name + ".qweight"))
+    refuse_integers(fmt::format("{} has {}.qweight", tensors.source(), name));
+  const Tensor* values = find_part(tensors, name, kValueEndings);
+  return values != nullptr ? *values : tensors.at(name + ".weight");
+}
+
+bool holds_nibbles(const Tensor& values) {
+  return values.dtype == "I8" || values.dtype == "U8" || values.dtype == "F4";
+}
+
+DType scales_dtype_of(const Tensor& scales) {
+  if (scales.dtype == "F8_E8M0" || scales.dtype == "U8") return BILLFISH_E8M0;
+  return scales.dtype == "F8_E4M3" ? BILLFISH_E4M3 : scales.float_dtype();
+}
+
+Dimensions grid_of(const Encoding& encoding, int64_t features, int64_t k) {
+  return {scale_rows(encoding, features), scale_columns(encoding, k)};
+}
+
+}  // namespace
+
+StoredWeight::StoredWeight(const Checkpoint& checkpoint, const std::string& name)
+    : config_(checkpoint.config()), values_(&find_values(checkpoint.tensors(), name)) {
+  const std::string dtype_text = fmt::format("{} has dtype {}", values_->label(), values_->dtype);
+  if (is_one_of(values_->dtype, kIntegerDtypes)) refuse_integers(dtype_text);
+  if (values_->dtype != "BF16" && values_->dtype != "F8_E4M3" && !holds_nibbles(*values_)) {
+    fail(BILLFISH_UNSUPPORTED, "{}, but must be MXFP4 or NVFP4 (I8, U8 or F4), FP8 (F8_E4M3) or BF16",
+         dtype_text);
+  }
+  find_scales(checkpoint, name);
+  refuse_unknown_parts(checkpoint, name);
+}
+
+void StoredWeight::find_scales(const Checkpoint& checkpoint, const std::string& name) {
+  const TensorStore& tensors = checkpoint.tensors();
+  const bool packed = values_->name.ends_with(kValueEndings[1]);
+  scales_ = find_part(tensors, name, kScaleEndings);
+  global_scale_ = find_part(tensors, name, std::array{kMultiplyingGlobal, kDividingGlobal});
+  const auto refuse_any = [&](const Tensor* part) {
+    if (part == nullptr) return;
+    fail(BILLFISH_BAD_DATA, "{} has dtype {}, which has no use for {}", values_->label(), values_->dtype,
+         part->name);
+  };
+  if (!holds_nibbles(*values_)) refuse_any(global_scale_);
+  if (values_->dtype == "BF16") return refuse_any(scales_);
+
+  // A tensor that must be there is asked for under its likeliest name, which the error then gives.
+  if (scales_ == nullptr) {
+    const bool own_name = !packed && global_scale_ == nullptr && values_->dtype != "U8";
+    scales_ = &tensors.at(name + std::string(own_name ? checkpoint.layout().scales : ".weight_scale"));
+  }
+  if (!holds_nibbles(*values_)) {
+    format_ = BILLFISH_FP8_BLOCK;
+    return scales_->require_dtype({"F8_E8M0", "U8", "F32", "BF16", "F16"});
+  }
+  if (scales_->dtype == "F32" || scales_->dtype == "BF16" || scales_->dtype == "F16") {
+    refuse_integers(fmt::format("{} has dtype {} and {} has dtype {}", values_->label(), values_->dtype,
+                                scales_->name, scales_->dtype));
+  }
+  if (global_scale_ == nullptr && (scales_->dtype != "F8_E4M3" || scales_->name.ends_with(".scale"))) {
+    format_ = BILLFISH_MXFP4;
+    return scales_->require_dtype({"F8_E8M0", "U8"});
+  }
+  format_ = BILLFISH_NVFP4;
+  scales_->require_dtype({"F8_E4M3"});
+  if (global_scale_ == nullptr) {
+    global_scale_ = &tensors.at(name + std::string(packed ? kDividingGlobal : kMultiplyingGlobal));
+  }
+  global_scale_->require_dtype({"F32"});
+  if (!global_scale_->shape.empty()) global_scale_->require_shape({1});
+}
+
+int StoredWeight::values_per_element() const {
+  return values_->dtype == "I8" || values_->dtype == "U8" ? 2 : 1;
+}
+
+// Dividing the sides by the grid's would misjudge a block wherever the last one is ragged.
+Encoding StoredWeight::fp8_encoding(int64_t features, int64_t k) const {
+  Dimensions shape = scales_->shape;
+  if (shape.size() == 4 && shape[1] == 1 && shape[3] == 1) shape = {shape[0], shape[2]};  // ModelOpt's
+  if (shape.empty() || shape == Dimensions{1}) return kWholeMatrix;
+  for (const Encoding& block : config_.fp8_blocks) {
+    if (shape == grid_of(block, features, k)) return block;
+  }
+  if (shape == Dimensions{features} || (shape.size() == 2 && shape[0] == features)) {
+    const bool mx = shape.size() == 2 && shape[1] * kMxBlock == k;
+    fail(BILLFISH_UNSUPPORTED, "{} has shape {}, which means {}, but FP8 needs blocks of at least {} rows",
+         scales_->label(), shape_text(scales_->shape), mx ? "MXFP8" : "scales for each row", kDepthMultiple);
+  }
+  const Encoding& usual = config_.fp8_blocks.front();
+  fail(BILLFISH_BAD_DATA, "{} has shape {}, but {} x {} weights in the config's {} x {} blocks need shape {}",
+       scales_->label(), shape_text(scales_->shape), features, k, usual.block_rows, usual.block_k,
+       shape_text(grid_of(usual, features, k)));
+}
+
+LinearLayer StoredWeight::as_shaped(int64_t features, int64_t k) const {
+  if (const Dimensions expected{features, k / values_per_element()}; values_->shape != expected) {
+    fail(BILLFISH_BAD_DATA, "{} has shape {}, but the config's {} x {} weights in dtype {} need shape {}",
+         values_->label(), shape_text(values_->shape), features, k, values_->dtype, shape_text(expected));
+  }
+  Encoding encoding{format_};
+  if (k % k_multiple(encoding) != 0) {
+    fail(BILLFISH_BAD_DATA, "{} has {} values in a row, but {} needs a multiple of {}", values_->label(), k,
+         format_name(encoding), k_multiple(encoding));
+  }
+  if (format_ == BILLFISH_FP8_BLOCK) encoding = fp8_encoding(features, k);
+  if (is_e2m1(encoding)) scales_->require_shape(grid_of(encoding, features, k));
+
+  Matrix matrix = matrix_of(*values_, scales_, encoding, features, k);
+  if (global_scale_ != nullptr) {
+    matrix.global_scale = global_scale_->data;
+    matrix.global_scale_name = global_scale_->name.c_str();
+    matrix.global_scale_divides = global_scale_->name.ends_with(kDividingGlobal) ? 1 : 0;
+  }
+  return {{sizeof(LinearShape), features, k, encoding}, matrix};
+}
+
+LinearLayer StoredWeight::as_found() const {
+  const Dimensions& shape = values_->shape;
+  if (shape.size() != 2 || shape[0] < 1 || shape[0] > kMaxDimension || shape[1] < 1 ||
+      shape[1] > kMaxDimension / values_per_element()) {
+    fail(BILLFISH_BAD_DATA, "{} has shape {}, but must be a matrix of 1 to {} values a side",
+         values_->label(), shape_text(shape), kMaxDimension);
+  }
+  return as_shaped(shape[0], shape[1] * values_per_element());
+}
+
+Matrix matrix_of(const Tensor& values, const Tensor* scales, const Encoding& encoding, int64_t features,
+                 int64_t k) {
+  Matrix matrix{.struct_size = sizeof(Matrix),
+                .name = values.name.c_str(),
+                .features = features,
+                .k = k,
+                .values = values.data,
+                .values_stride = value_row_bytes(encoding, k)};
+  if (scales == nullptr) return matrix;
+  matrix.scales_name = scales->name.c_str();
+  matrix.scales = scales->data;
+  matrix.scales_dtype = scales_dtype_of(*scales);
+  matrix.scales_stride = scale_columns(encoding, k) * dtype_bytes(matrix.scales_dtype);
+  return matrix;
+}
+
+}  // namespace billfish::checkpoint

@@ -1,0 +1,210 @@
+// Weights as each tool writes them, and models that are known only by their keys.
+#include <fmt/core.h>
+
+#include "checkpoint/tiny_model.hpp"
+
+namespace billfish::testing {
+namespace {
+
+using checkpoint::Checkpoint;
+using checkpoint::Dimensions;
+
+constexpr const char* kMoe = "model.layers.1.mlp.";
+constexpr const char* kWeight = "model.layers.1.mlp.experts.2.up_proj";
+
+class Formats : public ::testing::Test {
+ protected:
+  Checkpoint written() {
+    model_.write_single(scratch_.path());
+    return Checkpoint(scratch_.path());
+  }
+
+  StoredTensor& part(const std::string& ending) { return model_.tensors[kWeight + ending]; }
+
+  void set_part(const std::string& ending, const std::string& dtype, const Dimensions& shape) {
+    part(ending) = {dtype, shape,
+                    std::string(checkpoint::tensor_bytes({"", dtype, shape}).value_or(0), '\0')};
+  }
+
+  ::testing::AssertionResult layer_refused(std::initializer_list<std::string_view> parts,
+                                           billfish_status status = BILLFISH_BAD_DATA) {
+    return refused([&] { (void)written().moe_layer(1); }, parts, status);
+  }
+
+  Scratch scratch_;
+  TinyModel model_ = TinyModel::deepseek_v3(Tool::kModelOptNvfp4);
+};
+
+TEST_F(Formats, TensorsAloneTellEachTools) {
+  for (const Tool tool : {Tool::kPlain, Tool::kFp8, Tool::kModelOptNvfp4, Tool::kCompressedNvfp4,
+                          Tool::kCompressedMxfp4, Tool::kCompressedFp8, Tool::kQuarkMxfp4}) {
+    for (const TinyModel& model : {TinyModel::qwen3(tool), TinyModel::deepseek_v3(tool),
+                                   TinyModel::deepseek_v3(Tool::kModelOptNvfp4, tool)}) {
+      model.write_sharded(scratch_ / "model");
+      expect_layer(Checkpoint(scratch_ / "model"), model, 1);
+    }
+  }
+}
+
+TEST_F(Formats, OnlyNvfp4AndPlainWeightsMayBe80Wide) {
+  model_ = TinyModel::deepseek_v3(Tool::kCompressedNvfp4, Tool::kPlain, 80);
+  expect_layer(written(), model_, 1);
+  model_.tensors.erase(std::string(kMoe) + "experts.0.down_proj.weight_global_scale");
+  model_.tensors[std::string(kMoe) + "experts.0.down_proj.weight_scale"].dtype = "U8";
+  EXPECT_TRUE(
+      layer_refused({"experts.0.down_proj.weight_packed", "80 values", "MXFP4 needs a multiple of 32"}));
+}
+
+TEST_F(Formats, V4RunsWithNvfp4ExpertsAndAnFp8SharedOne) {
+  const TinyModel nvfp4 = TinyModel::qwen3(Tool::kModelOptNvfp4);
+  model_ = TinyModel::deepseek();
+  std::erase_if(model_.tensors,
+                [](const auto& entry) { return entry.first.starts_with("layers.1.ffn.experts."); });
+  const std::map<std::string, std::string> names{
+      {".gate_proj.", ".w1."}, {".up_proj.", ".w3."}, {".down_proj.", ".w2."}};
+  for (const auto& [name, tensor] : nvfp4.tensors) {
+    for (const auto& [from, to] : names) {
+      if (!name.starts_with(kMoe) || !mentions(name, {from})) continue;
+      std::string renamed = "layers.1.ffn." + name.substr(std::string_view(kMoe).size());
+      model_.tensors[renamed.replace(renamed.find(from), from.size(), to)] = tensor;
+    }
+  }
+  model_.layers[1].experts = nvfp4.layers[1].experts;
+  model_.layers[1].shape.encoding = {BILLFISH_NVFP4};
+  expect_layer(written(), model_, 0);
+  expect_layer(written(), model_, 1);
+}
+
+TEST_F(Formats, V41HasFineBlocksAndABiasForImages) {
+  model_ = TinyModel::deepseek();
+  model_.config["model_type"] = R"("deepseek_v41")";
+  model_.config.erase("quantization_config");
+  model_.tensors["layers.1.ffn.gate.bias_vl"] = {"F32", {5}, bytes_of(std::vector<float>{9, 0, 0, 0, 0})};
+  TrueLayer& layer = model_.layers[1];
+  layer.shape.shared_encoding = {BILLFISH_FP8_BLOCK, 32, 32};
+  layer.shared = reference::random_expert(layer.shape, BILLFISH_SHARED_EXPERT, 1);
+  for (const auto& [name, matrix] :
+       {std::pair{"w1", layer.shared.gate}, {"w3", layer.shared.up}, {"w2", layer.shared.down}}) {
+    const std::string stem = fmt::format("layers.1.ffn.shared_experts.{}", name);
+    model_.tensors[stem + ".weight"].bytes = bytes_of(matrix.values);
+    model_.tensors[stem + ".scale"] = {
+        "F8_E8M0", {matrix.features / 32, matrix.k / 32}, bytes_of(matrix.scales)};
+  }
+  expect_layer(written(), model_, 1);
+}
+
+TEST_F(Formats, AMissingOrUnusableGlobalScaleIsNamed) {
+  set_part(".weight_scale_2", "F32", {2});
+  EXPECT_TRUE(layer_refused({kWeight, "weight_scale_2 has shape [2]"}));
+  set_part(".weight_scale_2", "I32", {});
+  EXPECT_TRUE(layer_refused({kWeight, "weight_scale_2 has dtype I32"}));
+  set_part(".weight_scale_2", "F32", {});
+  set_part(".weight_global_scale", "F32", {1});
+  EXPECT_TRUE(layer_refused({kWeight, "both", "weight_scale_2", "weight_global_scale"}));
+  for (const char* ending : {".weight_scale_2", ".weight_global_scale"})
+    model_.tensors.erase(kWeight + std::string(ending));
+  EXPECT_TRUE(layer_refused({kWeight + std::string(".weight_scale_2 is missing")}));
+}
+
+TEST_F(Formats, AnFp8WeightWithoutScalesIsNotTakenAsUnscaled) {
+  model_ = TinyModel::qwen3(Tool::kFp8);
+  model_.tensors.erase(kWeight + std::string(".weight_scale_inv"));
+  EXPECT_TRUE(layer_refused({kWeight + std::string(".weight_scale_inv is missing")}));
+}
+
+TEST_F(Formats, APlainWeightWithScalesIsRefused) {
+  model_ = TinyModel::qwen3(Tool::kPlain);
+  set_part(".weight_scale", "F32", {1, 2});
+  EXPECT_TRUE(layer_refused({kWeight, "BF16", "weight_scale"}));
+}
+
+TEST_F(Formats, TensorsThatChangeTheProductAreNotIgnored) {
+  for (const char* ending : {".pre_quant_scale", ".weight_zero_point", ".bias", ".qweight"}) {
+    set_part(ending, "F32", {96});
+    EXPECT_TRUE(layer_refused({kWeight + std::string(ending)}, BILLFISH_UNSUPPORTED));
+    model_.tensors.erase(kWeight + std::string(ending));
+  }
+}
+
+TEST_F(Formats, IntegersAreToldFromTheirTensors) {
+  model_ = TinyModel::qwen3(Tool::kQuarkMxfp4);
+  set_part(".weight_scale", "BF16", {96, 5});
+  EXPECT_TRUE(layer_refused({kWeight, "integer"}, BILLFISH_UNSUPPORTED));
+  set_part(".weight", "I32", {96, 20});
+  EXPECT_TRUE(layer_refused({kWeight, "I32", "integer"}, BILLFISH_UNSUPPORTED));
+}
+
+TEST_F(Formats, Fp8WithAScaleInEachRowIsRefusedByName) {
+  model_ = TinyModel::qwen3(Tool::kCompressedFp8);
+  set_part(".weight_scale", "U8", {96, 5});
+  EXPECT_TRUE(layer_refused({kWeight, "MXFP8"}, BILLFISH_UNSUPPORTED));
+  set_part(".weight_scale", "F32", {96, 1});
+  EXPECT_TRUE(layer_refused({kWeight, "each row"}, BILLFISH_UNSUPPORTED));
+}
+
+TEST_F(Formats, AWidenedRouterIsReadAndAWiderOneRefused) {
+  const std::vector<double> wide = reference::widen(model_.layers[1].router.weight, BILLFISH_BF16);
+  std::vector<float> values(wide.begin(), wide.end());
+  StoredTensor& router = model_.tensors[std::string(kMoe) + "gate.weight"];
+  router = {"F32", router.shape, bytes_of(values)};
+  expect_layer(written(), model_, 1);
+  values[7] = 0.1F;
+  router.bytes = bytes_of(values);
+  EXPECT_TRUE(layer_refused({"gate.weight: element 7", "BF16"}, BILLFISH_UNSUPPORTED));
+}
+
+TEST_F(Formats, AStrangerWithTheSameNamesAndKeysRuns) {
+  for (const TinyModel& model :
+       {TinyModel::deepseek_v3(Tool::kFp8), TinyModel::qwen3(Tool::kFp8), TinyModel::deepseek()}) {
+    model_ = model;
+    model_.config["model_type"] = R"("novel")";
+    expect_layer(written(), model_, 1);
+  }
+}
+
+TEST_F(Formats, AStrangerInsideAVisionModelRuns) {
+  const TinyModel inner = TinyModel::qwen3(Tool::kFp8);
+  for (const std::string prefix : {"language_model.model.", "model.language_model."}) {
+    model_ = {{{"model_type", R"("seeing")"}, {"text_config", inner.config_text()}}, {}, inner.layers};
+    for (const auto& [name, tensor] : inner.tensors) model_.tensors[prefix + name.substr(6)] = tensor;
+    expect_layer(written(), model_, 1);
+  }
+}
+
+TEST_F(Formats, AStrangersTopkMethodChoosesBiasAndGroups) {
+  model_.config["model_type"] = R"("novel")";
+  model_.config["norm_topk_prob"] = "false";
+  model_.config["topk_method"] = R"("group_limited_greedy")";
+  EXPECT_TRUE(layer_refused({"e_score_correction_bias"}, BILLFISH_UNSUPPORTED));
+  model_.tensors.erase(std::string(kMoe) + "gate.e_score_correction_bias");
+  checkpoint::RouterWeights& router = model_.layers[1].router;
+  router.selection_bias.clear();
+  router.settings.normalize = 0;
+  expect_layer(written(), model_, 1);
+  model_.config["topk_method"] = R"("greedy")";
+  router.settings.groups = router.settings.groups_kept = 1;
+  expect_layer(written(), model_, 1);
+  model_.config["topk_method"] = R"("noaux_tc")";
+  EXPECT_TRUE(layer_refused({"e_score_correction_bias is missing"}));
+}
+
+TEST_F(Formats, SoftmaxIsNotAssumedOfAStrangerWithPartsOfDeepSeeksRouter) {
+  model_ = TinyModel::qwen3(Tool::kFp8);
+  model_.config["model_type"] = R"("novel")";
+  model_.tensors[std::string(kMoe) + "gate.e_score_correction_bias"] = {"F32", {5}, std::string(20, '\0')};
+  EXPECT_TRUE(layer_refused({"novel", "e_score_correction_bias"}, BILLFISH_UNSUPPORTED));
+  model_.config["routed_scaling_factor"] = "2.5";
+  EXPECT_TRUE(layer_refused({"novel", "scoring_func is missing"}, BILLFISH_UNSUPPORTED));
+}
+
+TEST_F(Formats, AStrangerWithAnotherTensorIsRefused) {
+  model_.config["model_type"] = R"("novel")";
+  for (const char* extra : {"shared_expert_gate.weight", "gate.bias", "experts.3.norm.weight"}) {
+    model_.tensors[std::string(kMoe) + extra] = {"F32", {1}, "abcd"};
+    EXPECT_TRUE(layer_refused({"novel", extra}, BILLFISH_UNSUPPORTED));
+    model_.tensors.erase(std::string(kMoe) + extra);
+  }
+}
+
+}  // namespace
+}  // namespace billfish::testing
