@@ -1,6 +1,7 @@
 # The short way in: each target installs what it lacks. docs/building.md has the rest.
 BUILD ?= build
 CMAKE_ARGS ?=
+PRODUCERS ?= ON
 override export CHECKPOINT := $(value CHECKPOINT)
 
 .PHONY: program run test lint
@@ -22,6 +23,7 @@ checkpoint-exists:
 
 test:
 	@scripts/install-packages build test
+	@[ "$(PRODUCERS)" = OFF ] || scripts/install-producers "$(BUILD)"
 	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)
 	cmake --build "$(BUILD)"
 	@scripts/run-tests "$(BUILD)"
