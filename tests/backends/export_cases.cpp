@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "api/staging.hpp"
 #include "backends/harness.hpp"
 #include "layer/error.hpp"
 
@@ -155,6 +156,16 @@ TEST_P(Export, GivesBackAllExpertsOrSomeAfterAnUpdate) {
   expect_experts(rig, model, 0, shape.experts, BILLFISH_DEVICE_MEMORY);
   expect_experts(rig, model, 1, 2, BILLFISH_HOST_MEMORY);
   expect_experts(rig, model, BILLFISH_SHARED_EXPERT, 1, BILLFISH_HOST_MEMORY);
+}
+
+// The way from a GPU to the host, which this takes on a CPU too.
+TEST_P(Export, MayPassThroughDenseStandIns) {
+  const OwnedMatrix weight = random_weight(130, 160, true);
+  const LinearRig rig = prepared(weight);
+  const Receiver receiver({}, encoding(), weight.view(), 3);
+  const ExportJob job{receiver.destination(), {}, rig.storage.data() + api::kStampBytes};
+  api::export_to_host(*GetParam().backend, target, {encoding(), 130, 160, false, true}, {&job, 1}, nullptr);
+  receiver.expect_the_matrix();
 }
 
 TEST_P(Export, RefusesAnotherTypeBeforeItWrites) {
