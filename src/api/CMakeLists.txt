@@ -1,14 +1,19 @@
 # Every check and the layout of storage. Buffer and the cuda:: functions are left to the final link, so that a
 # test can put a model of the GPU under it.
 add_library(billfish_api_core OBJECT layer.cpp route.cpp shape_checks.cpp storage.cpp)
-target_link_libraries(billfish_api_core PUBLIC billfish_layer billfish_cpu)
+target_link_libraries(billfish_api_core PUBLIC billfish_layer billfish_cpu billfish_quantize)
+include(layers.cmake)
 
 billfish_add_room(api SOURCES load.cpp
   USES billfish_api_core billfish_select $<TARGET_NAME_IF_EXISTS:billfish_checkpoint> billfish_cuda billfish_runtime)
 
-add_library(billfish SHARED abi.cpp last_error.cpp)
+# Apart from the shared library, so that the model of the GPU can go under these functions too.
+add_library(billfish_quantize_abi OBJECT last_error.cpp quantize.cpp quantize_checks.cpp)
+target_link_libraries(billfish_quantize_abi PUBLIC billfish_quantize)
+
+add_library(billfish SHARED abi.cpp)
 add_library(billfish::billfish ALIAS billfish)
-target_link_libraries(billfish PRIVATE billfish_api)
+target_link_libraries(billfish PRIVATE billfish_api billfish_quantize_abi)
 target_include_directories(billfish PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(billfish PRIVATE BILLFISH_VERSION_TEXT="${PROJECT_VERSION}")
@@ -22,8 +27,10 @@ set_target_properties(billfish PROPERTIES
 if(BILLFISH_CUDA)
   find_path(BILLFISH_NVTX_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
   if(BILLFISH_NVTX_DIR)
-    target_compile_definitions(billfish PRIVATE BILLFISH_NVTX)
-    target_include_directories(billfish SYSTEM PRIVATE ${BILLFISH_NVTX_DIR})
-    target_link_libraries(billfish PRIVATE ${CMAKE_DL_LIBS})
+    foreach(target billfish billfish_quantize_abi)
+      target_compile_definitions(${target} PRIVATE BILLFISH_NVTX)
+      target_include_directories(${target} SYSTEM PRIVATE ${BILLFISH_NVTX_DIR})
+      target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
+    endforeach()
   endif()
 endif()

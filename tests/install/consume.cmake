@@ -18,6 +18,9 @@ if(NOT errors MATCHES "libbillfish" OR errors MATCHES "libcuda")
   message(FATAL_ERROR "a layer on the CPU must load Billfish and not the driver, but the loader says:\n${errors}")
 endif()
 
+run(${work}/consumer/quantize_from_c)
+expect_equal("${output}" "7E 0.75, then 7A 1")
+
 run(${work}/consumer/from_cpp)
 expect_equal("${output}" "${VERSION}: 3 outputs; shape.k is 33, but must be a multiple of 32")
 

@@ -94,7 +94,8 @@ class Member {
 
 template <typename T>
 __device__ __forceinline__ T from_lane_at(int distance, const T& value) {
-  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  static_assert(sizeof(T) % 4 == 0);
+  uint32_t words[sizeof(T) / 4];
   memcpy(words, &value, sizeof value);
 #pragma unroll
   for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, distance);

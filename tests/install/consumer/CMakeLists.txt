@@ -13,5 +13,7 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Werror)
 
 add_executable(from_c from_c.c)
 target_link_libraries(from_c PRIVATE billfish::billfish)
+add_executable(quantize_from_c quantize_from_c.c)
+target_link_libraries(quantize_from_c PRIVATE billfish::billfish)
 add_executable(from_cpp from_cpp.cpp)
 target_link_libraries(from_cpp PRIVATE billfish::billfish)

@@ -1,5 +1,6 @@
 // Makes a layer on whatever device there is, then one that is refused.
 #include <billfish/billfish.hpp>
+#include <billfish/quantize.hpp>  // so that it is compiled as C++17
 #include <cstdio>
 
 int main() {
