@@ -90,7 +90,7 @@ void read_router(const Settings& settings, ModelConfig& config) {
   const std::string_view method = settings.text("topk_method", family.topk_method);
   if (!method.empty()) config.selection_bias = method == "noaux_tc";
   const bool greedy = method == "greedy" || method == "group_limited_greedy";
-  if (!greedy && !config.selection_bias.value_or(true)) {
+  if (!greedy && !method.empty() && method != "noaux_tc") {
     settings.refuse("topk_method", "noaux_tc, greedy or group_limited_greedy", BILLFISH_UNSUPPORTED);
   }
   // DeepSeek-V2's code normalises or scales, and its descendants' code does both.

@@ -86,16 +86,21 @@ struct Family {
   std::span<const Layout> layouts;
 };
 
-inline constexpr std::array kDeepSeekV4Layouts{Layout{
-    .name = "deepseek",
-    .layers = "layers.",
-    .moe = ".ffn.",
-    .router_weight = "gate.weight",
-    .selection_bias = "gate.bias",
-    .hash_table = "gate.tid2eid",
-    .image_bias = "gate.bias_vl",
-    .separate = {.routed = "experts.", .shared = "shared_experts.", .gate = "w1", .up = "w3", .down = "w2"},
-}};
+constexpr Layout deepseek_v4_layout(std::string_view layers) {
+  return {.name = "deepseek",
+          .layers = layers,
+          .moe = ".ffn.",
+          .router_weight = "gate.weight",
+          .selection_bias = "gate.bias",
+          .hash_table = "gate.tid2eid",
+          .image_bias = "gate.bias_vl",
+          .separate = {
+              .routed = "experts.", .shared = "shared_experts.", .gate = "w1", .up = "w3", .down = "w2"}};
+}
+
+// The second is what transformers saves.
+inline constexpr std::array kDeepSeekV4Layouts{deepseek_v4_layout("layers."),
+                                               deepseek_v4_layout("model.layers.")};
 
 inline constexpr std::array kGptOssLayouts{
     Layout{

@@ -75,6 +75,15 @@ TEST_F(Formats, V4RunsWithNvfp4ExpertsAndAnFp8SharedOne) {
   expect_layer(written(), model_, 1);
 }
 
+TEST_F(Formats, V4IsReadAsTransformersSavesIt) {
+  const TinyModel published = TinyModel::deepseek();
+  model_ = {published.config, {}, published.layers};
+  model_.config.erase("num_hash_layers");
+  for (const auto& [name, tensor] : published.tensors) model_.tensors["model." + name] = tensor;
+  expect_layer(written(), model_, 0);
+  expect_layer(written(), model_, 1);
+}
+
 TEST_F(Formats, V41HasFineBlocksAndABiasForImages) {
   model_ = TinyModel::deepseek();
   model_.config["model_type"] = R"("deepseek_v41")";
