@@ -15,7 +15,6 @@ namespace {
 
 struct Sweep {
   std::vector<std::string> backends;
-  std::vector<std::string> knobs{"0"};
   std::string model = "deepseek-v4-flash";
   std::vector<int64_t> tokens{1, 4, 16, 64, 256, 1024, 4096, 8192};
   int tp = 1;
@@ -50,13 +49,10 @@ void run_sweep(const Sweep& sweep) {
     layers.front().prepare(BILLFISH_SHARED_EXPERT, {&random.layer().shared.value(), 1}, transfer);
 
   fmt::print("{:>6}", "tokens");
-  for (const api::Experts& layer : layers) fmt::print(" {:>10}", layer.info().backend);
+  for (const api::Experts& layer : layers) fmt::print(" {:>12}", layer.info().backend);
   for (const int64_t tokens : sweep.tokens) {
     Workload workload(random.layer(), target, tokens, sweep.zipf);
-    for (const std::string& knob : sweep.knobs) {
-    setenv("KNOB", knob.c_str(), 1);
-    std::fflush(stdout);
-    fmt::print("\n{:>6}{}", tokens, knob == "0" ? "" : "/" + knob);
+    fmt::print("\n{:>6}", tokens);
     for (const api::Experts& layer : layers) {
       const auto run = [&](int /*index*/, Call call, const Routing& routing) {
         call.storage = storage.data();
@@ -65,9 +61,8 @@ void run_sweep(const Sweep& sweep) {
       // A card that has just been busy runs up to a tenth slower, which would favour the first column.
       if (tokens >= 16) std::this_thread::sleep_for(std::chrono::milliseconds(100));
       const Measurement result = workload.measure(run, layer.workspace_bytes(tokens), sweep.shared);
-      fmt::print(" {:>10}", result.correct() ? fmt::format("{:.1f}", result.microseconds)
+      fmt::print(" {:>12}", result.correct() ? fmt::format("{:.1f}", result.microseconds)
                                              : fmt::format("WRONG {:.2g}", result.error));
-    }
     }
   }
   fmt::print("\n");
@@ -80,7 +75,6 @@ int main(int argc, char** argv) try {
   billfish::cli::Sweep sweep;
   CLI::App app("Times a GPU backend beside each of its tile configurations, in microseconds");
   app.add_option("backends", sweep.backends, "The starts of backends' or tiles' names")->required();
-  app.add_option("--knobs", sweep.knobs)->delimiter(',');
   app.add_option("--model", sweep.model);
   app.add_option("--tokens", sweep.tokens)->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--tp", sweep.tp)->check(CLI::PositiveNumber);

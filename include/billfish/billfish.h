@@ -153,7 +153,7 @@ typedef struct billfish_layer_info {
   int32_t experts; /* 0 for a linear layer */
   int32_t top_k;
   /* Prepared matrices that run on exact activations although the options ask for a narrower type, because
-   * that type cannot hold their weights exactly. */
+   * the backend cannot multiply their weights exactly in that type. */
   int64_t exact_matrices;
 } billfish_layer_info;
 

@@ -51,7 +51,6 @@ struct GemmArguments {
   CombineArguments sum;
 
   Dependence dependence;
-  int knob;
 };
 
 // One tile configuration of one main loop.

@@ -16,9 +16,9 @@ constexpr int64_t kMaxFewTokens = 256;
 
 template <typename Tile>
 void launch_logits(const Queue& queue, DType dtype, const LogitsArguments& arguments) {
-  const Grid grid{int64_t{ceil_div(arguments.experts, Tile::kExperts)} *
-                      ceil_div(arguments.tokens, Tile::kGroups * 8),
-                  Tile::kWarps * kWarp, sizeof(Tile)};
+  const Grid grid{
+      int64_t{ceil_div(arguments.experts, Tile::kExperts)} * ceil_div(arguments.tokens, Tile::kGroups * 8),
+      Tile::kWarps * kWarp, sizeof(Tile)};
   if (dtype == BILLFISH_BF16) {
     launch<logits_kernel<Tile, BILLFISH_BF16>>(queue, grid, arguments);
   } else {

@@ -26,7 +26,7 @@ template <int kExpertCount, int kGroupCount, int kUnrollCount>
 struct LogitsTile {
   static constexpr int kExperts = kExpertCount;
   static constexpr int kPanels = ceil_div(kExperts, 16);  // fewer experts are repeated to fill one
-  static constexpr int kGroups = kGroupCount;  // of 8 tokens
+  static constexpr int kGroups = kGroupCount;             // of 8 tokens
   static constexpr int kWarps = 8;
   static constexpr int kUnroll = kUnrollCount;  // blocks of 32 k in flight
   static constexpr int kSums = kPanels * kGroups * 4;
@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
   const Words4* input_rows[Tile::kGroups];
 #pragma unroll
   for (int i = 0; i < Tile::kPanels * 2; ++i) {
-    const int64_t expert = min(first_expert + ((i * 8 % Tile::kExperts + lane / 4) & (Tile::kExperts - 1)), arguments.experts - 1);
+    const int64_t expert = min(first_expert + ((i * 8 % Tile::kExperts + lane / 4) & (Tile::kExperts - 1)),
+                               arguments.experts - 1);
     weight_rows[i] = reinterpret_cast<const Words4*>(arguments.weight + expert * arguments.hidden) + lane % 4;
   }
 #pragma unroll

@@ -10,11 +10,6 @@
 namespace billfish::cuda {
 namespace {
 
-int knob() {
-  const char* text = getenv("KNOB");
-  return text ? atoi(text) : 0;
-}
-
 // What a quantised GEMM reads in place of the caller's rows. All null for any other.
 struct QuantizedInput {
   QuantizedRows rows{};
@@ -82,8 +77,7 @@ class Gemm {
              .output_dtype = target.dtype,
              .source = TileSource::kDense,
              .slots = static_cast<int>(problem.slots),
-             .tile_count = static_cast<int>(ceil_div(problem.slots, kernel_.tile_tokens)),
-             .knob = knob()};
+             .tile_count = static_cast<int>(ceil_div(problem.slots, kernel_.tile_tokens))};
   }
 
   [[nodiscard]] const GemmKernel& kernel() const { return kernel_; }
@@ -152,7 +146,7 @@ std::optional<GroupingArguments> route_slots(FeedForward& routed, const ExpertsS
     gemm->grouped_slots = scratch.grouped_slots;
     gemm->routing = routing;
     gemm->experts = shape.experts;
-    gemm->claims = grouped && !(knob() & 4) ? claims++ : nullptr;
+    gemm->claims = grouped ? claims++ : nullptr;
   }
   routed.gate_up.arguments().slots_per_input_row = shape.top_k;
   routed.down.arguments().weighted = true;
@@ -164,7 +158,6 @@ std::optional<GroupingArguments> route_slots(FeedForward& routed, const ExpertsS
 // Gives the sum to the down projections, if they can take it.
 bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const CombineArguments& sum,
               int* arrivals) {
-  if (knob() & 2) return false;
   if (routed.down.arguments().source != TileSource::kUngrouped || !routed.down.kernel().can_sum) return false;
   if (shared && !shared->down.kernel().can_sum) return false;
   for (Gemm* gemm : {&routed.gate_up, &routed.down, shared ? &shared->down : &routed.down}) {

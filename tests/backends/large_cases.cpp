@@ -125,6 +125,19 @@ TEST_P(LargeLayers, AreBatchInvariantOnRequest) {
   }
 }
 
+// FP8 tensor cores drop the low bits of each product, so these are the inputs that a long sum could suffer
+// on.
+TEST_P(LargeLayers, TakeOneSignedInputsAndOutliersAtDepth) {
+  for (const int64_t k : {4096, 16384}) {
+    const OwnedMatrix weight = random_weight(128, k);
+    Bits input = random_rows(16, k);
+    for (uint16_t& bits : input) bits &= 0x7FFF;
+    check(weight, input);
+    add_outlier_channels(input, k, target.dtype);
+    check(weight, input);
+  }
+}
+
 TEST_P(LargeLayers, Linear) {
   for (const auto& [features, k] : {std::pair{1027, 4096}, {4096, 256}, {200, 16384}}) {
     const OwnedMatrix weight = random_weight(features, k, features == 1027);

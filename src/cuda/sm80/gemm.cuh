@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kShapeOf<kTile, Decoder>.threads(), kShapeOf<k
   auto& shared = ptx::shared_storage<Shared>();
 
   if (gemm.dependence == Dependence::kEverything) {
-    if (!(gemm.knob & 1)) prefetch_dense_weights<kShape>(gemm);
+    prefetch_dense_weights<kShape>(gemm);
     ptx::wait_for_predecessor();
   }
   if (gemm.dependence != Dependence::kInput) ptx::release_successor();

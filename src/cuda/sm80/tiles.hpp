@@ -11,8 +11,8 @@ namespace billfish::cuda::sm80 {
 inline constexpr size_t kSharedLimit = 99 * 1024;  // SM86, SM89 and SM12x
 
 struct TileShape {
-  int strips;       // of 64 weight rows, for a block
-  int tokens;       // the most; a tile multiplies only the groups of 8 that it has
+  int strips;           // of 64 weight rows, for a block
+  int tokens;           // the most; a tile multiplies only the groups of 8 that it has
   int warp_panels = 2;  // of 16 rows: 2 or 4
   int k_warps = 1;      // warps that share rows and split each stage's k
   int warp_steps = 1;   // of 64 k, for one warp in one stage
@@ -43,7 +43,8 @@ struct Tile {
 // Named for weight rows, tokens and warps along k. Each does more in one block than the one before it.
 inline constexpr std::array kTiles{
     Tile{"sm80/64x8k4", {.strips = 1, .tokens = 8, .k_warps = 4, .warp_steps = 1, .min_blocks = 3}},
-    Tile{"sm80/64x8k2", {.strips = 1, .tokens = 8, .k_warps = 2, .warp_steps = 1, .stages = 5, .min_blocks = 6}},
+    Tile{"sm80/64x8k2",
+         {.strips = 1, .tokens = 8, .k_warps = 2, .warp_steps = 1, .stages = 5, .min_blocks = 6}},
     Tile{"sm80/128x8", {.strips = 2, .tokens = 8, .warp_steps = 2, .min_blocks = 5}},
     Tile{"sm80/128x16", {.strips = 2, .tokens = 16, .warp_steps = 2, .min_blocks = 4}},
     Tile{"sm80/256x40", {.strips = 4, .tokens = 40, .warp_panels = 4, .min_blocks = 3}},

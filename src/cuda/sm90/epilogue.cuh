@@ -21,10 +21,10 @@ struct RowConstants {
   }
 };
 
-template <int kTokens, int kBatch, bool kFp8>
+template <int kTokens, int kStagedTokens, bool kFp8>
 class StripWriter {
  public:
-  using Staging = OutputStaging<kTokens, kBatch>;
+  using Staging = OutputStaging<kStagedTokens>;
   static_assert(kTokens % Staging::kBatchTokens == 0);
 
   __device__ __forceinline__ StripWriter(const GemmArguments& gemm, Staging& staging, int consumer)

@@ -1,8 +1,8 @@
 // The grouped GEMM on wgmma: persistent and warp-specialised. Weights are the MMA's A operand, decoded in
 // registers; tokens are its N, chosen for each tile.
 //
-// Each stage is two groups of MMAs, and one is decoded while the other runs. Every sum runs over all of k in
-// order, whatever the tile, so a token's bits do not depend on the other tokens.
+// A stage is several groups of MMAs, and one is decoded while the one before it runs. Every sum runs over all
+// of k in order, whatever the tile, so a token's bits do not depend on the other tokens.
 #pragma once
 
 #include "cuda/decode.cuh"
@@ -49,9 +49,9 @@ class Consumer {
   static constexpr int kWidestMma = kShape.tokens > 192 ? kShape.tokens / 2 : kShape.tokens;
 
   using Sums = float[kShape.tokens / 2];
-  using Group = Fragment[kShape.pairs][2];
-  static constexpr int kGroups = 2 * kShape.lines / kShape.pairs;  // a line takes four MMAs
-  using Writer = StripWriter<kShape.tokens, kShape.batch, kFp8>;
+  using Group = Fragment[kShape.group_pairs][2];
+  static constexpr int kGroups = 2 * kShape.lines / kShape.group_pairs;  // a line takes four MMAs
+  using Writer = StripWriter<kShape.tokens, kShape.staged_tokens, kFp8>;
 
   __device__ __forceinline__ void compute_strip(const Unit<kShape.tokens>& unit, int strip) {
     const RowConstants constants(gemm_.layout, unit.header.weights, strip * kStripRows + Writer::lane_row());
@@ -64,7 +64,6 @@ class Consumer {
           ceil_div(uniform(unit.header.count), kTokenGroup),
           [&](auto groups) { multiply<decltype(groups)::value * kTokenGroup, kFp8>(sums, stages); });
     }
-    if ((gemm_.knob & 32) && strip > 3) return;
     if (gemm_.gated) {
       writer_.template write<true>(sums, unit, strip, constants);
     } else {
@@ -121,8 +120,8 @@ class Consumer {
   __device__ __forceinline__ void decode(Decoder& decoder, int group, Group& weights) const {
     constexpr int kSlabPairs = kFolded ? 1 : 2;
 #pragma unroll
-    for (int i = 0; i < kShape.pairs; ++i) {
-      const int pair = group * kShape.pairs + i;
+    for (int i = 0; i < kShape.group_pairs; ++i) {
+      const int pair = group * kShape.group_pairs + i;
       if (pair % kSlabPairs == 0) {
         decoder.load(stage_.index() * Shared::kSlabStageBytes + pair / kSlabPairs * kSlabBytes);
       }
@@ -139,8 +138,8 @@ class Consumer {
                             stage_.index() * (Shared::kTokenStageBytes / kChunkBytes);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 2 * kShape.pairs; ++i) {
-      const int mma = 2 * group * kShape.pairs + i;
+    for (int i = 0; i < 2 * kShape.group_pairs; ++i) {
+      const int mma = 2 * group * kShape.group_pairs + i;
       const uint32_t place = tokens + mma / 4 * kShape.tokens * kLineChunks + mma % 4 * 2;
       ptx::Wgmma<std::min(kWidth, kWidestMma)>::template run<kFolded>(sums, weights[i / 2][i % 2], place);
       if constexpr (kWidth > kWidestMma) {
@@ -178,7 +177,7 @@ __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].s
     gemm_kernel(const __grid_constant__ KernelArguments arguments) {
   constexpr TileShape kShape = kTiles[kTile].shape;
   using Shared = SharedStorage<kShape, kFp8>;
-  static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 2);
+  static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 3);
   const GemmArguments& gemm = arguments.gemm;
   auto& shared = ptx::shared_storage<Shared>();
   shared.initialize_barriers();
@@ -212,7 +211,7 @@ inline int passes_per_unit(const GemmArguments& gemm, const TileShape& shape, in
   constexpr int kWantedSteps = 32;
   constexpr int kMinUnitsPerBlock = 6;
   const int64_t passes = int64_t{gemm.tile_count} * ceil_div(gemm.layout.strips, shape.consumers);
-  const int64_t allowed = shape.persistent ? passes / (blocks * kMinUnitsPerBlock) : ceil_div(passes, blocks);
+  const int64_t allowed = passes / (blocks * kMinUnitsPerBlock);
   return static_cast<int>(std::max<int64_t>(1, std::min<int64_t>(allowed, kWantedSteps / gemm.layout.steps)));
 }
 
@@ -225,7 +224,7 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   const int64_t units = int64_t{gemm.tile_count} * arguments.tile_units;
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
-    const Grid grid{shape.persistent ? std::min(units, resident) : units, shape.threads(),
+    const Grid grid{std::min(units, resident), shape.threads(),
                     sizeof(SharedStorage<kTiles[kTile].shape, kFp8>)};
     launch<gemm_kernel<kTile, kFp8>>(queue, grid, arguments);
   });

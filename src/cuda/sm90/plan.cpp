@@ -6,7 +6,15 @@ namespace billfish::cuda::sm90 {
 
 namespace {
 
-enum TileIndex : size_t { kOneStrip, kSixteenTokens, kThirtyTwoTokens, kSixtyFourTokens, kFourStrips, kWidest };
+enum TileIndex : size_t {
+  kOneStrip,
+  kSixteenTokens,
+  kThirtyTwoTokens,
+  kSixtyFourTokens,
+  kFourStrips,
+  kWidest
+};
+static_assert(kWidest + 1 == kTiles.size());
 
 // Wide enough that few experts need a second tile, which would decode their weights again.
 size_t tile_for_load(const GemmProblem& problem, bool fp8) {
@@ -33,7 +41,8 @@ std::optional<size_t> choose_tile(const Target& target, const GemmProblem& probl
   size_t tile = tile_for_load(problem, fp8);
   for (; tile > kOneStrip; --tile) {
     const TileShape& shape = kTiles[tile].shape;
-    if (problem.blocks(shape.consumers, shape.tokens) >= 0.9 * target.device.processors * shape.resident) break;
+    if (problem.blocks(shape.consumers, shape.tokens) >= 0.9 * target.device.processors * shape.resident)
+      break;
   }
   return tile;
 }

@@ -50,7 +50,6 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
       cursor.advance();
       cursor.wait_until_vacant(addresses.unit_done());
     }
-    if (!kShape.persistent) break;
     if (gemm.claims != nullptr)
       number = __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(gemm.claims, 1) : 0, 0);
     number += static_cast<int>(gridDim.x);
@@ -112,7 +111,6 @@ template <TileShape kShape, bool kFp8>
 __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedStorage<kShape, kFp8>& shared,
                                               int thread) {
   using Shared = SharedStorage<kShape, kFp8>;
-  int seen = 0;
   using Order = GatherOrder<kShape.tokens>;
   constexpr int kStageBytes = kShape.lines * kLineBytes;
   const SharedAddresses addresses(shared);
@@ -140,10 +138,10 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedS
       }
     }
     const uint8_t* input = (folded ? gemm.quantized.values : gemm.input) + chunk * kChunkBytes;
-    const int limit = (gemm.knob & 16) && seen++ > 0 ? 0 : count;
     const uint32_t stride = unit.header.input_stride;
     const int row_bytes = folded ? static_cast<int>(gemm.quantized.stride) : gemm.k * 2;
-    const uint32_t rows_address = ptx::pinned(ptx::shared_address(unit.input_rows + Order::place(first_token)));
+    const uint32_t rows_address =
+        ptx::pinned(ptx::shared_address(unit.input_rows + Order::place(first_token)));
 
     for (int strips = uniform(unit.header.end_strip - unit.header.first_strip); strips > 0;
          strips -= kShape.consumers) {
@@ -154,7 +152,7 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedS
         stage.wait_until_vacant(addresses.stage_empty());
 #pragma unroll
         for (int round = 0; round < kShape.tokens; round += Order::kRoundTokens) {
-          if (round > 0 && round >= limit) break;
+          if (round > 0 && round >= count) break;
           uint32_t rows[Order::kRoundGroups];
           ptx::load_shared(rows, rows_address + round * sizeof(int));
 #pragma unroll

@@ -56,9 +56,9 @@ struct Unit {
 };
 
 // A consumer transposes its outputs through these, for some tokens at a time.
-template <int kTokens, int kBatch>
+template <int kTokens>
 struct OutputStaging {
-  static constexpr int kBatchTokens = std::min(kTokens, kBatch);
+  static constexpr int kBatchTokens = kTokens;
   static constexpr int kRowBytes = kStripRows * 2 + kChunkBytes;  // padded against bank conflicts
 
   alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
@@ -70,13 +70,13 @@ struct SharedStorage {
   static constexpr int kStripStageBytes = slabs_per_stage(kShape, kFp8) * kSlabBytes;
   static constexpr int kSlabStageBytes = kShape.consumers * kStripStageBytes;
   static constexpr int kStages = (kShape.shared_bytes() - kUnits * sizeof(Unit<kShape.tokens>) -
-                                  kShape.consumers * sizeof(OutputStaging<kShape.tokens, kShape.batch>) - 64) /
+                                  kShape.consumers * sizeof(OutputStaging<kShape.staged_tokens>) - 64) /
                                  (kTokenStageBytes + kSlabStageBytes + 16);
 
   // [line][token][128 bytes]. Token t's chunk c lies at c ^ t % 8, which is wgmma's 128-byte swizzle.
   alignas(1024) uint8_t tokens[kStages][kTokenStageBytes];
   alignas(16) uint8_t slabs[kStages][kShape.consumers][kStripStageBytes];
-  OutputStaging<kShape.tokens, kShape.batch> staging[kShape.consumers];
+  OutputStaging<kShape.staged_tokens> staging[kShape.consumers];
   Unit<kShape.tokens> units[kUnits];
 
   uint64_t stage_full[kStages];

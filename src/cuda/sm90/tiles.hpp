@@ -11,14 +11,13 @@ namespace billfish::cuda::sm90 {
 inline constexpr int kWarpgroup = 128;
 
 struct TileShape {
-  int consumers;  // warpgroups, each with a strip of 64 weight rows
-  int tokens;     // the most; a tile multiplies only the groups of 8 that it has
-  int lines;      // of 128 bytes, for each token in each stage
-  int resident;   // blocks on each multiprocessor
-  bool persistent;
+  int consumers;           // warpgroups, each with a strip of 64 weight rows
+  int tokens;              // the most; a tile multiplies only the groups of 8 that it has
+  int lines = 2;           // of 128 bytes, for each token in each stage
+  int group_pairs = 2;     // of MMAs, which are decoded together
+  int staged_tokens = 16;  // whose outputs are transposed together
+  int resident = 1;        // blocks on each multiprocessor
   int producer_registers = 40;
-  int pairs = 2;
-  int batch = 32;
 
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -34,12 +33,20 @@ struct Tile {
   TileShape shape;
 };
 
+// Named for weight rows and tokens. Each does more in one block than the one before it.
 inline constexpr std::array kTiles{
-    Tile{"sm90/1x16", {1, 16, 2, 4, true}},
-    Tile{"sm90/2x16", {2, 16, 2, 2, true}},
-    Tile{"sm90/2x32", {2, 32, 2, 2, true}},       Tile{"sm90/4x64", {4, 64, 2, 1, true}},
-    Tile{"sm90/4x128", {4, 128, 2, 1, true, 32, 1, 16}}, Tile{"sm90/3x224", {3, 224, 1, 1, true, 32, 1}},
-    Tile{"sm90/4x32", {4, 32, 4, 1, true}}, Tile{"sm90/3x192", {3, 192, 2, 1, true, 32, 2, 16}},
+    Tile{"sm90/64x16", {.consumers = 1, .tokens = 16, .resident = 4}},
+    Tile{"sm90/128x16", {.consumers = 2, .tokens = 16, .resident = 2}},
+    Tile{"sm90/128x32", {.consumers = 2, .tokens = 32, .staged_tokens = 32, .resident = 2}},
+    Tile{"sm90/256x64", {.consumers = 4, .tokens = 64, .staged_tokens = 32}},
+    Tile{"sm90/256x128", {.consumers = 4, .tokens = 128, .group_pairs = 1, .producer_registers = 32}},
+    Tile{"sm90/192x224",
+         {.consumers = 3,
+          .tokens = 224,
+          .lines = 1,
+          .group_pairs = 1,
+          .staged_tokens = 32,
+          .producer_registers = 32}},
 };
 
 // MXFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16 rows.
