@@ -51,6 +51,7 @@ struct GemmArguments {
   CombineArguments sum;
 
   Dependence dependence;
+  Prefetch prefetch;
 };
 
 // One tile configuration of one main loop.
@@ -59,6 +60,9 @@ struct GemmKernel {
   size_t tile;
   int tile_tokens;
   bool can_sum;
+  // If not null, runs a few tokens' block-FP8 shared expert in the same grid.
+  void (*launch_with_shared)(const Queue& queue, const GemmArguments& gemm,
+                             const GemmArguments& shared) = nullptr;
 };
 
 }  // namespace billfish::cuda

@@ -31,20 +31,31 @@ struct GroupingStorage {
   } experts[kMaxExperts];
 };
 
-template <typename Visit>
-__device__ void for_each_live_slot(const GroupingArguments& arguments, int begin, int end, Visit visit) {
+// No branch lies between the loads of ids, so all of them are in flight together.
+template <typename Id, typename Visit>
+__device__ void visit_live_slots(const GroupingArguments& arguments, int begin, int end, Visit visit) {
   const int threads = block_threads();
   for (int first = begin + thread_index(); first < end; first += threads * kSlotsInFlight) {
-    int experts[kSlotsInFlight];
+    Id ids[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      const int slot = first + i * threads;
-      experts[i] = slot < end ? expert_of_slot(arguments.routing, arguments.experts, slot) : -1;
+      ids[i] = static_cast<const Id*>(arguments.routing.ids)[min(first + i * threads, end - 1)];
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      if (experts[i] >= 0) visit(first + i * threads, experts[i]);
+      if (first + i * threads >= end) break;
+      const int expert = expert_of_id(arguments.routing, arguments.experts, ids[i]);
+      if (expert >= 0) visit(first + i * threads, expert);
     }
+  }
+}
+
+template <typename Visit>
+__device__ void for_each_live_slot(const GroupingArguments& arguments, int begin, int end, Visit visit) {
+  if (arguments.routing.ids_dtype == BILLFISH_I32) {
+    visit_live_slots<int32_t>(arguments, begin, end, visit);
+  } else {
+    visit_live_slots<int64_t>(arguments, begin, end, visit);
   }
 }
 

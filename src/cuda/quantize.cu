@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "cuda/launch.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/slabs.hpp"
@@ -116,6 +117,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 :
   const int k = live ? arguments.k : 0;
   const int end = live ? static_cast<int>(arguments.output.stride) : 0;
   const uint8_t* input = arguments.input + (live ? row : 0) * arguments.input_stride;
+  prefetch_share(arguments.prefetch);
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
@@ -143,8 +145,9 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 :
 void launch_quantize(const Queue& queue, DType dtype, const QuantizeArguments& arguments) {
   const uint32_t row_threads =
       std::min<uint32_t>(std::bit_ceil(arguments.output.stride / kThreadValues), kQuantizeThreads);
-  const Grid grid{ceil_div(arguments.rows, kQuantizeThreads / row_threads), kQuantizeThreads,
-                  sizeof(WarpMaxima)};
+  const int blocks = ceil_div(arguments.rows, kQuantizeThreads / row_threads);
+  const Grid grid{std::max(blocks, arguments.prefetch.bytes > 0 ? queue.device.processors : 0),
+                  kQuantizeThreads, sizeof(WarpMaxima)};
   const KernelArguments kernel{arguments, std::countr_zero(row_threads)};
   if (dtype == BILLFISH_BF16) {
     launch<quantize_kernel<BILLFISH_BF16>>(queue, grid, kernel);

@@ -5,6 +5,7 @@
 // sums.
 #pragma once
 
+#include "cuda/dependence.hpp"
 #include "cuda/queue.hpp"
 #include "layer/call.hpp"
 
@@ -26,6 +27,7 @@ struct QuantizeArguments {
   // If `experts` is not 0, rows are slots. They round as if weighted, as in DeepSeek-V4's reference.
   Routing routing;
   int experts;
+  Prefetch prefetch;
 };
 
 void launch_quantize(const Queue& queue, DType dtype, const QuantizeArguments& arguments);

@@ -57,7 +57,7 @@ __device__ __forceinline__ void multiply_by_bf16(float (&sums)[4], const uint32_
 }
 
 template <typename Tile, DType kType>
-__global__ void __launch_bounds__(Tile::kWarps* kWarp)
+__global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
     logits_kernel(const __grid_constant__ LogitsArguments arguments) {
   const int expert_tiles = ceil_div(arguments.experts, Tile::kExperts);
   const int first_expert = block_index() % expert_tiles * Tile::kExperts;
@@ -89,18 +89,22 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp)
 
   float sums[Tile::kPanels][Tile::kGroups][4] = {};
   const int blocks = arguments.hidden / 32;
-  for (int first = warp; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
+  for (int first = 0; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
     Words4 weights[Tile::kUnroll][Tile::kPanels * 2] = {};
     Words4 inputs[Tile::kUnroll][Tile::kGroups] = {};
 #pragma unroll
     for (int u = 0; u < Tile::kUnroll; ++u) {
-      const int block = first + u * Tile::kWarps;
+      const int block = first + u * Tile::kWarps + warp;
       if (block >= blocks) continue;
 #pragma unroll
       for (int i = 0; i < Tile::kPanels * 2; ++i) weights[u][i] = weight_rows[i][block * 4];
 #pragma unroll
       for (int i = 0; i < Tile::kGroups; ++i) inputs[u][i] = input_rows[i][block * 4];
     }
+    // With nothing between loads and MMAs, ptxas saves registers by waiting for some before it starts the
+    // rest.
+    if constexpr (Tile::kUnroll > 1) __syncthreads();
+    if (first + warp >= blocks) continue;
 #pragma unroll
     for (int step = 0; step < Tile::kUnroll * 2; ++step) {
       const int word = step % 2 * 2;

@@ -10,6 +10,11 @@
 namespace billfish::cuda {
 namespace {
 
+int knob() {
+  const char* text = getenv("KNOB");
+  return text ? atoi(text) : 0;
+}
+
 // What a quantised GEMM reads in place of the caller's rows. All null for any other.
 struct QuantizedInput {
   QuantizedRows rows{};
@@ -67,7 +72,7 @@ Scratch cut_scratch(void* workspace, const Target& target, const ExpertsShape& s
 class Gemm {
  public:
   Gemm(const SlabBackend& backend, const Target& target, const GemmProblem& problem, const uint8_t* weights)
-      : kernel_(backend.kernel_for(target, problem)) {
+      : kernel_(backend.kernel_for(target, problem)), format_(problem.projection.encoding.format) {
     const Projection& projection = problem.projection;
     gemm_ = {.weights = weights,
              .layout = slab_layout(projection),
@@ -95,24 +100,48 @@ class Gemm {
   }
 
   // Launches the quantisation of the input, and tells whether there is any.
-  bool quantize(const Queue& queue, DType dtype, const QuantizedInput& quantized) {
+  bool quantize(const Queue& queue, DType dtype, const QuantizedInput& quantized, Prefetch prefetch = {}) {
     if (quantized.rows.values == nullptr) return false;
-    launch_quantize(queue, dtype,
-                    {gemm_.input, gemm_.input_stride, gemm_.slots / gemm_.slots_per_input_row, gemm_.k,
-                     quantized.rows, quantized.bf16_copy, gemm_.routing, gemm_.weighted ? gemm_.experts : 0});
+    launch_quantize(
+        queue, dtype,
+        {gemm_.input, gemm_.input_stride, gemm_.slots / gemm_.slots_per_input_row, gemm_.k, quantized.rows,
+         quantized.bf16_copy, gemm_.routing, gemm_.weighted ? gemm_.experts : 0, prefetch});
     gemm_.quantized = quantized.rows;
     if (quantized.bf16_copy != nullptr)
       connect(quantized.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
     return true;
   }
 
-  void launch(const Queue& queue, Dependence dependence) {
+  void launch(const Queue& queue, Dependence dependence, Prefetch prefetch = {}) {
     gemm_.dependence = dependence;
+    gemm_.prefetch = prefetch;
     kernel_.launch(queue, kernel_.tile, gemm_);
+  }
+
+  // A launch of its own would start microseconds after the other's.
+  [[nodiscard]] bool can_join(const Gemm& shared) const {
+    return kernel_.launch_with_shared != nullptr && shared.format_ == BILLFISH_FP8_BLOCK &&
+           shared.gemm_.slots <= kTokenGroup && !(knob() & 2);
+  }
+
+  void launch_with(const Queue& queue, Gemm& shared, Dependence dependence, Prefetch prefetch = {}) {
+    gemm_.dependence = shared.gemm_.dependence = dependence;
+    gemm_.prefetch = shared.gemm_.prefetch = prefetch;
+    kernel_.launch_with_shared(queue, gemm_, shared.gemm_);
+  }
+
+  // Of a dense GEMM, if memory bounds it and they can stay in L2.
+  [[nodiscard]] Prefetch early_weights(const Device& device) const {
+    const size_t bytes = gemm_.layout.shifts_offset;
+    if (gemm_.slots > kMaxUngroupedSlots || bytes > device.cache_bytes * 2 / 5 || (knob() & 1)) return {};
+    return {gemm_.weights, static_cast<uint32_t>(knob() & 8    ? bytes * 3 / 2
+                                                 : knob() & 16 ? bytes / 2
+                                                               : bytes)};
   }
 
  private:
   GemmKernel kernel_;
+  billfish_format format_;
   GemmArguments gemm_{};
 };
 
@@ -242,19 +271,27 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
   const bool sum_is_fused = fuse_sum(routed, shared, sum, scratch.arrivals);
 
   // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
+  Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
   if (shared) shared->gate_up.quantize(queue, target.dtype, scratch.quantized_shared_input);
-  const bool quantized = routed.gate_up.quantize(queue, target.dtype, scratch.quantized_input);
+  const bool quantized = routed.gate_up.quantize(queue, target.dtype, scratch.quantized_input, prefetch);
+  if (quantized) prefetch = {};
   if (grouping) {
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
     launch_grouping(queue, *grouping);
   }
-  const Dependence first = quantized && !grouping ? Dependence::kInput : Dependence::kEverything;
-  if (shared) shared->gate_up.launch(queue, first);
-  routed.gate_up.launch(queue, shared ? Dependence::kNothing : first);
+  const auto launch = [&](Gemm FeedForward::*gemm, Dependence dependence, bool shared_first) {
+    if (!shared) return (routed.*gemm).launch(queue, dependence, prefetch);
+    if ((routed.*gemm).can_join(*shared.*gemm))
+      return (routed.*gemm).launch_with(queue, *shared.*gemm, dependence, prefetch);
+    ((shared_first ? *shared : routed).*gemm).launch(queue, dependence, prefetch);
+    ((shared_first ? routed : *shared).*gemm).launch(queue, Dependence::kNothing);
+  };
+  launch(&FeedForward::gate_up, quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
+         !(knob() & 4));
+  prefetch = {};
   if (shared) shared->down.quantize(queue, BILLFISH_BF16, scratch.quantized_shared_gated);
   routed.down.quantize(queue, BILLFISH_BF16, scratch.quantized_gated);
-  routed.down.launch(queue, Dependence::kInput);
-  if (shared) shared->down.launch(queue, Dependence::kNothing);
+  launch(&FeedForward::down, Dependence::kInput, knob() & 32);
   if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
 }
 
@@ -272,7 +309,8 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
   gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
   const bool quantized = gemm.quantize(
       queue, target.dtype, cut_quantized(cutter, target, projection_of(shape), call.tokens, target.dtype));
-  gemm.launch(queue, quantized ? Dependence::kInput : Dependence::kEverything);
+  gemm.launch(queue, quantized ? Dependence::kInput : Dependence::kEverything,
+              gemm.early_weights(target.device));
 }
 
 }  // namespace billfish::cuda

@@ -9,10 +9,8 @@ using Call = billfish_call;
 using Routing = billfish_routing;
 using Router = billfish_router;
 
-// A slot is one of a token's choices: slot = token * top_k + choice. Returns its expert, or -1.
-BILLFISH_HOST_DEVICE int expert_of_slot(const Routing& routing, int experts, int64_t slot) {
-  int64_t id = routing.ids_dtype == BILLFISH_I64 ? static_cast<const int64_t*>(routing.ids)[slot]
-                                                 : static_cast<const int32_t*>(routing.ids)[slot];
+// -1 if the id names no expert of this layer.
+BILLFISH_HOST_DEVICE int expert_of_id(const Routing& routing, int experts, int64_t id) {
   if (id < 0) return -1;
   if (routing.expert_map != nullptr) {
     id = id < routing.expert_map_size ? routing.expert_map[id] : -1;
@@ -20,6 +18,13 @@ BILLFISH_HOST_DEVICE int expert_of_slot(const Routing& routing, int experts, int
     id -= routing.expert_offset;
   }
   return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+}
+
+// A slot is one of a token's choices: slot = token * top_k + choice.
+BILLFISH_HOST_DEVICE int expert_of_slot(const Routing& routing, int experts, int64_t slot) {
+  return expert_of_id(routing, experts,
+                      routing.ids_dtype == BILLFISH_I64 ? static_cast<const int64_t*>(routing.ids)[slot]
+                                                        : static_cast<const int32_t*>(routing.ids)[slot]);
 }
 
 BILLFISH_HOST_DEVICE float weight_of_slot(const Routing& routing, int64_t slot) {

@@ -104,9 +104,9 @@ TEST_P(Experts, AddTheSharedExpertInEitherFormat) {
     ExpertsShape shape = small_shape();
     shape.shared_width = dtype == BILLFISH_BF16 ? 160 : 64;
     shape.shared_encoding = dtype == BILLFISH_BF16 ? kFp8Block : encoding();
-    for (const int64_t tokens : {1, 18}) {
+    for (const int64_t tokens : {1, 8, 18}) {
       Batch batch = batch_for(shape, tokens);
-      std::fill_n(batch.ids.begin(), tokens / 9, -1);
+      std::fill_n(batch.ids.begin(), tokens / 8, -1);
       check(Model(shape), batch);
     }
   }

@@ -8,15 +8,22 @@
 namespace billfish::cuda::sm80 {
 namespace {
 
+template <billfish_format kFormat, DType kType>
+GemmKernel kernel_of(size_t tile) {
+  return {launch_gemm<kFormat, kType>, tile, kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum(),
+          tile == kJointTile ? launch_with_shared<kFormat, kType> : nullptr};
+}
+
 template <billfish_format kFormat>
-auto launcher(DType dtype) {
-  return dtype == BILLFISH_BF16 ? launch_gemm<kFormat, BILLFISH_BF16> : launch_gemm<kFormat, BILLFISH_F16>;
+GemmKernel kernel_of(DType dtype, size_t tile) {
+  return dtype == BILLFISH_BF16 ? kernel_of<kFormat, BILLFISH_BF16>(tile)
+                                : kernel_of<kFormat, BILLFISH_F16>(tile);
 }
 
 GemmKernel kernel_of(const Target& target, const GemmProblem& problem, size_t tile) {
-  const bool mxfp4 = problem.projection.encoding.format == BILLFISH_MXFP4;
-  return {mxfp4 ? launcher<BILLFISH_MXFP4>(target.dtype) : launcher<BILLFISH_FP8_BLOCK>(target.dtype), tile,
-          kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum()};
+  return problem.projection.encoding.format == BILLFISH_MXFP4
+             ? kernel_of<BILLFISH_MXFP4>(target.dtype, tile)
+             : kernel_of<BILLFISH_FP8_BLOCK>(target.dtype, tile);
 }
 
 class Sm80Backend final : public SlabBackend {

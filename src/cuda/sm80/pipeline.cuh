@@ -129,18 +129,6 @@ class TokenLoader {
   uint32_t to_[kPasses];
 };
 
-// A dense layer's weights depend on no routing, so memory can work while the router waits on latency.
-template <TileShape kShape>
-__device__ __forceinline__ void prefetch_dense_weights(const GemmArguments& gemm) {
-  constexpr size_t kMaxBytes = size_t{20} << 20;  // they have to stay in L2
-  const size_t bytes = gemm.layout.shifts_offset;
-  if (gemm.source != TileSource::kDense || gemm.tile_count > 1 || bytes > kMaxBytes) return;
-  const int strip = block_index() * kShape.strips + thread_index();
-  if (thread_index() >= kShape.strips || strip >= gemm.layout.strips) return;
-  const uint32_t strip_bytes = static_cast<uint32_t>(bytes) / gemm.layout.strips;
-  ptx::prefetch_to_l2(gemm.weights + strip * strip_bytes, strip_bytes);
-}
-
 // The shifts and biases of the block's rows, so that the epilogue waits for no load.
 template <TileShape kShape, typename Slab>
 __device__ __forceinline__ void load_row_constants(const SlabLayout& layout, const uint8_t* weights,

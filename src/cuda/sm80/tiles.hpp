@@ -51,8 +51,19 @@ inline constexpr std::array kTiles{
     Tile{"sm80/256x64", {.strips = 4, .tokens = 64, .warp_panels = 4, .min_blocks = 2}},
 };
 
+// This tile can take the shared expert into its grid, with fewer stages of that one's larger slabs.
+inline constexpr size_t kJointTile = 1;
+inline constexpr TileShape kJointSharedShape = [] {
+  TileShape shape = kTiles[kJointTile].shape;
+  shape.stages = 3;
+  return shape;
+}();
+
 // One translation unit for each decoder, so that they compile in parallel.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
+
+template <billfish_format kFormat, DType kType>
+void launch_with_shared(const Queue& queue, const GemmArguments& gemm, const GemmArguments& shared);
 
 }  // namespace billfish::cuda::sm80

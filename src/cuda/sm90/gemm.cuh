@@ -8,6 +8,7 @@
 #include "cuda/decode.cuh"
 #include "cuda/dispatch.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/producers.cuh"
@@ -40,7 +41,7 @@ class Consumer {
           skip_pass(uniform(unit.header.stages));
         }
       }
-      arrive_as_warp(cursor.barrier(addresses_.unit_done()));
+      ptx::arrive(cursor.barrier(addresses_.unit_done()));
     }
   }
 
@@ -111,7 +112,7 @@ class Consumer {
       ptx::wgmma_wait<1>();
       if (--stages > 0) begin_stage();
       ptx::wgmma_wait<0>();
-      if (lane_index() == 0) ptx::arrive(empty);
+      arrive_as_warp(empty);
     } while (stages > 0);
     hold_sums<kWidth>(sums);
   }
@@ -175,13 +176,14 @@ class Consumer {
 template <size_t kTile, bool kFp8>
 __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].shape.resident)
     gemm_kernel(const __grid_constant__ KernelArguments arguments) {
-  constexpr TileShape kShape = kTiles[kTile].shape;
+  constexpr TileShape kShape = kTiles[kTile].shape_for(kFp8);
   using Shared = SharedStorage<kShape, kFp8>;
   static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 3);
   const GemmArguments& gemm = arguments.gemm;
   auto& shared = ptx::shared_storage<Shared>();
   shared.initialize_barriers();
   __syncthreads();
+  prefetch_share(gemm.prefetch);
   if (gemm.dependence == Dependence::kEverything) ptx::wait_for_predecessor();
   if (gemm.dependence != Dependence::kInput) ptx::release_successor();
 
@@ -225,7 +227,7 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
     const Grid grid{std::min(units, resident), shape.threads(),
-                    sizeof(SharedStorage<kTiles[kTile].shape, kFp8>)};
+                    sizeof(SharedStorage<kTiles[kTile].shape_for(kFp8), kFp8>)};
     launch<gemm_kernel<kTile, kFp8>>(queue, grid, arguments);
   });
 }

@@ -17,13 +17,18 @@ enum TileIndex : size_t {
 static_assert(kWidest + 1 == kTiles.size());
 
 // Wide enough that few experts need a second tile, which would decode their weights again.
-size_t tile_for_load(const GemmProblem& problem, bool fp8) {
+size_t tile_for_load(const Target& target, const GemmProblem& problem) {
   const int64_t tokens = problem.busy_expert_slots();
-  if (tokens <= 8) return kSixteenTokens;
-  if (tokens <= 24) return kThirtyTwoTokens;
+  if (tokens <= 16) {
+    // Large units decode with fewer waits, but finish unevenly unless there are many of them.
+    const bool many_units = problem.blocks(4, 32) >= 16 * target.device.processors;
+    return many_units && (tokens > 8 || !is_quantized(target, problem.projection)) ? kThirtyTwoTokens
+                                                                                   : kSixteenTokens;
+  }
+  if (tokens <= 28) return kThirtyTwoTokens;
   if (tokens <= 64) return kSixtyFourTokens;
   // Three strips keep the tensor cores less busy than four, so the widest pays only where it saves a tile.
-  return tokens > 128 && tokens <= (fp8 ? 240 : 176) ? kWidest : kFourStrips;
+  return tokens > 128 && tokens <= 240 ? kWidest : kFourStrips;
 }
 
 }  // namespace
@@ -38,7 +43,7 @@ std::optional<size_t> choose_tile(const Target& target, const GemmProblem& probl
   const bool fp8 = is_quantized(target, problem.projection);
   // With a token or two for each expert, its many small blocks start and finish more evenly.
   if (!fp8 && !target.batch_invariant && problem.busy_expert_slots() <= 4) return std::nullopt;
-  size_t tile = tile_for_load(problem, fp8);
+  size_t tile = tile_for_load(target, problem);
   for (; tile > kOneStrip; --tile) {
     const TileShape& shape = kTiles[tile].shape;
     if (problem.blocks(shape.consumers, shape.tokens) >= 0.9 * target.device.processors * shape.resident)

@@ -46,7 +46,7 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
         unit.input_rows[GatherOrder<kShape.tokens>::place(token)] = slot / gemm.slots_per_input_row;
         unit.slot_weights[token] = gemm.weighted ? weight_of_slot(gemm.routing, slot) : 1.0F;
       }
-      arrive_as_warp(cursor.barrier(addresses.unit_ready()));
+      ptx::arrive(cursor.barrier(addresses.unit_ready()));
       cursor.advance();
       cursor.wait_until_vacant(addresses.unit_done());
     }
@@ -54,9 +54,10 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
       number = __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(gemm.claims, 1) : 0, 0);
     number += static_cast<int>(gridDim.x);
   }
-  if (lane_index() != 0) return;
-  shared.units[cursor.index()].header.count = 0;
-  ptx::arrive(cursor.barrier(addresses.unit_placed()));
+  if (lane_index() == 0) {
+    shared.units[cursor.index()].header.count = 0;
+    ptx::arrive(cursor.barrier(addresses.unit_placed()));
+  }
   ptx::arrive(cursor.barrier(addresses.unit_ready()));
 }
 
@@ -102,6 +103,7 @@ __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
         }
       }
     }
+    ptx::arrive(cursor.barrier(addresses.unit_done()));
   }
 }
 
@@ -168,6 +170,7 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedS
         ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
       }
     }
+    ptx::arrive(cursor.barrier(addresses.unit_done()));
   }
   ptx::wait_for_all_copies();
   if (block_index() == 0) ptx::wait_for_predecessor();

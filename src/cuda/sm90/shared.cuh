@@ -83,7 +83,7 @@ struct SharedStorage {
   uint64_t stage_empty[kStages];
   uint64_t unit_placed[kUnits];  // its header is written, so that weights can start
   uint64_t unit_ready[kUnits];   // so are its slots
-  uint64_t unit_done[kUnits];
+  uint64_t unit_done[kUnits];    // every thread but the scheduler's has finished with it
   int arrived;
 
   __device__ __forceinline__ void initialize_barriers() {
@@ -95,8 +95,8 @@ struct SharedStorage {
     }
     if (i < kUnits) {
       ptx::initialize_barrier(ptx::shared_address(unit_placed + i), 1);
-      ptx::initialize_barrier(ptx::shared_address(unit_ready + i), 1);
-      ptx::initialize_barrier(ptx::shared_address(unit_done + i), kConsumerWarps);
+      ptx::initialize_barrier(ptx::shared_address(unit_ready + i), kWarp);
+      ptx::initialize_barrier(ptx::shared_address(unit_done + i), kShape.threads() - kWarp);
     }
     ptx::fence_async_proxy();
   }

@@ -31,22 +31,27 @@ struct TileShape {
 struct Tile {
   const char* name;
   TileShape shape;
+  // A line of e4m3 takes twice the weights, and three stages have to fit.
+  int fp8_lines = shape.lines;
+  int fp8_staged_tokens = shape.staged_tokens;
+
+  [[nodiscard]] constexpr TileShape shape_for(bool fp8) const {
+    if (!fp8) return shape;
+    TileShape changed = shape;
+    changed.lines = fp8_lines;
+    changed.staged_tokens = fp8_staged_tokens;
+    return changed;
+  }
 };
 
 // Named for weight rows and tokens. Each does more in one block than the one before it.
 inline constexpr std::array kTiles{
     Tile{"sm90/64x16", {.consumers = 1, .tokens = 16, .resident = 4}},
     Tile{"sm90/128x16", {.consumers = 2, .tokens = 16, .resident = 2}},
-    Tile{"sm90/128x32", {.consumers = 2, .tokens = 32, .staged_tokens = 32, .resident = 2}},
+    Tile{"sm90/256x32", {.consumers = 4, .tokens = 32, .lines = 4, .staged_tokens = 32}, 2},
     Tile{"sm90/256x64", {.consumers = 4, .tokens = 64, .staged_tokens = 32}},
     Tile{"sm90/256x128", {.consumers = 4, .tokens = 128, .group_pairs = 1, .producer_registers = 32}},
-    Tile{"sm90/192x224",
-         {.consumers = 3,
-          .tokens = 224,
-          .lines = 1,
-          .group_pairs = 1,
-          .staged_tokens = 32,
-          .producer_registers = 32}},
+    Tile{"sm90/192x224", {.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32}, 1, 32},
 };
 
 // MXFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16 rows.
