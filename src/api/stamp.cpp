@@ -6,7 +6,7 @@
 namespace billfish::api {
 namespace {
 
-constexpr int kLayoutVersion = 1;  // raise it when any backend's prepared bytes change
+constexpr int kLayoutVersion = 2;  // raise it when any backend's prepared bytes change
 
 template <typename T>
 T fetch(const void* address, bool on_gpu, void* stream) {
@@ -34,14 +34,14 @@ uint64_t layout_hash(const Backend& backend, const Target& target, std::span<con
   return hash;
 }
 
-void erase_stamp(const Device& device, uint8_t* address, void* stream) {
-  if (device.kind == BILLFISH_CUDA) return cuda::fill_async(address, 0, sizeof kStampMark, stream);
-  std::memset(address, 0, sizeof kStampMark);
-}
-
-void write_stamp(const Device& device, uint8_t* address, const Stamp& stamp, void* stream) {
-  if (device.kind == BILLFISH_CUDA) return cuda::copy_async(address, &stamp, sizeof stamp, stream);
-  std::memcpy(address, &stamp, sizeof stamp);
+void write_stamps(const Device& device, uint8_t* address, size_t stride, std::span<const Stamp> stamps,
+                  void* stream) {
+  if (device.kind == BILLFISH_CUDA) {
+    return cuda::scatter_rows_async(address, stamps.data(), stride, sizeof(Stamp), stamps.size(), stream);
+  }
+  for (size_t index = 0; index < stamps.size(); ++index) {
+    std::memcpy(address + index * stride, &stamps[index], sizeof(Stamp));
+  }
 }
 
 Stamp read_stamp(const Device& device, const uint8_t* address, void* stream) {

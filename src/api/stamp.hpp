@@ -27,8 +27,8 @@ static_assert(sizeof(Stamp) == kStampBytes);
 uint64_t layout_hash(const Backend& backend, const Target& target, std::span<const Projection> projections);
 
 // `address` is on `device`, which is current. Only reading synchronises the stream.
-void erase_stamp(const Device& device, uint8_t* address, void* stream);
-void write_stamp(const Device& device, uint8_t* address, const Stamp& stamp, void* stream);
+void write_stamps(const Device& device, uint8_t* address, size_t stride, std::span<const Stamp> stamps,
+                  void* stream);
 Stamp read_stamp(const Device& device, const uint8_t* address, void* stream);
 
 // Throws if a checked matrix's values or scales are prepared weights.

@@ -135,20 +135,20 @@ void Storage::prepare(int first_part, std::vector<Matrix> matrices, const Transf
   // either.
   uint8_t* stamps = base + start_of(first_part);
   if (own) mark(first_part, count, false);
-  for (size_t index = 0; index < count; ++index)
-    erase_stamp(target_.device, stamps + index * layout.bytes, transfer.stream);
+  const std::vector<Stamp> blank(count);
+  write_stamps(target_.device, stamps, layout.bytes, blank, transfer.stream);
   const std::vector<PreparedPart> prepared = preparation.write();
   std::vector<Stamp> written(count, {kStampMark, layout.hash});
   for (size_t index = 0; index < count; ++index) {
     const std::vector<Record>& records = prepared[index].records;
     std::copy(records.begin(), records.end(), written[index].records.begin());
-    write_stamp(target_.device, stamps + index * layout.bytes, written[index], transfer.stream);
     Outcome& outcome = parts_[first_part + index].outcome = {prepared[index].exact_matrices};
     for (const Record& record : records) {
       outcome.requantized_matrices += record.requantized;
       outcome.largest_error = std::max(outcome.largest_error, record.error);
     }
   }
+  write_stamps(target_.device, stamps, layout.bytes, written, transfer.stream);
   if (target_.device.kind == BILLFISH_CUDA) cuda::synchronize(transfer.stream);
   if (own) mark(first_part, count, true);
 }

@@ -88,6 +88,21 @@ void copy_rows_async(void* to, const void* from, size_t stride, size_t row_bytes
         "copying rows");
 }
 
+void scatter_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows,
+                        void* stream) {
+  constexpr size_t kLargestPitch = INT32_MAX;
+  if (rows > 1 && stride <= kLargestPitch) {
+    check(cudaMemcpy2DAsync(to, stride, from, row_bytes, row_bytes, rows, cudaMemcpyDefault,
+                            static_cast<cudaStream_t>(stream)),
+          "copying rows");
+    return;
+  }
+  for (size_t row = 0; row < rows; ++row) {
+    copy_async(static_cast<uint8_t*>(to) + row * stride, static_cast<const uint8_t*>(from) + row * row_bytes,
+               row_bytes, stream);
+  }
+}
+
 void fill_async(void* memory, uint8_t byte, size_t bytes, void* stream) {
   check(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(stream)), "filling memory");
 }

@@ -32,6 +32,9 @@ void release(void* memory) noexcept;
 void copy_async(void* to, const void* from, size_t bytes, void* stream);
 // Gathers `rows` rows that start `stride` bytes apart into dense ones.
 void copy_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows, void* stream);
+// The reverse.
+void scatter_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows,
+                        void* stream);
 void fill_async(void* memory, uint8_t byte, size_t bytes, void* stream);
 void synchronize(void* stream);
 

@@ -24,6 +24,10 @@ void copy_rows_async(void* /*to*/, const void* /*from*/, size_t /*stride*/, size
                      size_t /*rows*/, void* /*stream*/) {
   refuse();
 }
+void scatter_rows_async(void* /*to*/, const void* /*from*/, size_t /*stride*/, size_t /*row_bytes*/,
+                        size_t /*rows*/, void* /*stream*/) {
+  refuse();
+}
 void fill_async(void* /*memory*/, uint8_t /*byte*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
 void synchronize(void* /*stream*/) { refuse(); }
 

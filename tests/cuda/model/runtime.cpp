@@ -84,6 +84,14 @@ void copy_rows_async(void* to, const void* from, size_t stride, size_t row_bytes
   }
 }
 
+void scatter_rows_async(void* to, const void* from, size_t stride, size_t row_bytes, size_t rows,
+                        void* stream) {
+  for (size_t row = 0; row < rows; ++row) {
+    copy_async(static_cast<uint8_t*>(to) + row * stride, static_cast<const uint8_t*>(from) + row * row_bytes,
+               row_bytes, stream);
+  }
+}
+
 void fill_async(void* memory, uint8_t byte, size_t bytes, void* /*stream*/) {
   if (!dry) std::memset(memory, byte, bytes);
 }
