@@ -41,7 +41,7 @@ void run_sweep(const Sweep& sweep) {
   if (layers.empty()) throw std::invalid_argument("there is no GPU backend named " + sweep.backends[0]);
 
   // A backend's tiles share one layout of weights.
-  const RandomLayer random(shape, model.score);
+  const RandomLayer random(shape, model.score, model.fp8_scales);
   const Buffer storage(target.device, layers.front().info().storage_bytes);
   const api::Transfer transfer{sizeof(api::Transfer), storage.data(), storage.size()};
   layers.front().prepare(0, random.layer().experts, transfer);
