@@ -2,10 +2,11 @@
 set(host_sources
   backends.cpp prepare.cpp slab_backend.cpp sm80/backend.cpp sm80/plan.cpp sm90/backend.cpp sm90/plan.cpp)
 set(kernel_sources
-  combine.cu grouping.cu quantize.cu repack.cu router.cu
+  combine.cu export.cu grouping.cu quantize.cu repack.cu router.cu
   convert/quantize_blocks.cu convert/requantize.cu convert/scales.cu
-  sm80/gemm_fp8_bf16.cu sm80/gemm_fp8_f16.cu sm80/gemm_mxfp4_bf16.cu sm80/gemm_mxfp4_f16.cu)
-set(wgmma_sources sm90/gemm_exact.cu sm90/gemm_fp8.cu)
+  sm80/gemm_fp8_bf16.cu sm80/gemm_fp8_f16.cu sm80/gemm_mxfp4_bf16.cu sm80/gemm_mxfp4_f16.cu
+  sm80/gemm_nvfp4_bf16.cu sm80/gemm_nvfp4_f16.cu sm80/gemm_plain.cu)
+set(wgmma_sources sm90/gemm_exact.cu sm90/gemm_fp8.cu sm90/gemm_nvfp4.cu)
 set(BILLFISH_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
 set(BILLFISH_CUDA_KERNEL_SOURCES ${kernel_sources} ${wgmma_sources} PARENT_SCOPE)
 

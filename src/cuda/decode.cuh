@@ -6,7 +6,7 @@
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
+#include <tuple>
 
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -15,6 +15,11 @@
 namespace billfish::cuda {
 
 using Fragment = uint32_t[4];
+
+// Moves the magnitude up three bits, to fp16's exponent: the value times 2^-14.
+__device__ __forceinline__ uint32_t e2m1_pair_as_f16(uint32_t pair) {
+  return pair + (pair & 0x01C001C0U) * 7;
+}
 
 template <DType kDType, int kPanels>
 class Mxfp4Decoder {
@@ -49,8 +54,7 @@ class Mxfp4Decoder {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         if constexpr (kScalesSums) {
-          // Moves the magnitude up three bits, to fp16's exponent: the value times 2^-14.
-          pairs[r] += (pairs[r] & 0x01C001C0U) * 7;
+          pairs[r] = e2m1_pair_as_f16(pairs[r]);
         } else {
           pairs[r] = r % 2 == 0 ? ptx::scale_bf16_pair<0>(pairs[r], multipliers)
                                 : ptx::scale_bf16_pair<1>(pairs[r], multipliers);
@@ -68,6 +72,113 @@ class Mxfp4Decoder {
   uint32_t scales_address_;
   uint32_t codes_[kPanels][4] = {};
   uint32_t scales_[kPanels] = {};
+  int block_ = 0;
+};
+
+// Gives each weight divided by kNvfp4Rebias, and without its global scale.
+template <DType kDType, int kPanels>
+class Nvfp4Decoder {
+ public:
+  using Slab = Nvfp4Slab;
+  static constexpr DType kType = kDType;
+  static constexpr bool kScalesSums = false;
+  static constexpr float kLastFactor = kNvfp4Rebias;
+
+  __device__ __forceinline__ Nvfp4Decoder(uint32_t slab, int first_panel, int lane)
+      : codes_address_(ptx::pinned(slab + (first_panel * 32 + lane) * sizeof(Words4))),
+        scales_address_(
+            ptx::pinned(slab + offsetof(Slab, scales) + (lane / 4 * kStripPanels + first_panel) * 8)) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    offset_ = offset;
+    load_scales();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_shared(codes_[panel], codes_address_ + offset + panel * sizeof(Slab::codes[0]));
+    }
+  }
+
+  __device__ __forceinline__ void load_block(int block) {
+    block_ = block;
+    // Holding four panels' scales for the second block would spill registers.
+    if (kPanels == 4 && block == 1) load_scales();
+  }
+
+  __device__ __forceinline__ void decode(int panel, Fragment (&fragments)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t factors = multipliers(scales_[panel / 2][panel % 2 * 2 + block_], i);
+      Fragment& pairs = fragments[i];
+      unpack_e2m1(codes_[panel][2 * block_ + i], pairs);
+#pragma unroll
+      for (int r = 0; r < 4; ++r)
+        pairs[r] = r % 2 == 0 ? scale<0>(pairs[r], factors) : scale<1>(pairs[r], factors);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load_scales() {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; panel += 2) {
+      ptx::load_shared(scales_[panel / 2], scales_address_ + offset_ + panel * 8);
+    }
+  }
+
+  // Two rows' scales, times 2^7 in fp16 or 2^119 in bf16.
+  static __device__ __forceinline__ uint32_t multipliers(uint32_t word, int fragment) {
+    if constexpr (kType == BILLFISH_F16) {
+      return align_e5m3(word, fragment, 7) & 0x7F807F80U;
+    } else {
+      // Byte 0 becomes 2^97, and the next in use 2^110. So subtracting 2^97 changes only the former.
+      constexpr uint32_t kTwoTo97 = 0x70007000U;
+      return ptx::add_bf16_pairs(ptx::mask_and_set(align_e5m3(word, fragment, 4), 0x0FF00FF0U, kTwoTo97),
+                                 kTwoTo97 | 0x80008000U);
+    }
+  }
+
+  template <int kHalf>
+  static __device__ __forceinline__ uint32_t scale(uint32_t pair, uint32_t factors) {
+    if constexpr (kType == BILLFISH_F16) {
+      return ptx::scale_f16_pair<kHalf>(e2m1_pair_as_f16(pair), factors);
+    } else {
+      return ptx::scale_bf16_pair<kHalf>(pair, factors);
+    }
+  }
+
+  uint32_t codes_address_;
+  uint32_t scales_address_;
+  uint32_t offset_ = 0;
+  uint32_t codes_[kPanels][4] = {};
+  uint32_t scales_[(kPanels + 1) / 2][kPanels == 1 ? 2 : 4] = {};
+  int block_ = 0;
+};
+
+// The fragments are bf16 even where the activations, of kDType, are not.
+template <DType kDType, int kPanels>
+class Bf16Decoder {
+ public:
+  using Slab = Bf16Slab;
+  static constexpr DType kType = kDType;
+  static constexpr bool kScalesSums = false;
+  static constexpr float kLastFactor = 1;
+
+  __device__ __forceinline__ Bf16Decoder(uint32_t slab, int first_panel, int lane)
+      : address_(ptx::pinned(slab + first_panel * sizeof(Slab::fragments[0]) + lane * sizeof(Words4))) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) { offset_ = offset; }
+  __device__ __forceinline__ void load_block(int block) { block_ = block; }
+
+  __device__ __forceinline__ void decode(int panel, Fragment (&fragments)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      ptx::load_shared(fragments[i],
+                       address_ + offset_ + (panel * 4 + block_ * 2 + i) * sizeof(Slab::fragments[0][0]));
+    }
+  }
+
+ private:
+  uint32_t address_;
+  uint32_t offset_ = 0;
   int block_ = 0;
 };
 
@@ -161,6 +272,7 @@ class FoldedDecoder {
 
 template <billfish_format kFormat, DType kType, int kPanels>
 using DecoderFor =
-    std::conditional_t<kFormat == BILLFISH_MXFP4, Mxfp4Decoder<kType, kPanels>, Fp8Decoder<kType, kPanels>>;
+    std::tuple_element_t<kFormat, std::tuple<Mxfp4Decoder<kType, kPanels>, Fp8Decoder<kType, kPanels>,
+                                             Nvfp4Decoder<kType, kPanels>, Bf16Decoder<kType, kPanels>>>;
 
 }  // namespace billfish::cuda

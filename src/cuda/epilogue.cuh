@@ -1,4 +1,5 @@
-// From fp32 sums to stored outputs: the row's shift and bias, then gating or the routing weight.
+// From fp32 sums to stored outputs: the row's shift or global scale and its bias, then gating or the routing
+// weight.
 #pragma once
 
 #include "cuda/gemm.hpp"
@@ -15,16 +16,17 @@ __device__ __forceinline__ float apply_gating(const Gating& gating, float gate, 
 }
 
 // Finishes the four consecutive rows that a lane holds in a pair of panels, for one token at a time.
-template <DType kType>
+template <typename Decoder>
 class RowFinisher {
  public:
   // `shifts` and `bias` start at `row`.
   __device__ __forceinline__ RowFinisher(const GemmArguments& gemm, int row, const uint8_t* shifts,
-                                         const float* bias, float last_factor)
+                                         const float* bias, const float* global_factors)
       : gemm_(gemm), row_(row) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors_[i] = row_factor(shifts[i], false) * last_factor;
+      factors_[i] =
+          kHasGlobalScale ? global_factors[i % 2] : row_factor(shifts[i], false) * Decoder::kLastFactor;
       bias_[i] = gemm.layout.has_bias ? bias[i] : 0.0F;
     }
   }
@@ -57,8 +59,12 @@ class RowFinisher {
   }
 
  private:
+  static constexpr DType kType = Decoder::kType;
+  static constexpr bool kHasGlobalScale = kIsNvfp4<typename Decoder::Slab>;
+
   [[nodiscard]] __device__ __forceinline__ float value(const float (&sums)[4], int i) const {
-    return fmaf(sums[i], factors_[i], bias_[i]);
+    // A global scale may be any float, so merging the two factors could overflow.
+    return fmaf(kHasGlobalScale ? sums[i] * Decoder::kLastFactor : sums[i], factors_[i], bias_[i]);
   }
   [[nodiscard]] __device__ __forceinline__ uint16_t* output_row(int slot) const {
     return reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);

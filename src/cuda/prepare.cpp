@@ -1,7 +1,6 @@
 #include "cuda/prepare.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "cuda/buffer.hpp"
 #include "cuda/repack.hpp"
@@ -11,7 +10,8 @@
 namespace billfish::cuda {
 namespace {
 
-std::span<const PrepareJob> batch_from(std::span<const PrepareJob> jobs, size_t first) {
+template <typename Job>
+std::span<const Job> batch_from(std::span<const Job> jobs, size_t first) {
   return jobs.subspan(first, std::min(kJobsPerLaunch, jobs.size() - first));
 }
 
@@ -25,11 +25,12 @@ void check_device_weights(const Queue& queue, const Projection& projection,
   const FaultKey key = first_fault.to_host<FaultKey>().front();
   if (key == kNoFault) return;
   const auto index_at = [key](int field) {
-    return static_cast<int64_t>(key >> (2 + field * kFaultIndexBits) & ((1 << kFaultIndexBits) - 1));
+    return static_cast<int64_t>(key >> (kFaultKindBits + field * kFaultIndexBits) &
+                                ((1 << kFaultIndexBits) - 1));
   };
   const PrepareJob& job = jobs[index_at(2) / 2];
   report_fault(projection.encoding, index_at(2) % 2 == 0 ? job.first : job.second, index_at(1),
-               {static_cast<WeightFault::Kind>(key & 3), index_at(0)});
+               {static_cast<WeightFault::Kind>(key % (1 << kFaultKindBits)), index_at(0)});
 }
 
 // Non-zero for each job that has a row whose scales do not fold.
@@ -60,13 +61,14 @@ class Stager {
   Stager(void* memory, void* stream) : cutter_(memory), stream_(stream) {}
 
   Matrix stage(const Encoding& encoding, Matrix matrix, int64_t first, int64_t count) {
+    const int64_t first_block = first / block_rows(encoding);
     stage_rows(matrix.values, matrix.values_stride, value_row_bytes(encoding, matrix.k), first, count);
     stage_rows(matrix.scales, matrix.scales_stride,
-               scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype),
-               first / block_rows(encoding), scale_rows(encoding, count));
-    if (matrix.bias != nullptr) {
-      stage_rows(matrix.bias, matrix.bias_stride, dtype_bytes(matrix.bias_dtype), first, count);
-    }
+               scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype), first_block,
+               scale_rows(encoding, first + count) - first_block);
+    stage_rows(matrix.bias, matrix.bias_stride, dtype_bytes(matrix.bias_dtype), first, count);
+    int64_t scalar_stride = sizeof(float);
+    stage_rows(matrix.global_scale, scalar_stride, sizeof(float), 0, 1);
     return matrix;
   }
 
@@ -74,6 +76,7 @@ class Stager {
 
  private:
   void stage_rows(const void*& rows, int64_t& stride, int64_t row_bytes, int64_t first, int64_t count) {
+    if (rows == nullptr) return;
     auto* staged = cutter_.take<uint8_t>(row_bytes * count);
     if (staged == nullptr) return;
     copy_rows_async(staged, static_cast<const uint8_t*>(rows) + first * stride, stride, row_bytes, count,
@@ -98,27 +101,29 @@ PrepareJob stage_job(Stager& stager, const Projection& projection, PrepareJob jo
 void prepare_from_host(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                        bool folded, size_t staging_bytes) {
   const SlabLayout layout = slab_layout(projection);
-  // A piece ends where a block of scales does.
-  const int unit = std::lcm(block_rows(projection.encoding), kStripRows) / (kStripRows / 2);
-  const auto fitting =
-      static_cast<int>(std::min(staging_bytes / (layout.bytes / layout.strips), size_t{1} << 20));
-  const int piece = std::min(layout.strips, std::max(unit, fitting / unit * unit));
-
-  size_t bytes = 0;
-  for (const PrepareJob& job : jobs) {
-    Stager counter(nullptr, nullptr);
-    stage_job(counter, projection, job, {0, piece});
-    bytes = std::max(bytes, counter.bytes());
-  }
-  const Buffer staging(queue.device, bytes);
-  for (const PrepareJob& job : jobs) {
-    for (int first = 0; first < layout.strips; first += piece) {
-      const StripRange strips{first, std::min(piece, layout.strips - first)};
-      Stager stager(staging.data(), queue.stream);
-      const PrepareJob staged = stage_job(stager, projection, job, strips);
-      launch_repack(queue, projection, {&staged, 1}, strips, folded);
+  const auto piece =
+      static_cast<int>(std::clamp<size_t>(staging_bytes / (layout.bytes / layout.strips), 1, layout.strips));
+  const auto for_each_piece = [&](auto visit) {
+    for (const PrepareJob& job : jobs) {
+      for (int first = 0; first < layout.strips; first += piece) {
+        visit(job, StripRange{first, std::min(piece, layout.strips - first)});
+      }
     }
-  }
+  };
+
+  // Pieces differ in how many blocks of scales they touch, and jobs in their dtypes.
+  size_t bytes = 0;
+  for_each_piece([&](const PrepareJob& job, StripRange strips) {
+    Stager counter(nullptr, nullptr);
+    stage_job(counter, projection, job, strips);
+    bytes = std::max(bytes, counter.bytes());
+  });
+  const Buffer staging(queue.device, bytes);
+  for_each_piece([&](const PrepareJob& job, StripRange strips) {
+    Stager stager(staging.data(), queue.stream);
+    const PrepareJob staged = stage_job(stager, projection, job, strips);
+    launch_repack(queue, projection, {&staged, 1}, strips, folded);
+  });
   synchronize(queue.stream);
 }
 
@@ -148,11 +153,19 @@ int prepare_slabs(const Queue& queue, const Projection& projection, std::span<co
       continue;
     }
     for (size_t first = 0; first < alike.size(); first += kJobsPerLaunch) {
-      launch_repack(queue, projection, batch_from(alike, first), {0, slab_layout(projection).strips}, folded);
+      launch_repack(queue, projection, batch_from<PrepareJob>(alike, first),
+                    {0, slab_layout(projection).strips}, folded);
     }
     synchronize(queue.stream);
   }
   return static_cast<int>(std::count(unfit.begin(), unfit.end(), 0));
+}
+
+void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs) {
+  for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    launch_export(queue, projection, batch_from(jobs, first));
+  }
+  synchronize(queue.stream);
 }
 
 }  // namespace billfish::cuda

@@ -1,4 +1,4 @@
-// Backend::check_weights and Backend::prepare, for every backend that reads slabs.
+// Backend::check_weights, prepare and export_weights, for every backend that reads slabs.
 #pragma once
 
 #include <span>
@@ -8,7 +8,7 @@
 
 namespace billfish::cuda {
 
-// Weights in host memory pass through a buffer of about this size, however large they are.
+// Weights in host memory pass through a buffer of about this size, or of one strip if that is larger.
 inline constexpr size_t kStagingBytes = size_t{64} << 20;
 
 void check_weights(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
@@ -17,5 +17,7 @@ void check_weights(const Queue& queue, const Projection& projection, std::span<c
 // With `fold`, MXFP4 jobs whose scales allow it get folded slabs. Returns how many did.
 int prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                   billfish_memory memory, bool fold, size_t staging_bytes = kStagingBytes);
+
+void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs);
 
 }  // namespace billfish::cuda

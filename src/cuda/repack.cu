@@ -28,13 +28,16 @@ static_assert(sizeof(RepackArguments) <= 4096);
 struct SourceRow {
   const Matrix* matrix;  // null in the padding
   int64_t row;
+  int64_t grid_row;  // of its scales
 };
 
 __device__ SourceRow source_row(const RepackArguments& arguments, const PrepareJob& job, int row) {
-  if (row >= arguments.layout.rows) return {nullptr, 0};
-  row -= arguments.strips.first * kStripRows;
-  if (!arguments.projection.gated) return {&job.first, row};
-  return {row % 2 == 0 ? &job.first : &job.second, row / 2};
+  if (row >= arguments.layout.rows) return {};
+  const int matrices = arguments.projection.gated ? 2 : 1;
+  const int block = block_rows(arguments.projection.encoding);
+  const int feature = row / matrices;
+  const int first = arguments.strips.first * kStripRows / matrices;
+  return {row % matrices == 0 ? &job.first : &job.second, feature - first, feature / block - first / block};
 }
 
 __global__ void find_faults_kernel(const __grid_constant__ RepackArguments arguments) {
@@ -48,7 +51,7 @@ __global__ void find_faults_kernel(const __grid_constant__ RepackArguments argum
   if (fault.kind == WeightFault::kNone) return;
   const FaultKey matrix = 2 * (arguments.first_job + job_index) + (source.matrix == &job.second ? 1 : 0);
   const FaultKey position = (matrix << kFaultIndexBits | source.row) << kFaultIndexBits | fault.column;
-  atomicMin(arguments.first_fault, position << 2 | fault.kind);
+  atomicMin(arguments.first_fault, position << kFaultKindBits | fault.kind);
 }
 
 __global__ void find_unfit_kernel(const __grid_constant__ RepackArguments arguments) {
@@ -69,22 +72,29 @@ struct LaneSource {
   [[nodiscard]] __device__ bool holds(int half, int64_t column) const {
     return rows[half].matrix != nullptr && column < k;
   }
+  [[nodiscard]] __device__ const uint8_t* scales(int half) const {
+    return scale_row(*rows[half].matrix, rows[half].grid_row);
+  }
 };
 
-__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
-                          int panel, int lane, Mxfp4Slab& slab) {
+__device__ Words4 pack_codes(const LaneSource& source, int64_t first_column, int lane) {
   Words4 codes{};
 #pragma unroll
   for (int fragment = 0; fragment < 4; ++fragment) {
     uint32_t bytes[4];
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const int64_t column = first_column + fragment * 16 + r / 2 * 8 + lane % 4 * 2;
+      const int64_t column = first_column + fragment_column(fragment, r, lane);
       bytes[r] = source.holds(r % 2, column) ? source.values[r % 2][column / 2] : 0;
     }
     codes.word[fragment] = pack_e2m1(bytes);
   }
-  slab.codes[panel][lane] = codes;
+  return codes;
+}
+
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, Mxfp4Slab& slab) {
+  slab.codes[panel][lane] = pack_codes(source, first_column, lane);
   if (lane % 4 != 0) return;
   uint32_t exponents[2][2] = {};
 #pragma unroll
@@ -92,8 +102,7 @@ __device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source
     const int half = i % 2;
     const int64_t column = first_column + i / 2 * kMxBlock;
     if (!source.holds(half, column)) continue;
-    const uint8_t scale = scale_row(*source.rows[half].matrix, source.rows[half].row)[column / kMxBlock];
-    exponents[i / 2][half] = multiplier_exponent(scale, source.shifts[half]);
+    exponents[i / 2][half] = multiplier_exponent(source.scales(half)[column / kMxBlock], source.shifts[half]);
   }
   slab.scales[lane / 4][panel] = pack_scales(exponents);
 }
@@ -104,20 +113,45 @@ __device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source
   Words4 codes{};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    int offset = 0;
+    uint8_t offset = 0;
     if (source.holds(half, column)) {
       codes.word[half] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8));
       codes.word[half + 2] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8 + 1));
-      offset = scale_row(*source.rows[half].matrix, source.rows[half].row)[column / kMxBlock] -
-               source.shifts[half];
+      offset = folded_offset(source.scales(half)[column / kMxBlock], source.shifts[half]);
     }
-    // Only a block of zeros can be out of range.
-    if (lane % 2 == 0) {
-      slab.offsets[panel][lane / 4][lane % 4 / 2][half] =
-          static_cast<uint8_t>(min(max(offset, 0), kMaxFoldedOffset));
-    }
+    if (lane % 2 == 0) slab.offsets[panel][lane / 4][lane % 4 / 2][half] = offset;
   }
   slab.codes[panel][lane] = codes;
+}
+
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, Nvfp4Slab& slab) {
+  slab.codes[panel][lane] = pack_codes(source, first_column, lane);
+  const int block = lane % 4;
+  if (block >= 2) return;
+  uint32_t bytes[2][2] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int64_t column = first_column + (block * 2 + i / 2) * kNvBlock;
+    if (source.holds(i % 2, column))
+      bytes[i / 2][i % 2] = e4m3_to_e5m3(source.scales(i % 2)[column / kNvBlock]);
+  }
+  slab.scales[lane / 4][panel][block] = pack_e5m3(bytes);
+}
+
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, Bf16Slab& slab) {
+#pragma unroll
+  for (int fragment = 0; fragment < 4; ++fragment) {
+    Words4 pairs{};
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const int64_t column = first_column + fragment_column(fragment, r, lane);
+      if (source.holds(r % 2, column))
+        pairs.word[r] = load_unaligned<uint32_t>(source.values[r % 2], column / 2);
+    }
+    slab.fragments[panel][fragment][lane] = pairs;
+  }
 }
 
 __device__ void pack_slab(const Encoding& encoding, const LaneSource& source, int64_t first_column, int panel,
@@ -137,14 +171,33 @@ __device__ void pack_slab(const Encoding& encoding, const LaneSource& source, in
     if (lane != 0 || panel % 2 != 0) continue;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const SourceRow& row = source.rows[half];
       slab.scales[panel / 2][block][half] =
           source.holds(half, block_column)
-              ? load_float(scale_row(*row.matrix, row.row / encoding.block_rows), row.matrix->scales_dtype,
+              ? load_float(source.scales(half), source.rows[half].matrix->scales_dtype,
                            block_column / encoding.block_k)
               : 0.0F;
     }
   }
+}
+
+template <typename Slab>
+__device__ void write_trailer(const RepackArguments& arguments, const PrepareJob& job) {
+  const SlabLayout& layout = arguments.layout;
+  for (size_t byte = layout.trailer_offset + sizeof(Trailer) + thread_index(); byte < layout.bytes;
+       byte += kRepackThreads) {
+    job.prepared[byte] = 0;
+  }
+  if (thread_index() != 0) return;
+  Trailer trailer{.folded = std::is_same_v<Slab, FoldedSlab> ? 1 : 0};
+  if constexpr (kIsNvfp4<Slab>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Matrix& matrix = arguments.projection.gated && half == 1 ? job.second : job.first;
+      trailer.global_factors[half] = global_factor(matrix);
+      trailer.global_scales[half] = load_unaligned<float>(matrix.global_scale);
+    }
+  }
+  *reinterpret_cast<Trailer*>(job.prepared + layout.trailer_offset) = trailer;
 }
 
 template <typename Slab>
@@ -185,10 +238,7 @@ __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments)
     pack_slab(encoding, source, int64_t{step} * kStepDepth, panel, lane, slabs[step]);
   }
 
-  if (strip != 0) return;
-  for (size_t byte = layout.folded_offset + thread_index(); byte < layout.bytes; byte += kRepackThreads) {
-    job.prepared[byte] = kFolded && byte == layout.folded_offset ? 1 : 0;
-  }
+  if (strip == 0) write_trailer<Slab>(arguments, job);
 }
 
 RepackArguments arguments_for(const Projection& projection, std::span<const PrepareJob> jobs) {
@@ -219,13 +269,10 @@ void launch_repack(const Queue& queue, const Projection& projection, std::span<c
   RepackArguments arguments = arguments_for(projection, jobs);
   arguments.strips = strips;
   const Grid grid{std::ssize(jobs) * strips.count, kRepackThreads};
-  if (folded) {
-    launch<repack_kernel<FoldedSlab>>(queue, grid, arguments);
-  } else if (projection.encoding.format == BILLFISH_MXFP4) {
-    launch<repack_kernel<Mxfp4Slab>>(queue, grid, arguments);
-  } else {
-    launch<repack_kernel<Fp8Slab>>(queue, grid, arguments);
-  }
+  if (folded) return launch<repack_kernel<FoldedSlab>>(queue, grid, arguments);
+  with_format(projection.encoding.format, [&](auto format) {
+    launch<repack_kernel<SlabFor<decltype(format)::value>>>(queue, grid, arguments);
+  });
 }
 
 }  // namespace billfish::cuda

@@ -1,4 +1,4 @@
-// The kernels of preparation. All pointers are to the GPU's memory.
+// The kernels of preparation and export. All pointers are to the GPU's memory.
 #pragma once
 
 #include <span>
@@ -20,18 +20,17 @@ BILLFISH_HOST_DEVICE int largest_scale(const Matrix& matrix, int64_t row) {
   return largest;
 }
 
-BILLFISH_HOST_DEVICE bool is_zero_block(const Matrix& matrix, int64_t row, int64_t block) {
-  for (int byte = 0; byte < kMxBlock / 2; ++byte) {
-    if ((value_row(matrix, row)[block * (kMxBlock / 2) + byte] & 0x77) != 0) return false;
-  }
-  return true;
-}
-
 // find_row_fault, and the scales that slabs cannot apply exactly.
 BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const Matrix& matrix,
                                                  int64_t row) {
   const WeightFault fault = find_row_fault(encoding, matrix, row);
-  if (fault.kind != WeightFault::kNone || encoding.format != BILLFISH_MXFP4) return fault;
+  if (fault.kind != WeightFault::kNone || !is_e2m1(encoding)) return fault;
+  if (encoding.format == BILLFISH_NVFP4) {
+    for (int64_t block = 0; block < matrix.k / kNvBlock; ++block) {
+      if (scale_row(matrix, row)[block] >= 0x80) return {WeightFault::kScaleSigned, block};
+    }
+    return {};
+  }
   const int largest = largest_scale(matrix, row);
   if (row_shift(largest) == 0) return {};
   for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
@@ -39,29 +38,6 @@ BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const
     if (!is_zero_block(matrix, row, block)) return {WeightFault::kScaleSpread, block};
   }
   return {};
-}
-
-struct ScaleRange {
-  int smallest = 255;
-  int largest = 0;
-
-  [[nodiscard]] BILLFISH_HOST_DEVICE bool folds() const { return largest - smallest <= kMaxFoldedOffset; }
-};
-
-// Of an MXFP4 row. The scales of blocks of zeros are left out where that matters for folding.
-BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row) {
-  const uint8_t* scales = scale_row(matrix, row);
-  ScaleRange range;
-  for (int pass = 0; pass < 2; ++pass) {
-    range = {};
-    for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
-      if (pass == 1 && is_zero_block(matrix, row, block)) continue;
-      range.smallest = scales[block] < range.smallest ? scales[block] : range.smallest;
-      range.largest = scales[block] > range.largest ? scales[block] : range.largest;
-    }
-    if (range.folds()) break;
-  }
-  return range;
 }
 
 // Sets `unfit[job]` to 1 for each of up to kJobsPerLaunch jobs that has a row which does not fold.
@@ -73,7 +49,8 @@ void launch_find_unfit(const Queue& queue, const Projection& projection, std::sp
 using FaultKey = unsigned long long;
 inline constexpr FaultKey kNoFault = ~FaultKey{0};
 inline constexpr int kFaultIndexBits = 20;
-static_assert(kMaxDimension <= 1 << kFaultIndexBits);
+inline constexpr int kFaultKindBits = 3;
+static_assert(kMaxDimension <= 1 << kFaultIndexBits && WeightFault::kScaleSigned < 1 << kFaultKindBits);
 
 // Lowers `*first_fault` to the first fault of up to kJobsPerLaunch jobs, which are numbered from `first_job`.
 void launch_find_faults(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
@@ -84,8 +61,11 @@ struct StripRange {
   int count;
 };
 
-// The jobs' matrices start at the range's first row, which starts a block of scales too.
+// The jobs' matrices start at the range's first row, and their scales at the block that holds it.
 void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                    StripRange strips, bool folded);
+
+// The inverse of launch_repack, for up to kJobsPerLaunch jobs, folded or not.
+void launch_export(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs);
 
 }  // namespace billfish::cuda

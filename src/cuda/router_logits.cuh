@@ -5,7 +5,7 @@
 // summed in a fixed order, so a token's logits do not depend on the batch.
 #pragma once
 
-#include "cuda/ptx/math.cuh"
+#include "cuda/bf16_product.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/slabs.hpp"
 #include "cuda/warp.cuh"
@@ -33,28 +33,6 @@ struct LogitsTile {
 
   float partial_sums[kWarps][kSums][kWarp];
 };
-
-// Weights are bf16. An fp16 value is exactly the sum of two bf16 values, so it takes two MMAs.
-template <DType kType>
-__device__ __forceinline__ void multiply_by_bf16(float (&sums)[4], const uint32_t (&weights)[4],
-                                                 uint32_t first, uint32_t second) {
-  if constexpr (kType == BILLFISH_F16) {
-    uint32_t pairs[2] = {first, second};
-    uint32_t rests[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float low = ptx::widen_half<kType>(pairs[i], 0);
-      const float high = ptx::widen_half<kType>(pairs[i], 1);
-      pairs[i] = ptx::round_to_pair<BILLFISH_BF16>(low, high);
-      rests[i] = ptx::round_to_pair<BILLFISH_BF16>(low - ptx::widen_half<BILLFISH_BF16>(pairs[i], 0),
-                                                   high - ptx::widen_half<BILLFISH_BF16>(pairs[i], 1));
-    }
-    ptx::mma<BILLFISH_BF16>(sums, weights, rests[0], rests[1]);
-    first = pairs[0];
-    second = pairs[1];
-  }
-  ptx::mma<BILLFISH_BF16>(sums, weights, first, second);
-}
 
 template <typename Tile, DType kType>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)

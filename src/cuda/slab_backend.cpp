@@ -239,6 +239,11 @@ int SlabBackend::prepare(const Target& target, const Projection& projection, std
   return (static_cast<int>(jobs.size()) - folded) * (projection.gated ? 2 : 1);
 }
 
+void SlabBackend::export_weights(const Target& target, const Projection& projection,
+                                 std::span<const ExportJob> jobs, void* stream) const {
+  export_slabs({target.device, stream}, projection, jobs);
+}
+
 size_t SlabBackend::workspace_bytes(const Target& target, const ExpertsShape& shape, int64_t tokens) const {
   return cut_scratch(nullptr, target, shape, tokens).bytes;
 }

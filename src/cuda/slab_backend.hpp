@@ -37,6 +37,8 @@ class SlabBackend : public Backend {
                      billfish_memory memory, void* stream) const final;
   int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
               billfish_memory memory, void* stream) const final;
+  void export_weights(const Target& target, const Projection& projection, std::span<const ExportJob> jobs,
+                      void* stream) const final;
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const final;

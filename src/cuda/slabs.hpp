@@ -5,9 +5,13 @@
 // MMA, in the order in which lanes read them, and then its scales. Padding is zero.
 //
 //   [strip][step along k] slab, then a shift byte for each row, then an fp32 bias for each row if it has one,
-//   then a byte that tells whether the slabs are folded
+//   then a Trailer
 #pragma once
 
+#include <tuple>
+#include <type_traits>
+
+#include "layer/folding.hpp"
 #include "layer/limits.hpp"
 #include "layer/shape.hpp"
 
@@ -35,16 +39,55 @@ struct Mxfp4Slab {
 // MXFP4 for FP8 tensor cores. Lane 4 * g + q holds k from 16 * q to 16 * q + 15, so it needs one scale a row.
 struct FoldedSlab {
   Words4 codes[kStripPanels][32];          // [panel][lane]: words [8 k][half], see fold_e2m1
-  uint8_t offsets[kStripPanels][8][2][2];  // [panel][g][32 k][half]: the scale less its row's shift
+  uint8_t offsets[kStripPanels][8][2][2];  // [panel][g][32 k][half], see folded_offset
 };
 static_assert(sizeof(FoldedSlab) == sizeof(Mxfp4Slab));
+
+struct Nvfp4Slab {
+  Words4 codes[kStripPanels][32];       // as for MXFP4
+  uint32_t scales[8][kStripPanels][2];  // [g][panel][32 k], see pack_e5m3
+};
+
+struct Bf16Slab {
+  Words4 fragments[kStripPanels][4][32];  // [panel][16 k][lane]
+};
 
 struct Fp8Slab {
   Words4 codes[kStripPanels][2][32];  // [panel][32 k][lane]: the bytes of two fragments, in MMA order
   float scales[2][2][2];              // [pair of panels][32 k][half]
 };
 
-// ---- MXFP4 codes ----
+struct Trailer {
+  uint8_t folded;
+  uint8_t zeros[3];
+  // Of NVFP4's even and odd rows, which differ where they are a gate's and an up's.
+  float global_factors[2];
+  float global_scales[2];  // as published, since a reciprocal cannot be undone
+};
+
+// Of the slabs that are not folded.
+template <billfish_format kFormat>
+using SlabFor = std::tuple_element_t<kFormat, std::tuple<Mxfp4Slab, Fp8Slab, Nvfp4Slab, Bf16Slab>>;
+
+template <typename Slab>
+inline constexpr bool kIsNvfp4 = std::is_same_v<Slab, Nvfp4Slab>;
+
+// Calls `body` with the format as a constant.
+template <typename Body>
+constexpr auto with_format(billfish_format format, Body body) {
+  if (format == BILLFISH_MXFP4) return body(std::integral_constant<billfish_format, BILLFISH_MXFP4>{});
+  if (format == BILLFISH_NVFP4) return body(std::integral_constant<billfish_format, BILLFISH_NVFP4>{});
+  if (format == BILLFISH_FP8_BLOCK)
+    return body(std::integral_constant<billfish_format, BILLFISH_FP8_BLOCK>{});
+  return body(std::integral_constant<billfish_format, BILLFISH_PLAIN_BF16>{});
+}
+
+// The first of the two neighbouring columns in register r of a lane's fragment. Its half is r % 2.
+BILLFISH_HOST_DEVICE constexpr int fragment_column(int fragment, int r, int lane) {
+  return fragment * 16 + r / 2 * 8 + lane % 4 * 2;
+}
+
+// ---- e2m1 codes ----
 
 // An e2m1 code's sign and magnitude at the bottom of bf16's exponent mean its value times 2^-126.
 inline constexpr uint32_t kE2m1PairMask = 0x81C081C0U;
@@ -66,6 +109,12 @@ BILLFISH_HOST_DEVICE constexpr void unpack_e2m1(uint32_t word, uint32_t (&pairs)
 BILLFISH_HOST_DEVICE constexpr uint32_t place_e2m1_pair(uint32_t byte) {
   const uint32_t codes = (byte & 0xF) | (byte >> 4) << 16;
   return (codes & 0x00080008U) << 12 | (codes & 0x00070007U) << 6;
+}
+
+// The inverse of place_e2m1_pair.
+BILLFISH_HOST_DEVICE constexpr uint8_t published_e2m1_pair(uint32_t pair) {
+  const uint32_t codes = (pair >> 12 & 0x00080008U) | (pair >> 6 & 0x00070007U);
+  return static_cast<uint8_t>(codes | codes >> 12);
 }
 
 // Nibble c holds the four spare bits (0, 1, 3 and 4) that unpack_e2m1 multiplies into code c.
@@ -98,8 +147,13 @@ BILLFISH_HOST_DEVICE constexpr int row_shift(int largest_scale) {
   return largest_scale > kLargestUnshiftedScale ? largest_scale - kLargestUnshiftedScale : 0;
 }
 
+// No shift exceeds 126, so this fits a byte for any scale, and can be undone.
 BILLFISH_HOST_DEVICE constexpr uint32_t multiplier_exponent(int scale, int shift) {
   return scale + 126 - shift;
+}
+
+BILLFISH_HOST_DEVICE constexpr uint8_t scale_of_exponent(uint32_t exponent, int shift) {
+  return static_cast<uint8_t>(exponent + shift - 126);
 }
 
 // From exponents [32 k][half].
@@ -115,14 +169,23 @@ BILLFISH_HOST_DEVICE constexpr uint32_t unpack_scales(uint32_t word, int block) 
 
 // ---- MXFP4 folded into e4m3 ----
 
-// Every e2m1 value times 2^(offset - 5) is a normal e4m3 number for these offsets.
-inline constexpr int kMaxFoldedOffset = 11;
+// Only a block of zeros can be out of range. Its offset wraps, and is kept for export: zero decodes as zero
+// under any byte.
+BILLFISH_HOST_DEVICE constexpr uint8_t folded_offset(int scale, int shift) {
+  return static_cast<uint8_t>(scale - shift);
+}
 
 // Eight published codes, with the signs moved to where the decoder's bytes need them.
 BILLFISH_HOST_DEVICE constexpr uint32_t fold_e2m1(uint32_t codes) {
   uint32_t word = codes & 0x77777777U;
   for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
   return word;
+}
+
+BILLFISH_HOST_DEVICE constexpr uint32_t unfold_e2m1(uint32_t word) {
+  uint32_t codes = word & 0x77777777U;
+  for (int i = 0; i < 8; ++i) codes |= (word >> (i % 4 * 8 + (i < 4 ? 7 : 3)) & 1) << (4 * i + 3);
+  return codes;
 }
 
 // Where the MMA expects an activation: each 64 are transposed as a 4 x 4 matrix of runs of four.
@@ -136,6 +199,32 @@ BILLFISH_HOST_DEVICE float row_factor(uint32_t shift, bool folded) {
   return float_from_bits((shift + (folded ? 5 : 127)) << 23);
 }
 
+// ---- NVFP4 scales ----
+
+// A scale is kept as unsigned e5m3: the exponent and mantissa, in fp16, of this much times it. Every scale
+// but zero is then a normal number, which is all that the move to bf16 can handle. Weights are decoded that
+// much too small.
+inline constexpr float kNvfp4Rebias = 0x1p7F;
+
+BILLFISH_HOST_DEVICE uint32_t e4m3_to_e5m3(uint8_t scale) {
+  return float_to_f16(e4m3_to_float(scale) * kNvfp4Rebias) >> 7;
+}
+
+BILLFISH_HOST_DEVICE uint8_t e5m3_to_e4m3(uint32_t byte) {
+  return float_to_e4m3(f16_to_float(static_cast<uint16_t>(byte << 7)) * (1 / kNvfp4Rebias));
+}
+
+// From bytes [16 k][half]. The first two lie where bf16 needs them.
+BILLFISH_HOST_DEVICE constexpr uint32_t pack_e5m3(const uint32_t (&bytes)[2][2]) {
+  return rotate_right(pack_scales(bytes), 3);
+}
+
+// Brings the bytes of a lane's two rows for one fragment to bit `bit` of each half. Other bits need masking.
+BILLFISH_HOST_DEVICE constexpr uint32_t align_e5m3(uint32_t word, int fragment, int bit) {
+  const int turn = (36 + 8 * fragment - bit) % 32;
+  return turn == 0 ? word : rotate_right(word, turn);
+}
+
 // ---- A whole projection ----
 
 struct SlabLayout {
@@ -145,7 +234,7 @@ struct SlabLayout {
   bool has_bias;
   size_t shifts_offset;
   size_t bias_offset;
-  size_t folded_offset;
+  size_t trailer_offset;
   size_t bytes;
 };
 
@@ -154,14 +243,18 @@ constexpr SlabLayout slab_layout(const Projection& projection) {
                     .steps = static_cast<int>(ceil_div(projection.k, kStepDepth)),
                     .has_bias = projection.bias};
   layout.strips = ceil_div(layout.rows, kStripRows);
-  const size_t slab_bytes =
-      projection.encoding.format == BILLFISH_MXFP4 ? sizeof(Mxfp4Slab) : sizeof(Fp8Slab);
+  const size_t slab_bytes = with_format(projection.encoding.format,
+                                        [](auto format) { return sizeof(SlabFor<decltype(format)::value>); });
   const size_t padded_rows = static_cast<size_t>(layout.strips) * kStripRows;
   layout.shifts_offset = slab_bytes * layout.strips * layout.steps;
   layout.bias_offset = layout.shifts_offset + padded_rows;
-  layout.folded_offset = layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0);
-  layout.bytes = round_up(layout.folded_offset + 1, kBufferAlignment);
+  layout.trailer_offset = layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0);
+  layout.bytes = round_up(layout.trailer_offset + sizeof(Trailer), kBufferAlignment);
   return layout;
+}
+
+BILLFISH_HOST_DEVICE const Trailer& trailer_of(const SlabLayout& layout, const uint8_t* prepared) {
+  return *reinterpret_cast<const Trailer*>(prepared + layout.trailer_offset);
 }
 
 }  // namespace billfish::cuda

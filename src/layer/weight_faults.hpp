@@ -6,7 +6,7 @@
 namespace billfish {
 
 struct WeightFault {
-  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread, kGlobalScale };
+  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread, kGlobalScale, kScaleSigned };
   Kind kind = kNone;
   int64_t column = 0;  // of the values for kValueNan, otherwise of the scale grid
 };

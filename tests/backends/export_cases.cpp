@@ -1,10 +1,11 @@
 // Export after prepare gives back every byte, and writes no other.
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <deque>
 
 #include "api/staging.hpp"
 #include "backends/harness.hpp"
-#include "layer/error.hpp"
 
 namespace billfish::testing {
 namespace {
@@ -71,19 +72,6 @@ class Receiver {
 
 class Export : public BackendTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (IsSkipped() || !is_gpu()) return;
-    const OwnedMatrix weight = random_weight(8, 32);
-    const LinearRig rig = prepared(weight);
-    try {
-      rig.layer.export_to(Receiver({}, encoding(), weight.view(), 0).destination(), rig.transfer());
-    } catch (const Failure& failure) {
-      if (failure.status() != BILLFISH_UNSUPPORTED) throw;
-      GTEST_SKIP() << failure.what();
-    }
-  }
-
   // Prepares `matrix`, which is dense and has the shape of `like`, and exports it in every way.
   void expect_round_trip(const OwnedMatrix& like, const Matrix& matrix) const {
     SCOPED_TRACE(fmt::format("a weight of [{}, {}]", like.features, like.k));
@@ -179,7 +167,7 @@ TEST_P(Export, RefusesAnotherTypeBeforeItWrites) {
   EXPECT_TRUE(receiver.is_untouched());
 }
 
-BILLFISH_RUN_ON(Export, all_subjects());
+BILLFISH_RUN_ON(Export, unforced(all_subjects()));
 
 class ExportOfScales : public Export {};
 
@@ -187,7 +175,8 @@ class ExportOfScales : public Export {};
 TEST_P(ExportOfScales, GivesBackExtremeOnesAndThoseOfZeros) {
   for (const auto& [first, others] : {std::pair{0, 1}, {0, 124}, {126, 0}, {3, 250}, {254, 160}}) {
     OwnedMatrix weight = random_weight(40, 256);
-    const int mask = weight.scales_dtype == BILLFISH_E4M3 ? 0xF7 : 0xFF;
+    // Of e4m3 this leaves no NaN, and for a GPU no sign.
+    const int mask = weight.scales_dtype != BILLFISH_E4M3 ? 0xFF : is_gpu() ? 0x77 : 0xF7;
     const int64_t columns = scale_columns(encoding(), 256);
     for (int64_t index = 0; index < std::ssize(weight.scales); ++index) {
       weight.scales[index] = (index % columns == 0 ? first : others + index % 3) & mask;
@@ -200,19 +189,28 @@ TEST_P(ExportOfScales, GivesBackExtremeOnesAndThoseOfZeros) {
   }
 }
 
-BILLFISH_RUN_ON(ExportOfScales, subjects_with({BILLFISH_MXFP4, BILLFISH_NVFP4, BILLFISH_FP8_BLOCK}));
+TEST_P(ExportOfScales, GivesBackEveryByte) {
+  const int count = GetParam().format == BILLFISH_NVFP4 ? 0x7F : 0xFF;
+  OwnedMatrix weight = random_weight(count, 64);
+  const int64_t columns = scale_columns(encoding(), 64);
+  for (int64_t index = 0; index < std::ssize(weight.scales); ++index) weight.scales[index] = index / columns;
+  expect_round_trip(weight);
+}
+
+BILLFISH_RUN_ON(ExportOfScales,
+                unforced(subjects_with({BILLFISH_MXFP4, BILLFISH_NVFP4, BILLFISH_FP8_BLOCK})));
 
 class ExportOfBlocks : public Export {};
 
 TEST_P(ExportOfBlocks, GivesBackAnySidesAndAnyTypeOfScale) {
-  for (const auto& [rows, k] : {std::pair{32, 32}, {128, 128}, {96, 160}}) {
+  for (const auto& [rows, k] : {std::pair{32, 32}, {128, 128}, {96, 160}, {1 << 20, 1 << 20}}) {
     for (const DType dtype : {BILLFISH_E8M0, BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16}) {
       expect_round_trip(reference::random_matrix({{BILLFISH_FP8_BLOCK, rows, k}, 200, 352}, 1, dtype));
     }
   }
 }
 
-BILLFISH_RUN_ON(ExportOfBlocks, block_subjects());
+BILLFISH_RUN_ON(ExportOfBlocks, unforced(block_subjects()));
 
 }  // namespace
 }  // namespace billfish::testing

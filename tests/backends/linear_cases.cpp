@@ -191,6 +191,18 @@ TEST_P(LinearWithE8m0, HonoursScalesThatDifferWidelyWithinARow) {
   }
 }
 
+// Folding keeps these scales for export, though they are far outside the range that it can apply.
+TEST_P(LinearWithE8m0, IgnoresTheScalesOfZeros) {
+  OwnedMatrix weight =
+      with_scales(std::vector<std::vector<uint8_t>>(8, {127, 0}),
+                  [](int64_t row, int64_t column) { return column < 32 ? some_e2m1(row, column) : 0; });
+  for (int row = 0; is_mxfp4() && row < 256; ++row) weight.scales[2 * row + 1] = row % 228;
+  check_equal(weight, one_hot(64, 7));
+  if (is_mxfp4()) {
+    EXPECT_EQ(prepared(weight).layer.info().exact_matrices, 0);
+  }
+}
+
 TEST_P(LinearWithE8m0, HonoursOrDeclinesTheWidestScales) {
   for (const uint8_t largest : {129, 254}) {
     const OwnedMatrix weight = with_scales({{largest, 28}}, some_e2m1);
@@ -220,7 +232,7 @@ BILLFISH_RUN_ON(LinearWithE8m0, subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOC
 class BlockScales : public BackendTest {};
 
 TEST_P(BlockScales, MayHaveAnySides) {
-  for (const auto& [rows, k] : {std::pair{32, 32}, {64, 128}, {96, 160}, {256, 64}}) {
+  for (const auto& [rows, k] : {std::pair{32, 32}, {64, 128}, {96, 160}, {256, 64}, {1 << 20, 1 << 20}}) {
     check(reference::random_matrix({{BILLFISH_FP8_BLOCK, rows, k}, 200, 352}, 1), random_rows(5, 352));
   }
 }
@@ -255,6 +267,21 @@ TEST_P(BlockScales, AndValuesMustBeFinite) {
 }
 
 BILLFISH_RUN_ON(BlockScales, block_subjects());
+
+class PlainBf16 : public Linear {};
+
+TEST_P(PlainBf16, KeepsEveryBitOfFp16Activations) {
+  use(BILLFISH_F16);
+  const OwnedMatrix identity =
+      matrix_of(encoding(), 64, 64, [](int64_t row, int64_t column) { return row == column; });
+  Bits input(size_t{19} * 64);
+  for (size_t index = 0; index < input.size(); ++index)
+    input[index] = scramble(0, index) % 0x7C00 | index << 15;
+  input[0] = 0x7BFF;  // which rounds up past fp16's range
+  check_equal(identity, input);
+}
+
+BILLFISH_RUN_ON(PlainBf16, subjects_with({BILLFISH_PLAIN_BF16}));
 
 class SixteenColumns : public BackendTest {};
 

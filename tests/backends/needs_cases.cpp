@@ -272,13 +272,7 @@ TEST_P(PowerOfTwoScales, ThatWouldOverflowAreRefused) {
 }
 
 // Preparation is the same for every tile configuration.
-std::vector<Subject> unforced_block_subjects() {
-  std::vector<Subject> subjects = subjects_with({BILLFISH_FP8_BLOCK});
-  std::erase_if(subjects, [](const Subject& subject) { return subject.forced; });
-  return subjects;
-}
-
-BILLFISH_RUN_ON(PowerOfTwoScales, unforced_block_subjects());
+BILLFISH_RUN_ON(PowerOfTwoScales, unforced(subjects_with({BILLFISH_FP8_BLOCK})));
 
 }  // namespace
 }  // namespace billfish::testing

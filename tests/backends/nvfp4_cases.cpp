@@ -23,19 +23,49 @@ class Nvfp4 : public BackendTest {
   }
 };
 
-// Bytes 1 to 7 are subnormal, and bytes from 128 on are negative.
+// Bytes 1 to 7 are subnormal. Bytes from 128 on are negative, and a GPU declines them.
 TEST_P(Nvfp4, HonoursEveryBlockScale) {
   OwnedMatrix weight = matrix_of(kNvfp4, 256, 64, [](int64_t row, int64_t column) {
     return std::array{1.0, 0.5, -6.0}[(row + column) % 3];
   });
   for (size_t index = 0; index < weight.scales.size(); ++index) {
-    const auto byte = static_cast<uint8_t>(index / 4 + index % 4 * 37);
+    const auto byte = static_cast<uint8_t>((index / 4 + index % 4 * 37) % (is_gpu() ? 128 : 256));
     weight.scales[index] = e4m3_is_nan(byte) ? 0 : byte;
   }
   for (const DType dtype : kDtypes) {
     use(dtype);
     check_equal(weight,
                 rows_of(13, 64, dtype, [](int64_t token, int64_t column) { return column == 5 * token; }));
+  }
+}
+
+TEST_P(Nvfp4, HonoursOrDeclinesAScaleWithASign) {
+  for (const uint8_t byte : {0x80, 0xB8}) {
+    Model model(small_shape());
+    model.routed[2].up.scales[31 * 6 + 5] = byte;
+    if (!is_gpu()) {
+      check(model, batch_for(model.shape, 12));
+      continue;
+    }
+    ExpertsRig rig = unprepared(model.shape);
+    Uploads uploads(target.device);
+    for (const billfish_memory memory : {BILLFISH_HOST_MEMORY, BILLFISH_DEVICE_MEMORY}) {
+      std::vector experts = memory == BILLFISH_HOST_MEMORY ? model.routed_views() : uploads.add(model.routed);
+      experts[2].up.scales_name = "experts.2.w3.scale";
+      EXPECT_TRUE(is_refused([&] { rig.prepare(0, experts, memory); }, BILLFISH_UNSUPPORTED,
+                             {"experts.2.w3.scale", "row 31, column 5", "sign"}));
+    }
+  }
+}
+
+// The largest global scale shows any remainder, and overflows if it is merged with another factor.
+TEST_P(Nvfp4, GivesExactZerosUnderAScaleOfZero) {
+  OwnedMatrix weight = filled(3, 32, 6);
+  weight.scales.assign(weight.scales.size(), 0);
+  weight.global_scale = {0x1p127F};
+  for (const DType dtype : kDtypes) {
+    use(dtype);
+    expect_equal(prepared(weight).run(random_rows(9, 32)), std::vector(27, 0.0), 3);
   }
 }
 

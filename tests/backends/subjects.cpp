@@ -71,6 +71,11 @@ std::vector<Subject> block_subjects() {
   return subjects;
 }
 
+std::vector<Subject> unforced(std::vector<Subject> subjects) {
+  std::erase_if(subjects, [](const Subject& subject) { return subject.forced; });
+  return subjects;
+}
+
 // NVFP4 and bf16 run as with exact activations whatever is asked, and the small cases show that.
 std::vector<Subject> large_subjects() {
   if (runs_on_gpu_model()) return {};

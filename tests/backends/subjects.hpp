@@ -29,6 +29,8 @@ std::vector<Subject> all_subjects();
 std::vector<Subject> subjects_with(std::initializer_list<billfish_format> formats);
 // For cases that choose their own blocks.
 std::vector<Subject> block_subjects();
+// For cases that run no GEMM, and so would be the same for every tile.
+std::vector<Subject> unforced(std::vector<Subject> subjects);
 std::vector<Subject> large_subjects();
 std::vector<Subject> unforced_gpu_subjects();
 

@@ -7,7 +7,7 @@
 
 #include "cuda/backends.hpp"
 #include "cuda/slab_backend.hpp"
-#include "cuda/sm80/plan.hpp"
+#include "cuda/sm80/backend.hpp"
 #include "cuda/sm80/tiles.hpp"
 
 namespace billfish::cuda {
@@ -38,7 +38,8 @@ std::vector<Target> targets() {
 
 std::vector<GemmProblem> problems() {
   std::vector<GemmProblem> all;
-  for (const Encoding encoding : {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}}) {
+  for (const Encoding encoding :
+       {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}, {BILLFISH_NVFP4}, {BILLFISH_PLAIN_BF16}}) {
     for (const Projection projection : {Projection{encoding, 1, 32},
                                         {encoding, 2048, 4096, true},
                                         {encoding, 4096, 256},
@@ -104,7 +105,10 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
   for (const Target& target : targets()) {
     if (!target.batch_invariant) continue;
     const auto k_warps = [&](const GemmProblem& problem) {
-      return sm80::kTiles.at(sm80::choose_tile(target, problem)).shape.k_warps;
+      const size_t tile = sm80::planned_kernel(target, problem).tile;
+      return (has_scales(problem.projection.encoding) ? sm80::kTiles.at(tile).shape
+                                                      : sm80::kPlainShapes.at(tile))
+          .k_warps;
     };
     for (const GemmProblem& problem : all) {
       ASSERT_EQ(k_warps(problem), k_warps({problem.projection, 1, problem.experts}))

@@ -12,6 +12,7 @@ namespace billfish::testing {
 namespace {
 
 constexpr size_t kExtraLimit = 256'000'000;
+constexpr Encoding kPerTensorFp8{BILLFISH_FP8_BLOCK, kMaxDimension, kMaxDimension};
 
 size_t extra_device_bytes(const Projection& projection, int experts) {
   // Every row is the same row, so that a matrix of any size costs the host nothing.
@@ -37,11 +38,10 @@ TEST(Staging, DoesNotGrowWithTheExperts) {
   }
 }
 
-// A piece is at least one block of scales high, so k is the one dimension that it grows with.
-TEST(Staging, IsBoundedForAnyNumberOfFeatures) {
-  for (const Encoding& encoding : {kMxfp4, kFp8Block}) {
+TEST(Staging, IsBoundedForAnyShape) {
+  for (const Encoding& encoding : {kMxfp4, kFp8Block, kPerTensorFp8, kNvfp4, kPlainBf16}) {
     for (const bool gated : {false, true}) {
-      for (const int64_t k : {32, 7168, 1 << 19}) {
+      for (const int64_t k : {32, 7168, 1 << 20}) {
         EXPECT_LE(extra_device_bytes({encoding, kMaxDimension, k, gated, true}, 1), kExtraLimit)
             << "format " << encoding.format << ", gated " << gated << ", k " << k;
       }
@@ -51,7 +51,8 @@ TEST(Staging, IsBoundedForAnyNumberOfFeatures) {
 
 TEST(Staging, InPiecesGivesTheSameBytes) {
   const cuda::Queue queue{cuda::describe_device(0), nullptr};
-  for (const Encoding& encoding : {kMxfp4, kFp8Block, Encoding{BILLFISH_FP8_BLOCK, 96, 32}}) {
+  for (const Encoding& encoding :
+       {kMxfp4, kFp8Block, kPerTensorFp8, kNvfp4, kPlainBf16, Encoding{BILLFISH_FP8_BLOCK, 96, 32}}) {
     for (const bool gated : {false, true}) {
       const Projection projection{encoding, 810, 96, gated, true};
       const OwnedMatrix first = reference::random_matrix(projection, 1);

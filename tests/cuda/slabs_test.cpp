@@ -110,16 +110,18 @@ TEST(Slabs, PutActivationsWhereTheirFoldedWeightsAre) {
 }
 
 TEST(Slabs, LayoutsHoldEveryPartAlignedAndApart) {
-  for (const Encoding encoding : {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}}) {
+  for (const Encoding encoding :
+       {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}, {BILLFISH_NVFP4}, {BILLFISH_PLAIN_BF16}}) {
     for (const auto& [features, k] : {std::pair<int64_t, int64_t>{1, 32}, {33, 96}, {1 << 20, 1 << 20}}) {
       for (const bool gated_with_bias : {false, true}) {
         const SlabLayout layout = slab_layout({encoding, features, k, gated_with_bias, gated_with_bias});
         const size_t rows = round_up(features * (gated_with_bias ? 2 : 1), kStripRows);
-        EXPECT_GT(layout.shifts_offset, rows * value_row_bytes(encoding, round_up(k, kStepDepth)));
+        EXPECT_GE(layout.shifts_offset,
+                  rows * value_row_bytes(encoding, round_up(k, kStepDepth)) + (has_scales(encoding) ? 1 : 0));
         EXPECT_GE(layout.bias_offset, layout.shifts_offset + rows);
-        EXPECT_GE(layout.folded_offset, layout.bias_offset + (gated_with_bias ? rows * sizeof(float) : 0));
-        EXPECT_GT(layout.bytes, layout.folded_offset);
-        EXPECT_EQ((layout.shifts_offset | layout.bias_offset) % 16, 0);
+        EXPECT_GE(layout.trailer_offset, layout.bias_offset + (gated_with_bias ? rows * sizeof(float) : 0));
+        EXPECT_GE(layout.bytes, layout.trailer_offset + sizeof(Trailer));
+        EXPECT_EQ((layout.shifts_offset | layout.bias_offset | layout.trailer_offset) % 16, 0);
         EXPECT_EQ(layout.bytes % kBufferAlignment, 0);
       }
     }
@@ -136,7 +138,8 @@ int64_t published_bytes(const Projection& projection) {
 TEST(Slabs, TakeAtMostATwentiethMoreThanThePublishedModels) {
   for (const char* name :
        {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v4.1-flash", "gpt-oss-20b", "gpt-oss-120b",
-        "deepseek-v3", "qwen3-30b-a3b", "kimi-k3", "glm-5", "minimax-m2.5", "minimax-m3"}) {
+        "deepseek-v3", "qwen3-30b-a3b", "kimi-k3", "glm-5", "minimax-m2.5", "minimax-m3",
+        "deepseek-v4-flash-nvfp4", "deepseek-r1-nvfp4", "qwen3-235b-a22b-nvfp4"}) {
     for (const Projection& projection : select::projections_of(cli::find_model(name).shape)) {
       EXPECT_LE(slab_layout(projection).bytes, 1.05 * published_bytes(projection))
           << name << ", [" << projection.features << ", " << projection.k << "]";

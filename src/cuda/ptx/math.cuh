@@ -30,6 +30,35 @@ __device__ __forceinline__ uint32_t scale_bf16_pair(uint32_t pair, uint32_t fact
   return result;
 }
 
+// The same for fp16.
+template <int kHalf>
+__device__ __forceinline__ uint32_t scale_f16_pair(uint32_t pair, uint32_t factors) {
+  uint32_t result;
+  uint16_t halves[2];
+  uint32_t factor;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(factors));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(factor) : "h"(halves[kHalf]));
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(pair), "r"(factor));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+#if __CUDA_ARCH__ >= 900
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(0x3F803F80U), "r"(b));
+#endif
+  return result;
+}
+
+// (word & mask) | bits. Given two constants, the compiler would spend an instruction on each.
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
 template <DType kType>
 __device__ __forceinline__ uint32_t round_to_pair(float first, float second) {
   uint32_t pair;

@@ -4,27 +4,28 @@
 
 #include "cuda/sm80/plan.hpp"
 #include "cuda/sm80/tiles.hpp"
-#include "layer/error.hpp"
 
 namespace billfish::cuda::sm80 {
 namespace {
 
 template <billfish_format kFormat, DType kType>
 GemmKernel kernel_of(size_t tile) {
-  return {launch_gemm<kFormat, kType>, tile, kTiles[tile].shape.tokens, kTiles[tile].shape.can_sum(),
-          tile == kJointTile ? launch_with_shared<kFormat, kType> : nullptr};
-}
-
-template <billfish_format kFormat>
-GemmKernel kernel_of(DType dtype, size_t tile) {
-  return dtype == BILLFISH_BF16 ? kernel_of<kFormat, BILLFISH_BF16>(tile)
-                                : kernel_of<kFormat, BILLFISH_F16>(tile);
+  constexpr bool kPlain = kFormat == BILLFISH_PLAIN_BF16;
+  const size_t index = kPlain ? tile / 2 : tile;
+  const TileShape& shape = kPlain ? kPlainShapes[index] : kTiles[index].shape;
+  GemmKernel kernel{launch_gemm<kFormat, kType>, index, shape.tokens, shape.can_sum()};
+  if constexpr (has_joint_kernel(kFormat, kType)) {
+    if (tile == kJointTile) kernel.launch_with_shared = launch_with_shared<kFormat, kType>;
+  }
+  return kernel;
 }
 
 GemmKernel kernel_of(const Target& target, const GemmProblem& problem, size_t tile) {
-  return problem.projection.encoding.format == BILLFISH_MXFP4
-             ? kernel_of<BILLFISH_MXFP4>(target.dtype, tile)
-             : kernel_of<BILLFISH_FP8_BLOCK>(target.dtype, tile);
+  return with_format(problem.projection.encoding.format, [&](auto format) {
+    constexpr billfish_format kFormat = decltype(format)::value;
+    return target.dtype == BILLFISH_BF16 ? kernel_of<kFormat, BILLFISH_BF16>(tile)
+                                         : kernel_of<kFormat, BILLFISH_F16>(tile);
+  });
 }
 
 class Sm80Backend final : public SlabBackend {
@@ -36,7 +37,7 @@ class Sm80Backend final : public SlabBackend {
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& projection) const override {
+                                                   const Projection& /*projection*/) const override {
     const Device& device = target.device;
     if (auto reason = missing_machine_code(device)) return reason;
     if (device.shared_bytes_per_block < kSharedLimit) {
@@ -47,19 +48,11 @@ class Sm80Backend final : public SlabBackend {
       return fmt::format("it takes exact activations only, not {}",
                          target.activations == BILLFISH_ACTIVATIONS_FP8 ? "fp8" : "int8");
     }
-    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
-      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
-    }
     return std::nullopt;
   }
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
     return forced_tile_ ? kernel_of(target, problem, *forced_tile_) : planned_kernel(target, problem);
-  }
-
-  void export_weights(const Target& /*target*/, const Projection& /*projection*/,
-                      std::span<const ExportJob> /*jobs*/, void* /*stream*/) const override {
-    fail(BILLFISH_UNSUPPORTED, "{} cannot export weights", name());
   }
 
  private:

@@ -3,9 +3,11 @@
 // A block multiplies some strips of one expert by one tile of tokens. Every thread both copies and
 // multiplies. Warps split the rows first and then each stage's k; the latter meet once, at the end, in a
 // fixed order. One __syncthreads() for each stage both publishes that stage and frees the one before it. For
-// bf16, a word of eight MXFP4 weights costs 13 instructions, and one MMA for each group of 8 tokens.
+// bf16, a word of eight weights costs 13 instructions in MXFP4 or 14.5 in NVFP4, and one MMA for each group
+// of 8 tokens.
 #pragma once
 
+#include "cuda/bf16_product.cuh"
 #include "cuda/decode.cuh"
 #include "cuda/dispatch.cuh"
 #include "cuda/epilogue.cuh"
@@ -15,6 +17,10 @@
 #include "cuda/token_tiles.cuh"
 
 namespace billfish::cuda::sm80 {
+
+// Scaling the sums in fp32 takes registers, and so does the longer way to fp16.
+template <typename Decoder>
+inline constexpr bool kNeedsMoreRegisters = Decoder::kScalesSums || Decoder::kType == BILLFISH_F16;
 
 // One warp's part of a tile.
 template <TileShape kShape, typename Decoder>
@@ -66,8 +72,8 @@ class WarpTile {
     for (int panel = 0; panel < kPanels; panel += 2) {
       const int row = strip_row(first_panel_ + panel, lane_index() / 4, 0);
       if (first_row + row >= gemm.layout.rows) continue;
-      const RowFinisher<Decoder::kType> finisher(gemm, first_row + row, shared.shifts + row,
-                                                 shared.bias + row, Decoder::kLastFactor);
+      const RowFinisher<Decoder> finisher(gemm, first_row + row, shared.shifts + row, shared.bias + row,
+                                          shared.global_factors);
       if (gemm.gated) {
         for_each_token(panel, count, [&](const float(&sums)[4], int token) {
           finisher.store_gated(sums, shared.slots[token]);
@@ -88,7 +94,8 @@ class WarpTile {
   static constexpr int kPanels = kShape.warp_panels;
   static constexpr int kGroups = kShape.tokens / kTokenGroup;
   // In straight-line code ptxas would start every MMA before it scales any, and run out of registers.
-  static constexpr bool kBranchesInside = Decoder::kScalesSums && kGroups > 2;
+  // For fp16, which few models use, one width also keeps the build short.
+  static constexpr bool kBranchesInside = kNeedsMoreRegisters<Decoder> && kGroups > 2;
 
   template <int kWidth>
   __device__ __forceinline__ void multiply_step(uint32_t stage_offset, int step, int groups) {
@@ -116,8 +123,14 @@ class WarpTile {
     float(&sums)[4] = sums_[panel][group];
     float unscaled[4] = {};
     float(&target)[4] = Decoder::kScalesSums ? unscaled : sums;
-    ptx::mma<Decoder::kType>(target, weights[0], tokens[0], tokens[1]);
-    ptx::mma<Decoder::kType>(target, weights[1], tokens[2], tokens[3]);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (std::is_same_v<Slab, Bf16Slab>) {
+        multiply_by_bf16<Decoder::kType>(target, weights[i], tokens[2 * i], tokens[2 * i + 1]);
+      } else {
+        ptx::mma<Decoder::kType>(target, weights[i], tokens[2 * i], tokens[2 * i + 1]);
+      }
+    }
     if constexpr (Decoder::kScalesSums) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[i], decoder_.factor(panel, i / 2), sums[i]);

@@ -34,6 +34,7 @@ struct SharedStorage {
   int slots[kShape.tokens];
   float slot_weights[kShape.tokens];
   int arrived;
+  float global_factors[2];
 };
 
 // A strip's slabs are one run of bytes, which its share of the threads copies as it is.
@@ -129,14 +130,19 @@ class TokenLoader {
   uint32_t to_[kPasses];
 };
 
-// The shifts and biases of the block's rows, so that the epilogue waits for no load.
+// The shifts or global factors and the biases of the block's rows, so that the epilogue waits for no load.
 template <TileShape kShape, typename Slab>
 __device__ __forceinline__ void load_row_constants(const SlabLayout& layout, const uint8_t* weights,
                                                    int first_strip, SharedStorage<kShape, Slab>& shared) {
   const int first_row = first_strip * kStripRows;
   const int rows = min(kShape.strips, layout.strips - first_strip) * kStripRows;
   const int offset = thread_index() * kChunkBytes;
-  if (offset < rows) {
+  if constexpr (kIsNvfp4<Slab>) {
+    if (thread_index() < 2) {
+      ptx::copy_word_async(ptx::shared_address(shared.global_factors + thread_index()),
+                           trailer_of(layout, weights).global_factors + thread_index());
+    }
+  } else if (offset < rows) {
     ptx::copy_async(ptx::shared_address(shared.shifts) + offset,
                     weights + layout.shifts_offset + first_row + offset);
   }

@@ -29,9 +29,9 @@ struct Tile {
   const char* name;
   TileShape shape;
 
-  // Scaling the sums in fp32 takes more registers, so those decoders give a warp half the rows.
-  [[nodiscard]] constexpr TileShape shape_for(bool scales_sums) const {
-    if (!scales_sums || shape.warp_panels == 2) return shape;
+  // Decoders that need more registers give a warp half the rows.
+  [[nodiscard]] constexpr TileShape shape_for(bool needs_more_registers) const {
+    if (!needs_more_registers || shape.warp_panels == 2) return shape;
     TileShape halved = shape;
     halved.warp_panels = 2;
     halved.strips /= 2;
@@ -51,6 +51,15 @@ inline constexpr std::array kTiles{
     Tile{"sm80/256x64", {.strips = 4, .tokens = 64, .warp_panels = 4, .min_blocks = 2}},
 };
 
+// Plain bf16 has nothing to decode and slabs of 8 KB, so it has tiles of its own. Each stands in for two of
+// those above, and splits k only if they do.
+inline constexpr std::array kPlainShapes{
+    TileShape{.strips = 1, .tokens = 8, .k_warps = 2, .min_blocks = 3},
+    TileShape{.strips = 1, .tokens = 16, .min_blocks = 5},
+    TileShape{.strips = 2, .tokens = 64, .stages = 3, .min_blocks = 3},
+};
+static_assert(kTiles.size() == 2 * kPlainShapes.size());
+
 // This tile can take the shared expert into its grid, with fewer stages of that one's larger slabs.
 inline constexpr size_t kJointTile = 1;
 inline constexpr TileShape kJointSharedShape = [] {
@@ -59,7 +68,13 @@ inline constexpr TileShape kJointSharedShape = [] {
   return shape;
 }();
 
-// One translation unit for each decoder, so that they compile in parallel.
+// It saves only a launch, so the rare pairings do without.
+constexpr bool has_joint_kernel(billfish_format format, DType dtype) {
+  return format != BILLFISH_PLAIN_BF16 && (format != BILLFISH_NVFP4 || dtype == BILLFISH_BF16);
+}
+
+// In several translation units, so that they compile in parallel. For plain bf16, `tile` is an index
+// into kPlainShapes.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
 

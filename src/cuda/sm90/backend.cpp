@@ -5,7 +5,6 @@
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/plan.hpp"
 #include "cuda/sm90/tiles.hpp"
-#include "layer/error.hpp"
 
 namespace billfish::cuda::sm90 {
 namespace {
@@ -19,7 +18,7 @@ class Sm90Backend final : public SlabBackend {
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
-                                                   const Projection& projection) const override {
+                                                   const Projection& /*projection*/) const override {
     const Device& device = target.device;
     if (device.kind == BILLFISH_CUDA && device.architecture != 90) {
       return fmt::format("it needs wgmma, which only SM90 has, and {} is SM{}", device.name,
@@ -28,9 +27,6 @@ class Sm90Backend final : public SlabBackend {
     if (auto reason = missing_machine_code(device)) return reason;
     if (target.activations == BILLFISH_ACTIVATIONS_INT8)
       return "it takes exact and fp8 activations, not int8";
-    if (projection.encoding.format == BILLFISH_NVFP4 || projection.encoding.format == BILLFISH_PLAIN_BF16) {
-      return fmt::format("it has no kernel for {}", format_name(projection.encoding));
-    }
     return std::nullopt;
   }
 
@@ -38,16 +34,13 @@ class Sm90Backend final : public SlabBackend {
 #if BILLFISH_WGMMA_BUILT
     const std::optional<size_t> tile = forced_tile_ ? forced_tile_ : choose_tile(target, problem);
     if (tile && suits_wgmma(target, problem.projection)) {
-      return {is_quantized(target, problem.projection) ? launch_gemm<true> : launch_gemm<false>, *tile,
+      const bool nvfp4 = problem.projection.encoding.format == BILLFISH_NVFP4;
+      const auto exact = nvfp4 ? launch_gemm<false, Nvfp4Slab> : launch_gemm<false>;
+      return {is_quantized(target, problem.projection) ? launch_gemm<true> : exact, *tile,
               kTiles[*tile].shape.tokens, kTiles[*tile].shape.can_sum()};
     }
 #endif
     return sm80::planned_kernel(target, problem);
-  }
-
-  void export_weights(const Target& /*target*/, const Projection& /*projection*/,
-                      std::span<const ExportJob> /*jobs*/, void* /*stream*/) const override {
-    fail(BILLFISH_UNSUPPORTED, "{} cannot export weights", name());
   }
 
  private:

@@ -21,7 +21,7 @@ struct RowConstants {
   }
 };
 
-template <int kTokens, int kStagedTokens, bool kFp8>
+template <int kTokens, int kStagedTokens, bool kFp8, typename Slab>
 class StripWriter {
  public:
   using Staging = OutputStaging<kStagedTokens>;
@@ -43,8 +43,10 @@ class StripWriter {
     constexpr int kLaneBytes = kGated ? 2 : 4;
     const int count = unit.header.count;
     const bool folded = kFp8 && unit.header.folded;
-    const float factors[2] = {row_factor(constants.shifts & 0xFF, folded),
-                              row_factor(constants.shifts >> 8, folded)};
+    const float factors[2] = {
+        kIsNvfp4<Slab> ? unit.global_factors[0] : row_factor(constants.shifts & 0xFF, folded),
+        kIsNvfp4<Slab> ? unit.global_factors[1] : row_factor(constants.shifts >> 8, folded)};
+    constexpr float kExactScale = kIsNvfp4<Slab> ? kNvfp4Rebias : 1;
     for_each_while<kTokens / Staging::kBatchTokens>([&](auto batch) {
       constexpr int kFirst = decltype(batch)::value * Staging::kBatchTokens;
       // With two buffers, a batch's barrier also shows that the batch before it has been read.
@@ -55,7 +57,7 @@ class StripWriter {
       for (int i = 0; i < Staging::kBatchTokens / 4; ++i) {
         const int place = i / 2 * kTokenGroup + i % 2;
         const int token = kFirst + place + lane_index() % 4 * 2;
-        const float scale = folded ? unit.input_scales[token] : 1.0F;
+        const float scale = folded ? unit.input_scales[token] : kExactScale;
         const float* pair = sums + (kFirst / 2 + i / 2 * 4 + i % 2);
         const float top = fmaf(pair[0] * scale, factors[0], constants.bias[0]);
         const float bottom = fmaf(pair[2] * scale, factors[1], constants.bias[1]);
@@ -87,7 +89,8 @@ class StripWriter {
     constexpr int kRowChunks = kStripRows / (kGated ? 2 : 1) / kChunkValues;
     const int chunk = thread_index() % kRowChunks;
     const int column = (strip * kRowChunks + chunk) * kChunkValues;
-    // Gated rows are ours, and a whole number of strips.
+    // Gated rows are ours, and a whole number of chunks. Only NVFP4's can end inside a strip.
+    if (kGated && kIsNvfp4<Slab> && 2 * column >= gemm_.layout.rows) return;
     const bool whole =
         kGated || (column + kChunkValues <= gemm_.layout.rows &&
                    (reinterpret_cast<uintptr_t>(gemm_.output) | gemm_.output_stride) % kChunkBytes == 0);

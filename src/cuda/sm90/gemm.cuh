@@ -16,10 +16,10 @@
 
 namespace billfish::cuda::sm90 {
 
-template <TileShape kShape, bool kFp8>
+template <TileShape kShape, bool kFp8, typename Slab>
 class Consumer {
  public:
-  using Shared = SharedStorage<kShape, kFp8>;
+  using Shared = SharedStorage<kShape, kFp8, Slab>;
 
   __device__ __forceinline__ Consumer(const GemmArguments& gemm, Shared& shared, int index)
       : gemm_(gemm),
@@ -48,11 +48,14 @@ class Consumer {
  private:
   // ptxas refuses an instruction that outgrows the registers at launch, so the widest tiles take two.
   static constexpr int kWidestMma = kShape.tokens > 192 ? kShape.tokens / 2 : kShape.tokens;
+  // Each width is a loop to compile. NVFP4's wide tiles have half as many, for four idle columns on average.
+  static constexpr int kWidthStep = kIsNvfp4<Slab> && kShape.tokens > 32 ? 2 * kTokenGroup : kTokenGroup;
 
+  using ExactDecoder = DecoderFor<kIsNvfp4<Slab> ? BILLFISH_NVFP4 : BILLFISH_MXFP4, BILLFISH_BF16, 1>;
   using Sums = float[kShape.tokens / 2];
   using Group = Fragment[kShape.group_pairs][2];
   static constexpr int kGroups = 2 * kShape.lines / kShape.group_pairs;  // a line takes four MMAs
-  using Writer = StripWriter<kShape.tokens, kShape.staged_tokens, kFp8>;
+  using Writer = StripWriter<kShape.tokens, kShape.staged_tokens, kFp8, Slab>;
 
   __device__ __forceinline__ void compute_strip(const Unit<kShape.tokens>& unit, int strip) {
     const RowConstants constants(gemm_.layout, unit.header.weights, strip * kStripRows + Writer::lane_row());
@@ -61,9 +64,9 @@ class Consumer {
     if (kFp8 && uniform(unit.header.folded) == 0) {
       multiply<kShape.tokens, false>(sums, stages);  // rare, so one width serves
     } else {
-      with_width<1, kShape.tokens / kTokenGroup>(
-          ceil_div(uniform(unit.header.count), kTokenGroup),
-          [&](auto groups) { multiply<decltype(groups)::value * kTokenGroup, kFp8>(sums, stages); });
+      with_width<1, kShape.tokens / kWidthStep>(
+          ceil_div(uniform(unit.header.count), kWidthStep),
+          [&](auto steps) { multiply<decltype(steps)::value * kWidthStep, kFp8>(sums, stages); });
     }
     if (gemm_.gated) {
       writer_.template write<true>(sums, unit, strip, constants);
@@ -88,7 +91,7 @@ class Consumer {
   // operands for the whole kernel, and do so for every width.
   template <int kWidth, bool kFolded>
   __device__ __forceinline__ void multiply(Sums& sums, int stages) {
-    std::conditional_t<kFolded, FoldedDecoder, Mxfp4Decoder<BILLFISH_BF16, 1>> decoder(
+    std::conditional_t<kFolded, FoldedDecoder, ExactDecoder> decoder(
         addresses_.slabs() + index_ * Shared::kStripStageBytes, thread_index() % kWarpgroup / kWarp,
         lane_index());
     Group weights[2];
@@ -124,7 +127,7 @@ class Consumer {
     for (int i = 0; i < kShape.group_pairs; ++i) {
       const int pair = group * kShape.group_pairs + i;
       if (pair % kSlabPairs == 0) {
-        decoder.load(stage_.index() * Shared::kSlabStageBytes + pair / kSlabPairs * kSlabBytes);
+        decoder.load(stage_.index() * Shared::kSlabStageBytes + pair / kSlabPairs * Shared::kSlabBytes);
       }
       if constexpr (!kFolded) decoder.load_block(pair % kSlabPairs);
       decoder.decode(0, weights[i]);
@@ -173,11 +176,11 @@ class Consumer {
   RingCursor<Shared::kStages> stage_;
 };
 
-template <size_t kTile, bool kFp8>
+template <size_t kTile, bool kFp8, typename Slab>
 __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].shape.resident)
     gemm_kernel(const __grid_constant__ KernelArguments arguments) {
-  constexpr TileShape kShape = kTiles[kTile].shape_for(kFp8);
-  using Shared = SharedStorage<kShape, kFp8>;
+  constexpr TileShape kShape = kTiles[kTile].shape_for(kFp8, kIsNvfp4<Slab>);
+  using Shared = SharedStorage<kShape, kFp8, Slab>;
   static_assert(sizeof(Shared) <= kShape.shared_bytes() && Shared::kStages >= 3);
   const GemmArguments& gemm = arguments.gemm;
   auto& shared = ptx::shared_storage<Shared>();
@@ -194,7 +197,7 @@ __global__ void __launch_bounds__(kTiles[kTile].shape.threads(), kTiles[kTile].s
     if (gemm.arrivals != nullptr && gemm.gated && block_index() == 0 && warp == 0) {
       clear_arrivals(gemm, lane_index(), kWarp);
     }
-    Consumer<kShape, kFp8>(gemm, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps).run();
+    Consumer<kShape, kFp8, Slab>(gemm, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps).run();
   } else {
     ptx::give_up_registers<kShape.producer_registers>();
     if (warp % kGroupWarps == 0) {
@@ -217,7 +220,7 @@ inline int passes_per_unit(const GemmArguments& gemm, const TileShape& shape, in
   return static_cast<int>(std::max<int64_t>(1, std::min<int64_t>(allowed, kWantedSteps / gemm.layout.steps)));
 }
 
-template <bool kFp8>
+template <bool kFp8, typename Slab>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   const TileShape& shape = kTiles[tile].shape;
   const int64_t resident = int64_t{queue.device.processors} * shape.resident;
@@ -227,8 +230,8 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
     const Grid grid{std::min(units, resident), shape.threads(),
-                    sizeof(SharedStorage<kTiles[kTile].shape_for(kFp8), kFp8>)};
-    launch<gemm_kernel<kTile, kFp8>>(queue, grid, arguments);
+                    sizeof(SharedStorage<kTiles[kTile].shape_for(kFp8, kIsNvfp4<Slab>), kFp8, Slab>)};
+    launch<gemm_kernel<kTile, kFp8, Slab>>(queue, grid, arguments);
   });
 }
 

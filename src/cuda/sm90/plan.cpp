@@ -33,10 +33,10 @@ size_t tile_for_load(const Target& target, const GemmProblem& problem) {
 
 }  // namespace
 
-// Block FP8 and exact fp16 scale their sums after every 32 k, which would stall wgmma.
+// Block FP8 and exact fp16 MXFP4 scale their sums after every 32 k, which would stall wgmma. Plain bf16 and
+// fp16 NVFP4 are too rare to be worth kernels.
 bool suits_wgmma(const Target& target, const Projection& projection) {
-  return projection.encoding.format == BILLFISH_MXFP4 &&
-         (target.dtype == BILLFISH_BF16 || target.activations == BILLFISH_ACTIVATIONS_FP8);
+  return is_quantized(target, projection) || (is_e2m1(projection.encoding) && target.dtype == BILLFISH_BF16);
 }
 
 std::optional<size_t> choose_tile(const Target& target, const GemmProblem& problem) {

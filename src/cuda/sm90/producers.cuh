@@ -13,9 +13,9 @@ struct KernelArguments {
 };
 
 // One warp claims units and describes them, so that nobody else waits for a chain of dependent loads.
-template <TileShape kShape, bool kFp8>
+template <TileShape kShape, bool kFp8, typename Slab>
 __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
-                                               SharedStorage<kShape, kFp8>& shared) {
+                                               SharedStorage<kShape, kFp8, Slab>& shared) {
   const GemmArguments& gemm = arguments.gemm;
   const SharedAddresses addresses(shared);
   RingCursor<kUnits> cursor;
@@ -24,10 +24,10 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
     if (tile.count() == 0 && gemm.source == TileSource::kGrouped) break;
     if (tile.count() > 0) {
       auto& unit = shared.units[cursor.index()];
+      const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
       if (lane_index() == 0) {
-        const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
         const int first_strip = number % arguments.tile_units * arguments.unit_strips;
-        const bool folded = kFp8 && weights[gemm.layout.folded_offset] != 0;
+        const bool folded = kFp8 && trailer_of(gemm.layout, weights).folded != 0;
         unit.header = {.weights = weights,
                        .first_strip = first_strip,
                        .end_strip = min(first_strip + arguments.unit_strips, gemm.layout.strips),
@@ -38,6 +38,9 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
                        .folded = folded,
                        .read_once = tile.is_only()};
         ptx::arrive(cursor.barrier(addresses.unit_placed()));
+      }
+      if (kIsNvfp4<Slab> && lane_index() < 2) {
+        unit.global_factors[lane_index()] = trailer_of(gemm.layout, weights).global_factors[lane_index()];
       }
 #pragma unroll 1
       for (int token = lane_index(); token < tile.count(); token += kWarp) {
@@ -63,11 +66,12 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
 
 // One warp streams the weights. They do not depend on the kernel before, so it never waits for that. A bulk
 // copy takes uniform operands, and is several times slower to issue unless ptxas can see that they are.
-template <TileShape kShape, bool kFp8>
+template <TileShape kShape, bool kFp8, typename Slab>
 __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
-                                               SharedStorage<kShape, kFp8>& shared) {
-  using Shared = SharedStorage<kShape, kFp8>;
+                                               SharedStorage<kShape, kFp8, Slab>& shared) {
+  using Shared = SharedStorage<kShape, kFp8, Slab>;
   const SharedAddresses addresses(shared);
+  constexpr int kSlabBytes = Shared::kSlabBytes;
   const int strip_bytes = gemm.layout.steps * kSlabBytes;
   RingCursor<Shared::kStages> stage;
   for (RingCursor<kUnits> cursor;; cursor.advance()) {
@@ -109,10 +113,10 @@ __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
 
 // Two warps gather the tokens' rows. Places past a tile's last token keep whatever they held: a column of an
 // MMA affects no other, and those columns are never stored.
-template <TileShape kShape, bool kFp8>
-__device__ __forceinline__ void gather_tokens(const GemmArguments& gemm, SharedStorage<kShape, kFp8>& shared,
-                                              int thread) {
-  using Shared = SharedStorage<kShape, kFp8>;
+template <TileShape kShape, bool kFp8, typename Slab>
+__device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
+                                              SharedStorage<kShape, kFp8, Slab>& shared, int thread) {
+  using Shared = SharedStorage<kShape, kFp8, Slab>;
   using Order = GatherOrder<kShape.tokens>;
   constexpr int kStageBytes = kShape.lines * kLineBytes;
   const SharedAddresses addresses(shared);

@@ -14,7 +14,6 @@ namespace billfish::cuda::sm90 {
 inline constexpr int kLineBytes = 128;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
-inline constexpr int kSlabBytes = sizeof(Mxfp4Slab);
 inline constexpr int kGatherThreads = 2 * kWarp;
 inline constexpr int kUnits = 2;
 
@@ -52,7 +51,10 @@ struct Unit {
   alignas(16) int input_rows[kTokens];  // in GatherOrder
   int slots[kTokens];
   alignas(8) float slot_weights[kTokens];
-  alignas(8) float input_scales[kTokens];
+  union {
+    alignas(8) float input_scales[kTokens];  // for folded weights
+    float global_factors[2];                 // for NVFP4; the widest tile has no registers to hold them
+  };
 };
 
 // A consumer transposes its outputs through these, for some tokens at a time.
@@ -64,8 +66,9 @@ struct OutputStaging {
   alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
 };
 
-template <TileShape kShape, bool kFp8>
+template <TileShape kShape, bool kFp8, typename Slab>
 struct SharedStorage {
+  static constexpr int kSlabBytes = sizeof(Slab);
   static constexpr int kTokenStageBytes = kShape.lines * kShape.tokens * kLineBytes;
   static constexpr int kStripStageBytes = slabs_per_stage(kShape, kFp8) * kSlabBytes;
   static constexpr int kSlabStageBytes = kShape.consumers * kStripStageBytes;

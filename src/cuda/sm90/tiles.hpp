@@ -34,10 +34,12 @@ struct Tile {
   // A line of e4m3 takes twice the weights, and three stages have to fit.
   int fp8_lines = shape.lines;
   int fp8_staged_tokens = shape.staged_tokens;
+  int nvfp4_lines = shape.lines;  // its slabs are larger too
 
-  [[nodiscard]] constexpr TileShape shape_for(bool fp8) const {
-    if (!fp8) return shape;
+  [[nodiscard]] constexpr TileShape shape_for(bool fp8, bool nvfp4) const {
     TileShape changed = shape;
+    if (nvfp4) changed.lines = nvfp4_lines;
+    if (!fp8) return changed;
     changed.lines = fp8_lines;
     changed.staged_tokens = fp8_staged_tokens;
     return changed;
@@ -51,11 +53,16 @@ inline constexpr std::array kTiles{
     Tile{"sm90/256x32", {.consumers = 4, .tokens = 32, .lines = 4, .staged_tokens = 32}, 2},
     Tile{"sm90/256x64", {.consumers = 4, .tokens = 64, .staged_tokens = 32}},
     Tile{"sm90/256x128", {.consumers = 4, .tokens = 128, .group_pairs = 1, .producer_registers = 32}},
-    Tile{"sm90/192x224", {.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32}, 1, 32},
+    Tile{"sm90/192x224",
+         {.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32},
+         1,
+         32,
+         1},
 };
 
-// MXFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16 rows.
-template <bool kFp8>
+// MXFP4 or NVFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16
+// rows.
+template <bool kFp8, typename Slab = Mxfp4Slab>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
 
 }  // namespace billfish::cuda::sm90

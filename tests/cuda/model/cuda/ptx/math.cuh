@@ -58,6 +58,21 @@ uint32_t scale_bf16_pair(uint32_t pair, uint32_t factors) {
                                       widen_half<BILLFISH_BF16>(pair, 1) * factor);
 }
 
+template <int kHalf>
+uint32_t scale_f16_pair(uint32_t pair, uint32_t factors) {
+  const float factor = widen_half<BILLFISH_F16>(factors, kHalf);
+  return round_to_pair<BILLFISH_F16>(widen_half<BILLFISH_F16>(pair, 0) * factor,
+                                     widen_half<BILLFISH_F16>(pair, 1) * factor);
+}
+
+// fp32 has more than twice the precision, so rounding a sum twice changes nothing.
+inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
+  return round_to_pair<BILLFISH_BF16>(widen_half<BILLFISH_BF16>(a, 0) + widen_half<BILLFISH_BF16>(b, 0),
+                                      widen_half<BILLFISH_BF16>(a, 1) + widen_half<BILLFISH_BF16>(b, 1));
+}
+
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
+
 inline float min_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmin(a, b); }
 inline float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmax(a, b); }
 
