@@ -82,7 +82,7 @@ __device__ void write_tiles(TokenTile* tiles, int expert, int first, Tally size)
   }
 }
 
-__global__ void __launch_bounds__(kMaxGroupingThreads)
+__global__ void __launch_bounds__(kMaxGroupingThreads, 1)
     grouping_kernel(const __grid_constant__ GroupingArguments arguments) {
   auto& shared = ptx::shared_storage<GroupingStorage>();
   const int threads = block_threads();
