@@ -10,11 +10,6 @@
 namespace billfish::cuda {
 namespace {
 
-int knob() {
-  const char* text = getenv("KNOB");
-  return text ? atoi(text) : 0;
-}
-
 // What a quantised GEMM reads in place of the caller's rows. All null for any other.
 struct QuantizedInput {
   QuantizedRows rows{};
@@ -121,7 +116,7 @@ class Gemm {
   // A launch of its own would start microseconds after the other's.
   [[nodiscard]] bool can_join(const Gemm& shared) const {
     return kernel_.launch_with_shared != nullptr && shared.format_ == BILLFISH_FP8_BLOCK &&
-           shared.gemm_.slots <= kTokenGroup && !(knob() & 2);
+           shared.gemm_.slots <= kTokenGroup;
   }
 
   void launch_with(const Queue& queue, Gemm& shared, Dependence dependence, Prefetch prefetch = {}) {
@@ -133,10 +128,8 @@ class Gemm {
   // Of a dense GEMM, if memory bounds it and they can stay in L2.
   [[nodiscard]] Prefetch early_weights(const Device& device) const {
     const size_t bytes = gemm_.layout.shifts_offset;
-    if (gemm_.slots > kMaxUngroupedSlots || bytes > device.cache_bytes * 2 / 5 || (knob() & 1)) return {};
-    return {gemm_.weights, static_cast<uint32_t>(knob() & 8    ? bytes * 3 / 2
-                                                 : knob() & 16 ? bytes / 2
-                                                               : bytes)};
+    if (gemm_.slots > kMaxUngroupedSlots || bytes > device.cache_bytes * 2 / 5) return {};
+    return {gemm_.weights, static_cast<uint32_t>(bytes)};
   }
 
  private:
@@ -194,6 +187,27 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
     gemm->arguments().sum = sum;
   }
   return true;
+}
+
+void launch_gate_ups(const Queue& queue, FeedForward& routed, std::optional<FeedForward>& shared,
+                     Dependence dependence, Prefetch prefetch) {
+  if (!shared) {
+    routed.gate_up.launch(queue, dependence, prefetch);
+  } else if (routed.gate_up.can_join(shared->gate_up)) {
+    routed.gate_up.launch_with(queue, shared->gate_up, dependence, prefetch);
+  } else {
+    shared->gate_up.launch(queue, dependence, prefetch);
+    routed.gate_up.launch(queue, Dependence::kNothing);
+  }
+}
+
+void launch_downs(const Queue& queue, FeedForward& routed, std::optional<FeedForward>& shared) {
+  if (shared && routed.down.can_join(shared->down)) {
+    routed.down.launch_with(queue, shared->down, Dependence::kInput);
+    return;
+  }
+  routed.down.launch(queue, Dependence::kInput);
+  if (shared) shared->down.launch(queue, Dependence::kNothing);
 }
 
 }  // namespace
@@ -271,27 +285,19 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
   const bool sum_is_fused = fuse_sum(routed, shared, sum, scratch.arrivals);
 
   // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
-  Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
+  const Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
   if (shared) shared->gate_up.quantize(queue, target.dtype, scratch.quantized_shared_input);
   const bool quantized = routed.gate_up.quantize(queue, target.dtype, scratch.quantized_input, prefetch);
-  if (quantized) prefetch = {};
   if (grouping) {
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
     launch_grouping(queue, *grouping);
   }
-  const auto launch = [&](Gemm FeedForward::*gemm, Dependence dependence, bool shared_first) {
-    if (!shared) return (routed.*gemm).launch(queue, dependence, prefetch);
-    if ((routed.*gemm).can_join(*shared.*gemm))
-      return (routed.*gemm).launch_with(queue, *shared.*gemm, dependence, prefetch);
-    ((shared_first ? *shared : routed).*gemm).launch(queue, dependence, prefetch);
-    ((shared_first ? routed : *shared).*gemm).launch(queue, Dependence::kNothing);
-  };
-  launch(&FeedForward::gate_up, quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
-         !(knob() & 4));
-  prefetch = {};
+  launch_gate_ups(queue, routed, shared,
+                  quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
+                  quantized ? Prefetch{} : prefetch);
   if (shared) shared->down.quantize(queue, BILLFISH_BF16, scratch.quantized_shared_gated);
   routed.down.quantize(queue, BILLFISH_BF16, scratch.quantized_gated);
-  launch(&FeedForward::down, Dependence::kInput, knob() & 32);
+  launch_downs(queue, routed, shared);
   if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
 }
 

@@ -29,7 +29,7 @@ size_t choose_tile(const Target& target, const GemmProblem& problem) {
   // Splitting k changes the order of the sums.
   if (tile > kEightTokens || target.batch_invariant) return tile;
   const bool deep = problem.projection.k >= 1024;
-  if (!getenv("NOK4") && deep && blocks_per_processor(kFourAlongK) <= 1.5) return kFourAlongK;
+  if (deep && blocks_per_processor(kFourAlongK) <= 1.5) return kFourAlongK;
   return blocks_per_processor(kTwoAlongK) <= (deep ? 18 : 6) ? kTwoAlongK : kEightTokens;
 }
 
