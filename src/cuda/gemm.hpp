@@ -60,9 +60,6 @@ struct GemmKernel {
   size_t tile;
   int tile_tokens;
   bool can_sum;
-  // If not null, runs a few tokens' block-FP8 shared expert in the same grid.
-  void (*launch_with_shared)(const Queue& queue, const GemmArguments& gemm,
-                             const GemmArguments& shared) = nullptr;
 };
 
 }  // namespace billfish::cuda

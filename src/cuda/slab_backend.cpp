@@ -67,7 +67,7 @@ Scratch cut_scratch(void* workspace, const Target& target, const ExpertsShape& s
 class Gemm {
  public:
   Gemm(const SlabBackend& backend, const Target& target, const GemmProblem& problem, const uint8_t* weights)
-      : kernel_(backend.kernel_for(target, problem)), format_(problem.projection.encoding.format) {
+      : kernel_(backend.kernel_for(target, problem)) {
     const Projection& projection = problem.projection;
     gemm_ = {.weights = weights,
              .layout = slab_layout(projection),
@@ -113,18 +113,6 @@ class Gemm {
     kernel_.launch(queue, kernel_.tile, gemm_);
   }
 
-  // A launch of its own would start microseconds after the other's.
-  [[nodiscard]] bool can_join(const Gemm& shared) const {
-    return kernel_.launch_with_shared != nullptr && shared.format_ == BILLFISH_FP8_BLOCK &&
-           shared.gemm_.slots <= kTokenGroup;
-  }
-
-  void launch_with(const Queue& queue, Gemm& shared, Dependence dependence, Prefetch prefetch = {}) {
-    gemm_.dependence = shared.gemm_.dependence = dependence;
-    gemm_.prefetch = shared.gemm_.prefetch = prefetch;
-    kernel_.launch_with_shared(queue, gemm_, shared.gemm_);
-  }
-
   // Of a dense GEMM, if memory bounds it and they can stay in L2.
   [[nodiscard]] Prefetch early_weights(const Device& device) const {
     const size_t bytes = gemm_.layout.shifts_offset;
@@ -134,7 +122,6 @@ class Gemm {
 
  private:
   GemmKernel kernel_;
-  billfish_format format_;
   GemmArguments gemm_{};
 };
 
@@ -189,25 +176,12 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
   return true;
 }
 
-void launch_gate_ups(const Queue& queue, FeedForward& routed, std::optional<FeedForward>& shared,
-                     Dependence dependence, Prefetch prefetch) {
-  if (!shared) {
-    routed.gate_up.launch(queue, dependence, prefetch);
-  } else if (routed.gate_up.can_join(shared->gate_up)) {
-    routed.gate_up.launch_with(queue, shared->gate_up, dependence, prefetch);
-  } else {
-    shared->gate_up.launch(queue, dependence, prefetch);
-    routed.gate_up.launch(queue, Dependence::kNothing);
-  }
-}
-
-void launch_downs(const Queue& queue, FeedForward& routed, std::optional<FeedForward>& shared) {
-  if (shared && routed.down.can_join(shared->down)) {
-    routed.down.launch_with(queue, shared->down, Dependence::kInput);
-    return;
-  }
-  routed.down.launch(queue, Dependence::kInput);
-  if (shared) shared->down.launch(queue, Dependence::kNothing);
+// The shared expert has the fewest and longest blocks, so it starts first and the routed ones fill in.
+void launch_pair(const Queue& queue, Gemm& routed, Gemm* shared, Dependence dependence,
+                 Prefetch prefetch = {}) {
+  if (shared == nullptr) return routed.launch(queue, dependence, prefetch);
+  shared->launch(queue, dependence, prefetch);
+  routed.launch(queue, Dependence::kNothing);
 }
 
 }  // namespace
@@ -297,12 +271,12 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
     launch_grouping(queue, *grouping);
   }
-  launch_gate_ups(queue, routed, shared,
-                  quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
-                  quantized ? Prefetch{} : prefetch);
+  launch_pair(queue, routed.gate_up, shared ? &shared->gate_up : nullptr,
+              quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
+              quantized ? Prefetch{} : prefetch);
   if (shared) shared->down.quantize(queue, BILLFISH_BF16, scratch.quantized_shared_gated);
   routed.down.quantize(queue, BILLFISH_BF16, scratch.quantized_gated);
-  launch_downs(queue, routed, shared);
+  launch_pair(queue, routed.down, shared ? &shared->down : nullptr, Dependence::kInput);
   if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
 }
 

@@ -36,6 +36,9 @@ class Backend {
   [[nodiscard]] virtual std::optional<std::string> refusal(const Target& target,
                                                            const Projection& projection) const = 0;
 
+  // Why it runs only when it is asked for by name, or nothing if it may be chosen.
+  [[nodiscard]] virtual std::optional<std::string> held_back() const { return std::nullopt; }
+
   [[nodiscard]] virtual Needs needs(const Target& /*target*/, const Projection& /*projection*/) const {
     return {};
   }

@@ -24,7 +24,8 @@ void add_subjects(std::span<const Backend* const> backends, billfish_device_kind
                   std::vector<Subject>& subjects) {
   for (const Backend* backend : backends) {
     const size_t before = subjects.size();
-    for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
+    for (const auto activations :
+         {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
       for (const auto format : {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16}) {
         const Subject subject{backend, kind, activations, format, forced};
         if (is_offered(subject)) subjects.push_back(subject);
@@ -45,9 +46,10 @@ std::ostream& operator<<(std::ostream& stream, const Subject& subject) {
   std::string name = subject.backend->name();
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  constexpr std::array kActivations{"_exact", "_fp8", "_int8"};
   constexpr std::array kFormats{"_mxfp4", "_block", "_nvfp4", "_bf16"};
-  return stream << name << (subject.activations == BILLFISH_ACTIVATIONS_EXACT ? "_exact" : "_fp8")
-                << kFormats.at(subject.format) << (subject.block == 32 ? "32" : "");
+  return stream << name << kActivations.at(subject.activations) << kFormats.at(subject.format)
+                << (subject.block == 32 ? "32" : "");
 }
 
 std::vector<Subject> all_subjects() {

@@ -13,11 +13,7 @@ GemmKernel kernel_of(size_t tile) {
   constexpr bool kPlain = kFormat == BILLFISH_PLAIN_BF16;
   const size_t index = kPlain ? tile / 2 : tile;
   const TileShape& shape = kPlain ? kPlainShapes[index] : kTiles[index].shape;
-  GemmKernel kernel{launch_gemm<kFormat, kType>, index, shape.tokens, shape.can_sum()};
-  if constexpr (has_joint_kernel(kFormat, kType)) {
-    if (tile == kJointTile) kernel.launch_with_shared = launch_with_shared<kFormat, kType>;
-  }
-  return kernel;
+  return {launch_gemm<kFormat, kType>, index, shape.tokens, shape.can_sum()};
 }
 
 GemmKernel kernel_of(const Target& target, const GemmProblem& problem, size_t tile) {

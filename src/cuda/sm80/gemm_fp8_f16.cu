@@ -3,7 +3,5 @@
 namespace billfish::cuda::sm80 {
 
 template void launch_gemm<BILLFISH_FP8_BLOCK, BILLFISH_F16>(const Queue&, size_t, const GemmArguments&);
-template void launch_with_shared<BILLFISH_FP8_BLOCK, BILLFISH_F16>(const Queue&, const GemmArguments&,
-                                                                   const GemmArguments&);
 
 }  // namespace billfish::cuda::sm80

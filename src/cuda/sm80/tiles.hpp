@@ -60,25 +60,9 @@ inline constexpr std::array kPlainShapes{
 };
 static_assert(kTiles.size() == 2 * kPlainShapes.size());
 
-// This tile can take the shared expert into its grid, with fewer stages of that one's larger slabs.
-inline constexpr size_t kJointTile = 1;
-inline constexpr TileShape kJointSharedShape = [] {
-  TileShape shape = kTiles[kJointTile].shape;
-  shape.stages = 3;
-  return shape;
-}();
-
-// It saves only a launch, so the rare pairings do without.
-constexpr bool has_joint_kernel(billfish_format format, DType dtype) {
-  return format != BILLFISH_PLAIN_BF16 && (format != BILLFISH_NVFP4 || dtype == BILLFISH_BF16);
-}
-
 // In several translation units, so that they compile in parallel. For plain bf16, `tile` is an index
 // into kPlainShapes.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
-
-template <billfish_format kFormat, DType kType>
-void launch_with_shared(const Queue& queue, const GemmArguments& gemm, const GemmArguments& shared);
 
 }  // namespace billfish::cuda::sm80
