@@ -16,6 +16,13 @@ namespace billfish::cuda {
 
 using Fragment = uint32_t[4];
 
+// Whether a decoder belongs to a kernel for 8-bit activations, be it as the stand-in for weights that do not
+// fit.
+template <typename Decoder>
+inline constexpr bool kServesNarrow = kIsNarrow<typename Decoder::Slab> || requires {
+  Decoder::kStandsIn;
+};
+
 // Moves the magnitude up three bits, to fp16's exponent: the value times 2^-14.
 __device__ __forceinline__ uint32_t e2m1_pair_as_f16(uint32_t pair) {
   return pair + (pair & 0x01C001C0U) * 7;
@@ -234,33 +241,25 @@ class Fp8Decoder {
   uint32_t scales_[(kPanels + 1) / 2][2] = {};
 };
 
-// One panel of a folded slab, as two e4m3 fragments. A scale becomes a table of the eight magnitudes.
-class FoldedDecoder {
+// A lane's codes in one panel of a folded slab, and the offsets of its two rows.
+class FoldedPanel {
  public:
-  __device__ __forceinline__ FoldedDecoder(uint32_t slab, int panel, int lane)
+  __device__ __forceinline__ FoldedPanel(uint32_t slab, int panel, int lane)
       : codes_address_(ptx::pinned(slab + (panel * 32 + lane) * sizeof(Words4))),
         offsets_address_(ptx::pinned(slab + offsetof(FoldedSlab, offsets) + (panel * 16 + lane / 2) * 2)) {}
 
-  __device__ __forceinline__ void load(uint32_t offset) {
-    offsets_ = ptx::load_shared_half(offsets_address_ + offset);
-    ptx::load_shared(codes_, codes_address_ + offset);
+  // `panel` counts from the first.
+  __device__ __forceinline__ void load(uint32_t offset, int panel = 0) {
+    offsets_ = ptx::load_shared_half(offsets_address_ + offset + panel * sizeof(FoldedSlab::offsets[0]));
+    ptx::load_shared(codes_, codes_address_ + offset + panel * sizeof(FoldedSlab::codes[0]));
   }
 
-  __device__ __forceinline__ void decode(int /*panel*/, Fragment (&fragments)[2]) const {
-    constexpr uint32_t kSigns = 0x80808080U;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t offset = half == 0 ? offsets_ & 0xFF : offsets_ >> 8;
-      const uint32_t low = offset * 0x08080800U + 0x14100800U;   // 0, 0.5, 1 and 1.5
-      const uint32_t high = offset * 0x08080808U + 0x24201C18U;  // 2, 3, 4 and 6
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t word = codes_[2 * i + half];
-        const uint32_t magnitudes = word & ~0x88888888U;
-        fragments[i][half] = ptx::permute_bytes(low, high, magnitudes) | (word & kSigns);
-        fragments[i][half + 2] = ptx::permute_bytes(low, high, magnitudes >> 16) | (word * 16 & kSigns);
-      }
-    }
+ protected:
+  [[nodiscard]] __device__ __forceinline__ uint32_t codes(int fragment, int half) const {
+    return codes_[2 * fragment + half];
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t row_offset(int half) const {
+    return half == 0 ? offsets_ & 0xFF : offsets_ >> 8;
   }
 
  private:
@@ -268,6 +267,29 @@ class FoldedDecoder {
   uint32_t offsets_address_;
   uint32_t codes_[4] = {};
   uint32_t offsets_ = 0;
+};
+
+// To two e4m3 fragments. A scale becomes a table of the eight magnitudes.
+class FoldedDecoder : public FoldedPanel {
+ public:
+  using FoldedPanel::FoldedPanel;
+
+  __device__ __forceinline__ void decode(int /*panel*/, Fragment (&fragments)[2]) const {
+    constexpr uint32_t kSigns = 0x80808080U;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t offset = row_offset(half);
+      const uint32_t low = offset * 0x08080800U + 0x14100800U;   // 0, 0.5, 1 and 1.5
+      const uint32_t high = offset * 0x08080808U + 0x24201C18U;  // 2, 3, 4 and 6
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t word = codes(i, half);
+        const uint32_t magnitudes = word & ~0x88888888U;
+        fragments[i][half] = ptx::permute_bytes(low, high, magnitudes) | (word & kSigns);
+        fragments[i][half + 2] = ptx::permute_bytes(low, high, magnitudes >> 16) | (word * 16 & kSigns);
+      }
+    }
+  }
 };
 
 template <billfish_format kFormat, DType kType, int kPanels>

@@ -2,6 +2,7 @@
 // weight.
 #pragma once
 
+#include "cuda/decode.cuh"
 #include "cuda/gemm.hpp"
 #include "cuda/ptx/math.cuh"
 
@@ -15,6 +16,15 @@ __device__ __forceinline__ float apply_gating(const Gating& gating, float gate, 
   return gate * sigmoid * (up + gating.up_offset);
 }
 
+// Calls `body` with the type of the output, as a constant. Kernels for 8-bit activations serve both.
+template <typename Decoder, typename Body>
+__device__ __forceinline__ auto with_output_type(const GemmArguments& gemm, Body body) {
+  if constexpr (kServesNarrow<Decoder>) {
+    if (gemm.output_dtype == BILLFISH_F16) return body(std::integral_constant<DType, BILLFISH_F16>{});
+  }
+  return body(std::integral_constant<DType, Decoder::kType>{});
+}
+
 // Finishes the four consecutive rows that a lane holds in a pair of panels, for one token at a time.
 template <typename Decoder>
 class RowFinisher {
@@ -25,8 +35,7 @@ class RowFinisher {
       : gemm_(gemm), row_(row) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      factors_[i] =
-          kHasGlobalScale ? global_factors[i % 2] : row_factor(shifts[i], false) * Decoder::kLastFactor;
+      factors_[i] = kHasGlobalScale ? global_factors[i % 2] : shift_factor(shifts[i]);
       bias_[i] = gemm.layout.has_bias ? bias[i] : 0.0F;
     }
   }
@@ -45,9 +54,11 @@ class RowFinisher {
 
   template <bool kAligned>
   __device__ __forceinline__ void store_plain(const float (&sums)[4], int slot, float weight) const {
-    const uint64_t outputs =
-        ptx::round_to_pair<kType>(value(sums, 0) * weight, value(sums, 1) * weight) |
-        uint64_t{ptx::round_to_pair<kType>(value(sums, 2) * weight, value(sums, 3) * weight)} << 32;
+    const uint64_t outputs = with_output_type<Decoder>(gemm_, [&](auto type) {
+      constexpr DType kOutput = decltype(type)::value;
+      return ptx::round_to_pair<kOutput>(value(sums, 0) * weight, value(sums, 1) * weight) |
+             uint64_t{ptx::round_to_pair<kOutput>(value(sums, 2) * weight, value(sums, 3) * weight)} << 32;
+    });
     uint16_t* output = output_row(slot) + row_;
     if constexpr (kAligned) {
       *reinterpret_cast<uint64_t*>(output) = outputs;
@@ -62,6 +73,12 @@ class RowFinisher {
   static constexpr DType kType = Decoder::kType;
   static constexpr bool kHasGlobalScale = kIsNvfp4<typename Decoder::Slab>;
 
+  static __device__ __forceinline__ float shift_factor(uint8_t shift) {
+    using Slab = typename Decoder::Slab;
+    // Int8 holds twice the value.
+    if constexpr (std::is_same_v<Slab, Int8Slab>) return e8m0_to_float(shift) * 0.5F;
+    return row_factor(shift, std::is_same_v<Slab, FoldedSlab>) * Decoder::kLastFactor;
+  }
   [[nodiscard]] __device__ __forceinline__ float value(const float (&sums)[4], int i) const {
     // A global scale may be any float, so merging the two factors could overflow.
     return fmaf(kHasGlobalScale ? sums[i] * Decoder::kLastFactor : sums[i], factors_[i], bias_[i]);

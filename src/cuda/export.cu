@@ -1,5 +1,6 @@
 // Slabs back to published bytes. Each thread reads what it wrote in repack.cu.
 #include <algorithm>
+#include <concepts>
 
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -68,16 +69,33 @@ __device__ void export_slab(const Encoding& /*encoding*/, const LaneRow& row, in
   row.scales()[column / kMxBlock] = scale_of_exponent(multipliers >> (16 * row.half + 7) & 0xFF, row.shift);
 }
 
+template <std::derived_from<FoldedSlab> Slab>
 __device__ void export_slab(const Encoding& /*encoding*/, const LaneRow& row, int first_column,
-                            const FoldedSlab& slab) {
+                            const Slab& slab) {
   const int column = first_column + row.lane % 4 * 16;
   if (column >= row.to.k) return;
   const Words4& codes = slab.codes[row.panel][row.lane];
-  store_unaligned(row.values() + column / 2, unfold_e2m1(codes.word[row.half]));
-  store_unaligned(row.values() + column / 2 + 4, unfold_e2m1(codes.word[row.half + 2]));
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t word = codes.word[row.half + 2 * i];
+    store_unaligned(row.values() + column / 2 + 4 * i,
+                    std::is_same_v<Slab, Int8Slab> ? word : unfold_e2m1(word));
+  }
   if (column % kMxBlock != 0) return;
   row.scales()[column / kMxBlock] =
       static_cast<uint8_t>(slab.offsets[row.panel][row.lane / 4][row.lane % 4 / 2][row.half] + row.shift);
+}
+
+__device__ void export_slab(const Encoding& /*encoding*/, const LaneRow& row, int first_column,
+                            const ScaledSlab& slab) {
+  for (int block = 0; block < 2; ++block) {
+    const int column = first_column + block * kMxBlock + row.lane % 4 * 4;
+    if (column >= row.to.k) return;
+    const uint32_t word = slab.codes[row.panel][row.lane].word[2 * block + row.half];
+    for (int run = 0; run < 2; ++run)
+      store_unaligned(row.values() + column / 2 + 8 * run, published_e2m1_run(word, run));
+    if (row.lane % 4 == 0)
+      row.scales()[column / kMxBlock] = slab.scales[row.panel][row.lane / 4][row.half][block];
+  }
 }
 
 __device__ void export_slab(const Encoding& /*encoding*/, const LaneRow& row, int first_column,
@@ -97,16 +115,31 @@ __device__ void export_slab(const Encoding& /*encoding*/, const LaneRow& row, in
   });
 }
 
+// Whoever holds a block's first value gives back its scale.
+__device__ void export_block_scale(const Encoding& encoding, const LaneRow& row, int column, float scale) {
+  if (row.feature % encoding.block_rows != 0 || column % encoding.block_k != 0) return;
+  restore_float(row.scales(encoding.block_rows), row.to.scales_dtype, column / encoding.block_k, scale);
+}
+
 __device__ void export_slab(const Encoding& encoding, const LaneRow& row, int first_column,
                             const Fp8Slab& slab) {
   row.for_each_pair(first_column, [&](int fragment, int r, int column) {
     const uint32_t word = slab.codes[row.panel][fragment / 2][row.lane].word[fragment % 2 * 2 + r / 2];
     store_unaligned(row.values() + column, static_cast<uint16_t>(word >> 16 * row.half));
-    // Whoever holds a block's first value gives back its scale.
-    if (row.feature % encoding.block_rows != 0 || column % encoding.block_k != 0) return;
-    restore_float(row.scales(encoding.block_rows), row.to.scales_dtype, column / encoding.block_k,
-                  slab.scales[row.panel / 2][fragment / 2][row.half]);
+    export_block_scale(encoding, row, column, slab.scales[row.panel / 2][fragment / 2][row.half]);
   });
+}
+
+__device__ void export_slab(const Encoding& encoding, const LaneRow& row, int first_column,
+                            const E4m3Slab& slab) {
+  const int g = row.lane / 4;
+  const int block = row.lane % 4;
+  const int column = first_column + block * 32;
+  if (column >= row.to.k) return;
+  for (int i = 0; i < 2; ++i) {
+    store_unaligned(row.values() + column + 16 * i, slab.codes[row.panel][row.half][g][(2 * block + i) ^ g]);
+  }
+  export_block_scale(encoding, row, column, slab.scales[row.panel / 2][row.half][block]);
 }
 
 template <typename Slab>
@@ -116,7 +149,7 @@ __device__ void export_row(const ExportArguments& arguments, const ExportJob& jo
   const Slab* slabs = reinterpret_cast<const Slab*>(job.prepared) + int64_t{strip} * steps;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    export_slab(arguments.projection.encoding, row, step * kStepDepth, slabs[step]);
+    export_slab(arguments.projection.encoding, row, step * kSlabDepth<Slab>, slabs[step]);
   }
 }
 
@@ -137,8 +170,8 @@ __global__ void export_kernel(const __grid_constant__ ExportArguments arguments)
     if (index >= layout.rows) return;
     const Destination& to = index % matrices == 0 ? job.first : job.second;
     const LaneRow row{to, index / matrices, panel, lane, half, job.prepared[layout.shifts_offset + index]};
-    if (std::is_same_v<Slab, Mxfp4Slab> && trailer.folded != 0) {
-      export_row<FoldedSlab>(arguments, job, strip, row);
+    if (kIsNarrowMxfp4<Slab> && trailer.packing == Packing::kExact) {
+      export_row<Mxfp4Slab>(arguments, job, strip, row);
     } else {
       export_row<Slab>(arguments, job, strip, row);
     }
@@ -155,13 +188,13 @@ __global__ void export_kernel(const __grid_constant__ ExportArguments arguments)
 
 }  // namespace
 
-void launch_export(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs) {
-  ExportArguments arguments{.projection = projection, .layout = slab_layout(projection)};
+void launch_export(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs,
+                   Packing packing) {
+  ExportArguments arguments{.projection = projection, .layout = slab_layout(projection, packing)};
   std::copy(jobs.begin(), jobs.end(), arguments.jobs);
   const Grid grid{std::ssize(jobs) * arguments.layout.strips, kStripPanels * kWarp};
-  with_format(projection.encoding.format, [&](auto format) {
-    launch<export_kernel<SlabFor<decltype(format)::value>>>(queue, grid, arguments);
-  });
+  with_slab(projection.encoding.format, packing,
+            [&](auto slab) { launch<export_kernel<typename decltype(slab)::type>>(queue, grid, arguments); });
 }
 
 }  // namespace billfish::cuda

@@ -25,12 +25,13 @@ struct GemmArguments {
   SlabLayout layout;
   int k;
   bool gated;
+  bool fine_scales;  // block FP8's may change within 128 k
   Gating gating;
 
   // Slot s reads row s / slots_per_input_row of the input, and writes row s of the output.
   const uint8_t* input;
   uint32_t input_stride;
-  QuantizedRows quantized;  // the same rows, for folded weights
+  QuantizedRows quantized;  // the same rows, for weights that take 8-bit activations
   int slots_per_input_row;
   uint8_t* output;
   int64_t output_stride;

@@ -33,23 +33,25 @@ void check_device_weights(const Queue& queue, const Projection& projection,
                {static_cast<WeightFault::Kind>(key % (1 << kFaultKindBits)), index_at(0)});
 }
 
-// Non-zero for each job that has a row whose scales do not fold.
+// Non-zero for each job that has a row whose scales do not fit `packing`.
 std::vector<int> find_unfit(const Queue& queue, const Projection& projection,
-                            std::span<const PrepareJob> jobs, billfish_memory memory) {
+                            std::span<const PrepareJob> jobs, billfish_memory memory, Packing packing) {
   std::vector<int> unfit(jobs.size());
+  const bool folds = packing == Packing::kE4m3 || packing == Packing::kInt8;
+  if (!folds || projection.encoding.format != BILLFISH_MXFP4) return unfit;
   if (memory == BILLFISH_HOST_MEMORY) {
     for (size_t i = 0; i < jobs.size(); ++i) {
       for (int64_t row = 0; row < projection.features && unfit[i] == 0; ++row) {
-        const bool folds = scale_range(jobs[i].first, row).folds() &&
-                           (!projection.gated || scale_range(jobs[i].second, row).folds());
-        unfit[i] = folds ? 0 : 1;
+        const bool fits = row_fits(packing, jobs[i].first, row) &&
+                          (!projection.gated || row_fits(packing, jobs[i].second, row));
+        unfit[i] = fits ? 0 : 1;
       }
     }
     return unfit;
   }
   const Buffer flags(queue.device, unfit);
   for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
-    launch_find_unfit(queue, projection, batch_from(jobs, first), flags.data<int>() + first);
+    launch_find_unfit(queue, projection, batch_from(jobs, first), packing, flags.data<int>() + first);
   }
   synchronize(queue.stream);
   return flags.to_host<int>();
@@ -99,8 +101,8 @@ PrepareJob stage_job(Stager& stager, const Projection& projection, PrepareJob jo
 }
 
 void prepare_from_host(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                       bool folded, size_t staging_bytes) {
-  const SlabLayout layout = slab_layout(projection);
+                       Packing packing, size_t staging_bytes) {
+  const SlabLayout layout = slab_layout(projection, packing);
   const auto piece =
       static_cast<int>(std::clamp<size_t>(staging_bytes / (layout.bytes / layout.strips), 1, layout.strips));
   const auto for_each_piece = [&](auto visit) {
@@ -122,7 +124,7 @@ void prepare_from_host(const Queue& queue, const Projection& projection, std::sp
   for_each_piece([&](const PrepareJob& job, StripRange strips) {
     Stager stager(staging.data(), queue.stream);
     const PrepareJob staged = stage_job(stager, projection, job, strips);
-    launch_repack(queue, projection, {&staged, 1}, strips, folded);
+    launch_repack(queue, projection, {&staged, 1}, strips, packing);
   });
   synchronize(queue.stream);
 }
@@ -139,31 +141,32 @@ void check_weights(const Queue& queue, const Projection& projection, std::span<c
 }
 
 int prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                  billfish_memory memory, bool fold, size_t staging_bytes) {
-  const std::vector<int> unfit =
-      fold ? find_unfit(queue, projection, jobs, memory) : std::vector(jobs.size(), 1);
-  for (const bool folded : {false, true}) {
+                  billfish_memory memory, Packing wanted, size_t staging_bytes) {
+  const std::vector<int> unfit = find_unfit(queue, projection, jobs, memory, wanted);
+  for (const bool fit : {false, true}) {
+    const Packing packing = fit ? wanted : Packing::kExact;
     std::vector<PrepareJob> alike;
     for (size_t i = 0; i < jobs.size(); ++i) {
-      if ((unfit[i] == 0) == folded) alike.push_back(jobs[i]);
+      if ((unfit[i] == 0) == fit) alike.push_back(jobs[i]);
     }
     if (alike.empty()) continue;
     if (memory == BILLFISH_HOST_MEMORY) {
-      prepare_from_host(queue, projection, alike, folded, staging_bytes);
+      prepare_from_host(queue, projection, alike, packing, staging_bytes);
       continue;
     }
     for (size_t first = 0; first < alike.size(); first += kJobsPerLaunch) {
       launch_repack(queue, projection, batch_from<PrepareJob>(alike, first),
-                    {0, slab_layout(projection).strips}, folded);
+                    {0, slab_layout(projection).strips}, packing);
     }
     synchronize(queue.stream);
   }
-  return static_cast<int>(std::count(unfit.begin(), unfit.end(), 0));
+  return wanted == Packing::kExact ? 0 : static_cast<int>(std::count(unfit.begin(), unfit.end(), 0));
 }
 
-void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs) {
+void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs,
+                  Packing packing) {
   for (size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
-    launch_export(queue, projection, batch_from(jobs, first));
+    launch_export(queue, projection, batch_from(jobs, first), packing);
   }
   synchronize(queue.stream);
 }

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cuda/queue.hpp"
-#include "layer/shape.hpp"
+#include "cuda/slabs.hpp"
 
 namespace billfish::cuda {
 
@@ -14,10 +14,11 @@ inline constexpr size_t kStagingBytes = size_t{64} << 20;
 void check_weights(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                    billfish_memory memory);
 
-// With `fold`, MXFP4 jobs whose scales allow it get folded slabs. Returns how many did.
+// A job whose scales do not fit `wanted` is packed for exact activations. Returns how many are not.
 int prepare_slabs(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                  billfish_memory memory, bool fold, size_t staging_bytes = kStagingBytes);
+                  billfish_memory memory, Packing wanted, size_t staging_bytes = kStagingBytes);
 
-void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs);
+void export_slabs(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs,
+                  Packing packing);
 
 }  // namespace billfish::cuda

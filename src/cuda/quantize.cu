@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/prefetch.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/slabs.hpp"
 #include "cuda/warp.cuh"
+#include "format/quantizing.hpp"
 
 namespace billfish::cuda {
 namespace {
@@ -18,9 +19,15 @@ namespace {
 constexpr int kQuantizeThreads = 256;
 constexpr int kThreadValues = 16;
 
-struct KernelArguments {
-  QuantizeArguments rows;
+struct Share {
+  QuantizeJob job;
   int row_shift;  // a row has this power of two of threads
+  int blocks;
+};
+
+struct KernelArguments {
+  Share shares[2];
+  Prefetch prefetch;
 };
 
 struct WarpMaxima {
@@ -31,7 +38,8 @@ struct WarpMaxima {
 template <DType kType>
 class Piece {
  public:
-  __device__ __forceinline__ Piece(const uint8_t* row, int k, int position) : k_(k), position_(position) {
+  __device__ __forceinline__ Piece(const uint8_t* row, int k, int position, bool folded)
+      : k_(k), position_(position), folded_(folded) {
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       if (column(run) < k) runs_[run] = reinterpret_cast<const uint64_t*>(row)[column(run) / 4];
@@ -46,28 +54,28 @@ class Piece {
     return max(largest >> 16, largest & 0xFFFFU);
   }
 
-  __device__ __forceinline__ void store(const QuantizeArguments& arguments, int64_t row,
-                                        float multiplier) const {
+  // `round_pair` gives the two bytes of two values.
+  template <typename RoundPair>
+  __device__ __forceinline__ void store(const QuantizeJob& job, int64_t row, RoundPair round_pair) const {
     Words4 codes{};
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = ptx::widen_half<kType>(pair(run, i / 2), i % 2);
-      codes.word[run] = ptx::round_to_e4m3_pair(values[0] * multiplier, values[1] * multiplier) |
-                        ptx::round_to_e4m3_pair(values[2] * multiplier, values[3] * multiplier) << 16;
-      if (kType == BILLFISH_F16 && column(run) < k_) {
-        reinterpret_cast<uint64_t*>(arguments.bf16_copy + row * k_)[column(run) / 4] =
+      codes.word[run] = round_pair(values[0], values[1]) | round_pair(values[2], values[3]) << 16;
+      if (kType == BILLFISH_F16 && job.bf16_copy != nullptr && column(run) < k_) {
+        reinterpret_cast<uint64_t*>(job.bf16_copy + row * k_)[column(run) / 4] =
             ptx::round_to_pair<BILLFISH_BF16>(values[0], values[1]) |
             uint64_t{ptx::round_to_pair<BILLFISH_BF16>(values[2], values[3])} << 32;
       }
     }
-    *reinterpret_cast<Words4*>(arguments.output.values + row * arguments.output.stride + position_) = codes;
+    *reinterpret_cast<Words4*>(job.output.values + row * job.output.stride + position_) = codes;
   }
 
  private:
   [[nodiscard]] __device__ __forceinline__ int column(int run) const {
-    return folded_position(position_) + folded_position(run * 4);
+    return folded_ ? folded_position(position_) + folded_position(run * 4) : position_ + run * 4;
   }
   [[nodiscard]] __device__ __forceinline__ uint32_t pair(int run, int half) const {
     return static_cast<uint32_t>(runs_[run] >> half * 32);
@@ -75,6 +83,7 @@ class Piece {
 
   int k_;
   int position_;
+  bool folded_;
   uint64_t runs_[4] = {};
 };
 
@@ -99,56 +108,130 @@ __device__ __forceinline__ uint32_t scale_exponent(float largest) {
   return min(max((float_bits(largest * (1 / kE4m3Max)) + 0x7FFFFFU) >> 23, 1U), 253U);
 }
 
+// One thread's part in rounding a row. All threads of a block do the same job, live or not.
+template <DType kType>
+class RowRounder {
+ public:
+  __device__ __forceinline__ RowRounder(const Share& share, int block)
+      : job_(share.job),
+        threads_(1 << share.row_shift),
+        row_((int64_t{block} * kQuantizeThreads + thread_index()) >> share.row_shift),
+        first_((thread_index() & (threads_ - 1)) * kThreadValues),
+        live_(row_ < job_.rows) {
+    if (!live_ || job_.experts == 0) return;
+    live_ = expert_of_slot(job_.routing, job_.experts, row_) >= 0;
+    significand_ =
+        float_from_bits((float_bits(weight_of_slot(job_.routing, row_)) & 0x7FFFFFU) | 0x3F000000U);
+  }
+
+  __device__ __forceinline__ void round_row() const {
+    const bool folded = job_.rounding == Rounding::kFoldedRow;
+    const int step = threads_ * kThreadValues;
+    const int end = live_ ? job_.output.row_bytes : 0;
+    const Piece<kType> kept = load(first_, folded);
+    uint32_t bits = kept.largest_bits();
+    for (int position = first_ + step; position < end; position += step) {
+      bits = max(bits, load(position, folded).largest_bits());
+    }
+    const float largest = ptx::widen_half<kType>(largest_in_row(bits, threads_), 0);
+    if (first_ >= end) return;
+    const uint32_t exponent = scale_exponent(largest * significand_);
+    const float multiplier = float_from_bits((254 - exponent) << 23) * significand_;
+    const auto round_pair = [=](float a, float b) {
+      return ptx::round_to_e4m3_pair(a * multiplier, b * multiplier);
+    };
+    kept.store(job_, row_, round_pair);
+    for (int position = first_ + step; position < end; position += step) {
+      load(position, folded).store(job_, row_, round_pair);
+    }
+    // The conversion saturates, which would hide an infinity.
+    if (first_ == 0)
+      job_.output.scales[row_] = is_finite(largest) ? float_from_bits(exponent << 23) / significand_ : NAN;
+  }
+
+  __device__ __forceinline__ void round_groups() const {
+    const bool int8 = job_.rounding == Rounding::kInt8Groups;
+    const bool power_of_two =
+        job_.rounding == Rounding::kPowerOfTwoGroups || job_.weights->has_e8m0_scales != 0;
+#pragma unroll 1
+    for (int start = 0; start < job_.output.row_bytes; start += threads_ * kThreadValues) {
+      const int position = start + first_;
+      const Piece<kType> piece = load(position, int8);
+      const float largest =
+          ptx::widen_half<kType>(largest_in_row(piece.largest_bits(), kScaleGroup / kThreadValues), 0);
+      if (!live_ || position >= job_.output.row_bytes) continue;
+      const float scale = int8 ? store_int8(piece, largest) : store_e4m3(piece, largest, power_of_two);
+      if (position % kScaleGroup == 0) *job_.output.scale(row_, position / kScaleGroup) = scale;
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ Piece<kType> load(int position, bool folded) const {
+    return {job_.input + (live_ ? row_ : 0) * job_.input_stride, live_ ? job_.k : 0, position, folded};
+  }
+
+  // These return the scale.
+  [[nodiscard]] __device__ __forceinline__ float store_e4m3(const Piece<kType>& piece, float largest,
+                                                            bool power_of_two) const {
+    const float scale = fp8_scale(largest * significand_, power_of_two);
+    const Divisor divisor(scale);
+    piece.store(job_, row_, [&](float a, float b) {
+      return ptx::round_to_e4m3_pair(divisor.divide(a * significand_), divisor.divide(b * significand_));
+    });
+    return scale / significand_;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float store_int8(const Piece<kType>& piece, float largest) const {
+    // Adding this leaves the nearest integer in the low bits.
+    constexpr float kAnchor = 0x1.8p23F;
+    const float scale = fmaxf(largest / 127, 0x1p-126F);
+    const float multiplier = 1 / scale;
+    piece.store(job_, row_, [=](float a, float b) {
+      return (float_bits(fmaf(a, multiplier, kAnchor)) & 0xFF) |
+             (float_bits(fmaf(b, multiplier, kAnchor)) & 0xFF) << 8;
+    });
+    return is_finite(largest) ? scale : NAN;
+  }
+
+  const QuantizeJob& job_;
+  int threads_;
+  int64_t row_;
+  int first_;
+  bool live_;
+  float significand_ = 1;
+};
+
 template <DType kType>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 : 4)
     quantize_kernel(const __grid_constant__ KernelArguments kernel) {
-  const QuantizeArguments& arguments = kernel.rows;
-  const int row_threads = 1 << kernel.row_shift;
-  const int64_t row = (int64_t{block_index()} * kQuantizeThreads + thread_index()) >> kernel.row_shift;
-  const int first = (thread_index() & (row_threads - 1)) * kThreadValues;
-  const int step = row_threads * kThreadValues;
-  bool live = row < arguments.rows;
-  float significand = 1;
-  if (live && arguments.experts != 0) {
-    live = expert_of_slot(arguments.routing, arguments.experts, row) >= 0;
-    significand =
-        float_from_bits((float_bits(weight_of_slot(arguments.routing, row)) & 0x7FFFFFU) | 0x3F000000U);
-  }
-  const int k = live ? arguments.k : 0;
-  const int end = live ? static_cast<int>(arguments.output.stride) : 0;
-  const uint8_t* input = arguments.input + (live ? row : 0) * arguments.input_stride;
-  prefetch_share(arguments.prefetch);
+  const bool second = block_index() >= kernel.shares[0].blocks;
+  const Share& share = kernel.shares[second ? 1 : 0];
+  const RowRounder<kType> rounder(share, block_index() - (second ? kernel.shares[0].blocks : 0));
+  prefetch_share(kernel.prefetch);
   ptx::wait_for_predecessor();
   ptx::release_successor();
+  if (has_groups(share.job.rounding)) {
+    rounder.round_groups();
+  } else {
+    rounder.round_row();
+  }
+}
 
-  const Piece<kType> kept(input, k, first);
-  uint32_t bits = kept.largest_bits();
-  for (int position = first + step; position < end; position += step) {
-    bits = max(bits, Piece<kType>(input, k, position).largest_bits());
-  }
-  const float largest = ptx::widen_half<kType>(largest_in_row(bits, row_threads), 0);
-  if (first >= end) return;
-  const uint32_t exponent = scale_exponent(largest * significand);
-  const float multiplier = float_from_bits((254 - exponent) << 23) * significand;
-  kept.store(arguments, row, multiplier);
-  for (int position = first + step; position < end; position += step) {
-    Piece<kType>(input, k, position).store(arguments, row, multiplier);
-  }
-  // The conversion saturates, which would hide an infinity.
-  if (first == 0) {
-    arguments.output.scales[row] = is_finite(largest) ? float_from_bits(exponent << 23) / significand : NAN;
-  }
+Share share_of(const QuantizeJob& job) {
+  const auto pieces = static_cast<uint32_t>(job.output.row_bytes / kThreadValues);
+  const uint32_t row_threads = std::min<uint32_t>(std::bit_ceil(pieces), kQuantizeThreads);
+  return {job, std::countr_zero(row_threads),
+          static_cast<int>(ceil_div(job.rows, kQuantizeThreads / row_threads))};
 }
 
 }  // namespace
 
-void launch_quantize(const Queue& queue, DType dtype, const QuantizeArguments& arguments) {
-  const uint32_t row_threads =
-      std::min<uint32_t>(std::bit_ceil(arguments.output.stride / kThreadValues), kQuantizeThreads);
-  const int blocks = ceil_div(arguments.rows, kQuantizeThreads / row_threads);
-  const Grid grid{std::max(blocks, arguments.prefetch.bytes > 0 ? queue.device.processors : 0),
+void launch_quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
+                     Prefetch prefetch) {
+  const KernelArguments kernel{{share_of(first), share_of(second)}, prefetch};
+  const Grid grid{std::max(kernel.shares[0].blocks + kernel.shares[1].blocks,
+                           prefetch.bytes > 0 ? queue.device.processors : 0),
                   kQuantizeThreads, sizeof(WarpMaxima)};
-  const KernelArguments kernel{arguments, std::countr_zero(row_threads)};
   if (dtype == BILLFISH_BF16) {
     launch<quantize_kernel<BILLFISH_BF16>>(queue, grid, kernel);
   } else {

@@ -1,35 +1,59 @@
-// Rows of activations to e4m3, for folded weights.
-//
-// A row has one scale, a power of two. As e4m3 is a floating-point format, values within 2^14 of the row's
-// largest round exactly as they would under a scale for each 128 channels, and no GEMM has to rescale its
-// sums.
+// Rows of activations to e4m3 or int8.
 #pragma once
 
 #include "cuda/dependence.hpp"
 #include "cuda/queue.hpp"
+#include "cuda/slabs.hpp"
 #include "layer/call.hpp"
 
 namespace billfish::cuda {
 
-struct QuantizedRows {
-  uint8_t* values;  // in the order of folded_position(), and padded with zeros to whole slabs
-  float* scales;
-  uint32_t stride;
+inline constexpr int kScaleGroup = 128;
+
+enum class Rounding {
+  // A row has one scale, a power of two. As e4m3 is a floating-point format, values within 2^14 of the row's
+  // largest round exactly as they would under a scale for each group, and no GEMM has to rescale its sums.
+  kRow,
+  kFoldedRow,  // the same, in the order of folded_position()
+  kGroups,     // whose scales are powers of two if the weights' are E8M0
+  kPowerOfTwoGroups,
+  kInt8Groups,  // in the order of folded_position()
 };
 
-struct QuantizeArguments {
+constexpr bool has_groups(Rounding rounding) {
+  return rounding != Rounding::kRow && rounding != Rounding::kFoldedRow;
+}
+
+struct QuantizedRows {
+  uint8_t* values;
+  float* scales;
+  uint32_t stride;
+  int row_bytes;  // k, or more if zeros follow
+  // In scales, from one row or group to the next. The latter is 0 if a row has only one.
+  uint32_t scale_row_step;
+  uint32_t scale_group_step;
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE float* scale(uint32_t row, uint32_t group) const {
+    return scales + uint64_t{row} * scale_row_step + uint64_t{group} * scale_group_step;
+  }
+};
+
+struct QuantizeJob {
   const uint8_t* input;
   int64_t input_stride;
-  int rows;
+  int rows;  // 0 for no job
   int k;
+  Rounding rounding;
+  const Trailer* weights;  // the first expert's
   QuantizedRows output;
-  uint16_t* bf16_copy;  // [rows, k], wanted for fp16 input
+  uint16_t* bf16_copy;  // [rows, k], or null
   // If `experts` is not 0, rows are slots. They round as if weighted, as in DeepSeek-V4's reference.
   Routing routing;
   int experts;
-  Prefetch prefetch;
 };
 
-void launch_quantize(const Queue& queue, DType dtype, const QuantizeArguments& arguments);
+// The routed and the shared experts' inputs take one launch.
+void launch_quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
+                     Prefetch prefetch);
 
 }  // namespace billfish::cuda

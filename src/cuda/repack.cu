@@ -1,6 +1,7 @@
 #include "cuda/repack.hpp"
 
 #include <algorithm>
+#include <concepts>
 #include <type_traits>
 
 #include "cuda/launch.cuh"
@@ -15,6 +16,7 @@ constexpr int kRepackThreads = kStripPanels * kWarp;
 // One block serves one strip of one job.
 struct RepackArguments {
   Projection projection;
+  Packing packing;
   SlabLayout layout;
   PrepareJob jobs[kJobsPerLaunch];
   StripRange strips;
@@ -59,7 +61,8 @@ __global__ void find_unfit_kernel(const __grid_constant__ RepackArguments argume
   const int job = block_index() / arguments.layout.strips;
   const SourceRow source = source_row(arguments, arguments.jobs[job],
                                       block_index() % arguments.layout.strips * kStripRows + thread_index());
-  if (source.matrix != nullptr && !scale_range(*source.matrix, source.row).folds()) arguments.unfit[job] = 1;
+  if (source.matrix != nullptr && !row_fits(arguments.packing, *source.matrix, source.row))
+    arguments.unfit[job] = 1;
 }
 
 // What one lane of one panel packs: the two rows whose sums it will hold.
@@ -74,6 +77,10 @@ struct LaneSource {
   }
   [[nodiscard]] __device__ const uint8_t* scales(int half) const {
     return scale_row(*rows[half].matrix, rows[half].grid_row);
+  }
+  [[nodiscard]] __device__ float block_scale(const Encoding& encoding, int half, int64_t column) const {
+    if (!holds(half, column)) return 0;
+    return load_float(scales(half), rows[half].matrix->scales_dtype, column / encoding.block_k);
   }
 };
 
@@ -107,19 +114,41 @@ __device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source
   slab.scales[lane / 4][panel] = pack_scales(exponents);
 }
 
+template <std::derived_from<FoldedSlab> Slab>
 __device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
-                          int panel, int lane, FoldedSlab& slab) {
+                          int panel, int lane, Slab& slab) {
   const int64_t column = first_column + lane % 4 * 16;
   Words4 codes{};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint8_t offset = 0;
     if (source.holds(half, column)) {
-      codes.word[half] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8));
-      codes.word[half + 2] = fold_e2m1(load_unaligned<uint32_t>(source.values[half], column / 8 + 1));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto word = load_unaligned<uint32_t>(source.values[half], column / 8 + i);
+        codes.word[half + 2 * i] = std::is_same_v<Slab, Int8Slab> ? word : fold_e2m1(word);
+      }
       offset = folded_offset(source.scales(half)[column / kMxBlock], source.shifts[half]);
     }
     if (lane % 2 == 0) slab.offsets[panel][lane / 4][lane % 4 / 2][half] = offset;
+  }
+  slab.codes[panel][lane] = codes;
+}
+
+__device__ void pack_slab(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
+                          int panel, int lane, ScaledSlab& slab) {
+  Words4 codes{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int half = i % 2;
+    const int64_t column = first_column + i / 2 * kMxBlock + lane % 4 * 4;
+    uint8_t scale = 0;
+    if (source.holds(half, column)) {
+      codes.word[i] = spread_e2m1(load_unaligned<uint16_t>(source.values[half], column / 4),
+                                  load_unaligned<uint16_t>(source.values[half], column / 4 + 4));
+      scale = source.scales(half)[column / kMxBlock];
+    }
+    if (lane % 4 == 0) slab.scales[panel][lane / 4][half][i / 2] = scale;
   }
   slab.codes[panel][lane] = codes;
 }
@@ -171,11 +200,26 @@ __device__ void pack_slab(const Encoding& encoding, const LaneSource& source, in
     if (lane != 0 || panel % 2 != 0) continue;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      slab.scales[panel / 2][block][half] =
-          source.holds(half, block_column)
-              ? load_float(source.scales(half), source.rows[half].matrix->scales_dtype,
-                           block_column / encoding.block_k)
-              : 0.0F;
+      slab.scales[panel / 2][block][half] = source.block_scale(encoding, half, block_column);
+    }
+  }
+}
+
+__device__ void pack_slab(const Encoding& encoding, const LaneSource& source, int64_t first_column, int panel,
+                          int lane, E4m3Slab& slab) {
+  const int g = lane / 4;
+  const int block = lane % 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int chunk = 2 * block + i;
+      const int64_t column = first_column + chunk * 16;
+      slab.codes[panel][half][g][chunk ^ g] =
+          source.holds(half, column) ? load_unaligned<Words4>(source.values[half], column / 16) : Words4{};
+    }
+    if (g == 0 && panel % 2 == 0) {
+      slab.scales[panel / 2][half][block] = source.block_scale(encoding, half, first_column + block * 32);
     }
   }
 }
@@ -188,7 +232,9 @@ __device__ void write_trailer(const RepackArguments& arguments, const PrepareJob
     job.prepared[byte] = 0;
   }
   if (thread_index() != 0) return;
-  Trailer trailer{.folded = std::is_same_v<Slab, FoldedSlab> ? 1 : 0};
+  const bool e8m0 = job.first.scales_dtype == BILLFISH_E8M0 &&
+                    (!arguments.projection.gated || job.second.scales_dtype == BILLFISH_E8M0);
+  Trailer trailer{.packing = arguments.packing, .has_e8m0_scales = kIsE4m3<Slab> && e8m0};
   if constexpr (kIsNvfp4<Slab>) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -203,7 +249,6 @@ __device__ void write_trailer(const RepackArguments& arguments, const PrepareJob
 template <typename Slab>
 __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments) {
   ptx::wait_for_predecessor();
-  constexpr bool kFolded = std::is_same_v<Slab, FoldedSlab>;
   const SlabLayout& layout = arguments.layout;
   const Encoding& encoding = arguments.projection.encoding;
   const PrepareJob& job = arguments.jobs[block_index() / arguments.strips.count];
@@ -219,8 +264,9 @@ __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments)
     source.rows[half] = from;
     if (from.matrix != nullptr) {
       source.values[half] = value_row(*from.matrix, from.row);
-      if constexpr (kFolded) {
-        source.shifts[half] = max(scale_range(*from.matrix, from.row).largest - kMaxFoldedOffset, 0);
+      if constexpr (std::derived_from<Slab, FoldedSlab>) {
+        const int spread = max_offset(arguments.packing);
+        source.shifts[half] = max(scale_range(*from.matrix, from.row, spread).largest - spread, 0);
       } else if constexpr (std::is_same_v<Slab, Mxfp4Slab>) {
         source.shifts[half] = row_shift(largest_scale(*from.matrix, from.row));
       }
@@ -235,14 +281,16 @@ __global__ void repack_kernel(const __grid_constant__ RepackArguments arguments)
 
   Slab* slabs = reinterpret_cast<Slab*>(job.prepared) + int64_t{strip} * layout.steps;
   for (int step = 0; step < layout.steps; ++step) {
-    pack_slab(encoding, source, int64_t{step} * kStepDepth, panel, lane, slabs[step]);
+    pack_slab(encoding, source, int64_t{step} * kSlabDepth<Slab>, panel, lane, slabs[step]);
   }
 
   if (strip == 0) write_trailer<Slab>(arguments, job);
 }
 
-RepackArguments arguments_for(const Projection& projection, std::span<const PrepareJob> jobs) {
-  RepackArguments arguments{.projection = projection, .layout = slab_layout(projection)};
+RepackArguments arguments_for(const Projection& projection, Packing packing,
+                              std::span<const PrepareJob> jobs) {
+  RepackArguments arguments{
+      .projection = projection, .packing = packing, .layout = slab_layout(projection, packing)};
   std::copy(jobs.begin(), jobs.end(), arguments.jobs);
   return arguments;
 }
@@ -251,28 +299,26 @@ RepackArguments arguments_for(const Projection& projection, std::span<const Prep
 
 void launch_find_faults(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
                         size_t first_job, FaultKey* first_fault) {
-  RepackArguments arguments = arguments_for(projection, jobs);
+  RepackArguments arguments = arguments_for(projection, Packing::kExact, jobs);
   arguments.first_job = first_job;
   arguments.first_fault = first_fault;
   launch<find_faults_kernel>(queue, {std::ssize(jobs) * arguments.layout.strips, kStripRows}, arguments);
 }
 
 void launch_find_unfit(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                       int* unfit) {
-  RepackArguments arguments = arguments_for(projection, jobs);
+                       Packing packing, int* unfit) {
+  RepackArguments arguments = arguments_for(projection, packing, jobs);
   arguments.unfit = unfit;
   launch<find_unfit_kernel>(queue, {std::ssize(jobs) * arguments.layout.strips, kStripRows}, arguments);
 }
 
 void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   StripRange strips, bool folded) {
-  RepackArguments arguments = arguments_for(projection, jobs);
+                   StripRange strips, Packing packing) {
+  RepackArguments arguments = arguments_for(projection, packing, jobs);
   arguments.strips = strips;
   const Grid grid{std::ssize(jobs) * strips.count, kRepackThreads};
-  if (folded) return launch<repack_kernel<FoldedSlab>>(queue, grid, arguments);
-  with_format(projection.encoding.format, [&](auto format) {
-    launch<repack_kernel<SlabFor<decltype(format)::value>>>(queue, grid, arguments);
-  });
+  with_slab(projection.encoding.format, packing,
+            [&](auto slab) { launch<repack_kernel<typename decltype(slab)::type>>(queue, grid, arguments); });
 }
 
 }  // namespace billfish::cuda

@@ -40,9 +40,13 @@ BILLFISH_HOST_DEVICE WeightFault find_slab_fault(const Encoding& encoding, const
   return {};
 }
 
-// Sets `unfit[job]` to 1 for each of up to kJobsPerLaunch jobs that has a row which does not fold.
+BILLFISH_HOST_DEVICE bool row_fits(Packing packing, const Matrix& mxfp4, int64_t row) {
+  return scale_range(mxfp4, row, max_offset(packing)).folds(max_offset(packing));
+}
+
+// Sets `unfit[job]` to 1 for each of up to kJobsPerLaunch jobs that has a row which does not fit.
 void launch_find_unfit(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                       int* unfit);
+                       Packing packing, int* unfit);
 
 // A fault as one number, so that the smallest is the first: matrix (2 * job, plus 1 for up), row, column,
 // kind.
@@ -63,9 +67,10 @@ struct StripRange {
 
 // The jobs' matrices start at the range's first row, and their scales at the block that holds it.
 void launch_repack(const Queue& queue, const Projection& projection, std::span<const PrepareJob> jobs,
-                   StripRange strips, bool folded);
+                   StripRange strips, Packing packing);
 
-// The inverse of launch_repack, for up to kJobsPerLaunch jobs, folded or not.
-void launch_export(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs);
+// The inverse of launch_repack, for up to kJobsPerLaunch jobs, whether or not they fitted `packing`.
+void launch_export(const Queue& queue, const Projection& projection, std::span<const ExportJob> jobs,
+                   Packing packing);
 
 }  // namespace billfish::cuda

@@ -10,18 +10,29 @@
 namespace billfish::cuda {
 namespace {
 
-// What a quantised GEMM reads in place of the caller's rows. All null for any other.
-struct QuantizedInput {
-  QuantizedRows rows{};
-  uint16_t* bf16_copy = nullptr;  // of fp16 rows, for the matrices that are not folded
-};
+Rounding rounding_for(Packing packing, billfish_format format) {
+  if (packing == Packing::kInt8) return Rounding::kInt8Groups;
+  if (format == BILLFISH_MXFP4) return packing == Packing::kScaled ? Rounding::kRow : Rounding::kFoldedRow;
+  return packing == Packing::kScaled ? Rounding::kPowerOfTwoGroups : Rounding::kGroups;
+}
 
-QuantizedInput cut_quantized(WorkspaceCutter& cutter, const Target& target, const Projection& projection,
-                             int64_t rows, DType dtype) {
-  if (!is_quantized(target, projection)) return {};
-  const int64_t stride = round_up(projection.k, kStepDepth);
-  return {{cutter.take<uint8_t>(rows * stride), cutter.take<float>(rows), static_cast<uint32_t>(stride)},
-          dtype == BILLFISH_F16 ? cutter.take<uint16_t>(rows * projection.k) : nullptr};
+// Room for what a quantised GEMM reads in place of the caller's rows. For any other it is a job of no rows.
+QuantizeJob cut_quantized(WorkspaceCutter& cutter, Packing packing, const Projection& projection,
+                          int64_t rows, DType dtype) {
+  if (packing == Packing::kExact) return {};
+  const Rounding rounding = rounding_for(packing, projection.encoding.format);
+  const bool groups = has_groups(rounding);
+  const auto stride = static_cast<uint32_t>(round_up(projection.k, groups ? kScaleGroup : kStepDepth));
+  const uint32_t scales = groups ? stride / kScaleGroup : 1;
+  // Matrices that do not fold multiply bf16.
+  const bool may_not_fold = rounding == Rounding::kFoldedRow || rounding == Rounding::kInt8Groups;
+  return {.rows = static_cast<int>(rows),
+          .k = static_cast<int>(projection.k),
+          .rounding = rounding,
+          .output = {cutter.take<uint8_t>(rows * stride), cutter.take<float>(rows * scales), stride,
+                     static_cast<int>(stride), scales, groups ? 1U : 0U},
+          .bf16_copy =
+              may_not_fold && dtype == BILLFISH_F16 ? cutter.take<uint16_t>(rows * projection.k) : nullptr};
 }
 
 struct Scratch {
@@ -33,31 +44,33 @@ struct Scratch {
   uint16_t* slot_outputs;  // [slots, hidden]
   uint16_t* shared_gated;
   uint16_t* shared_outputs;
-  QuantizedInput quantized_input;
-  QuantizedInput quantized_gated;
-  QuantizedInput quantized_shared_input;
-  QuantizedInput quantized_shared_gated;
+  QuantizeJob quantized_input;
+  QuantizeJob quantized_gated;
+  QuantizeJob quantized_shared_input;
+  QuantizeJob quantized_shared_gated;
   size_t bytes;
 };
 
-Scratch cut_scratch(void* workspace, const Target& target, const ExpertsShape& shape, int64_t tokens) {
+Scratch cut_scratch(void* workspace, const SlabBackend& backend, const Target& target,
+                    const ExpertsShape& shape, int64_t tokens) {
   const int64_t slots = tokens * shape.top_k;
   WorkspaceCutter cutter(workspace);
+  const auto quantized = [&](const Projection& projection, int64_t rows, DType dtype) {
+    return cut_quantized(cutter, backend.packing_for(target, projection), projection, rows, dtype);
+  };
   Scratch scratch{.claims = cutter.take<int>(kClaimCounters),
                   .arrivals = cutter.take<int>(ceil_div(shape.hidden, kStripRows)),
                   .grouped_slots = cutter.take<int>(slots),
                   .tiles = cutter.take<TokenTile>(max_tiles(slots, shape.experts, kTokenGroup)),
                   .gated = cutter.take<uint16_t>(slots * shape.width),
                   .slot_outputs = cutter.take<uint16_t>(slots * shape.hidden),
-                  .quantized_input = cut_quantized(cutter, target, gate_up_of(shape), tokens, target.dtype),
-                  .quantized_gated = cut_quantized(cutter, target, down_of(shape), slots, BILLFISH_BF16)};
+                  .quantized_input = quantized(gate_up_of(shape), tokens, target.dtype),
+                  .quantized_gated = quantized(down_of(shape), slots, BILLFISH_BF16)};
   if (shape.shared_width > 0) {
     scratch.shared_gated = cutter.take<uint16_t>(tokens * shape.shared_width);
     scratch.shared_outputs = cutter.take<uint16_t>(tokens * shape.hidden);
-    scratch.quantized_shared_input =
-        cut_quantized(cutter, target, shared_gate_up_of(shape), tokens, target.dtype);
-    scratch.quantized_shared_gated =
-        cut_quantized(cutter, target, shared_down_of(shape), tokens, BILLFISH_BF16);
+    scratch.quantized_shared_input = quantized(shared_gate_up_of(shape), tokens, target.dtype);
+    scratch.quantized_shared_gated = quantized(shared_down_of(shape), tokens, BILLFISH_BF16);
   }
   scratch.bytes = cutter.bytes();
   return scratch;
@@ -70,9 +83,11 @@ class Gemm {
       : kernel_(backend.kernel_for(target, problem)) {
     const Projection& projection = problem.projection;
     gemm_ = {.weights = weights,
-             .layout = slab_layout(projection),
+             .layout = slab_layout(projection, backend.packing_for(target, projection)),
              .k = static_cast<int>(projection.k),
              .gated = projection.gated,
+             .fine_scales =
+                 projection.encoding.block_k % kScaleGroup != 0 && projection.encoding.block_k < projection.k,
              .slots_per_input_row = 1,
              .output_dtype = target.dtype,
              .source = TileSource::kDense,
@@ -94,17 +109,18 @@ class Gemm {
     gemm_.output_stride = output_stride;
   }
 
-  // Launches the quantisation of the input, and tells whether there is any.
-  bool quantize(const Queue& queue, DType dtype, const QuantizedInput& quantized, Prefetch prefetch = {}) {
-    if (quantized.rows.values == nullptr) return false;
-    launch_quantize(
-        queue, dtype,
-        {gemm_.input, gemm_.input_stride, gemm_.slots / gemm_.slots_per_input_row, gemm_.k, quantized.rows,
-         quantized.bf16_copy, gemm_.routing, gemm_.weighted ? gemm_.experts : 0, prefetch});
-    gemm_.quantized = quantized.rows;
-    if (quantized.bf16_copy != nullptr)
-      connect(quantized.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
-    return true;
+  // Turns to the rows that `job` writes, if any, and completes it with the rows that it has to read.
+  [[nodiscard]] QuantizeJob read_quantized(QuantizeJob job) {
+    if (job.rows == 0) return job;
+    job.input = gemm_.input;
+    job.input_stride = gemm_.input_stride;
+    job.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
+    job.routing = gemm_.routing;
+    job.experts = gemm_.weighted ? gemm_.experts : 0;
+    gemm_.quantized = job.output;
+    if (job.bf16_copy != nullptr)
+      connect(job.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
+    return job;
   }
 
   void launch(const Queue& queue, Dependence dependence, Prefetch prefetch = {}) {
@@ -176,6 +192,14 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
   return true;
 }
 
+// Tells whether there was anything to launch.
+bool quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
+              Prefetch prefetch = {}) {
+  if (first.rows == 0 && second.rows == 0) return false;
+  launch_quantize(queue, dtype, first, second, prefetch);
+  return true;
+}
+
 // The shared expert has the fewest and longest blocks, so it starts first and the routed ones fill in.
 void launch_pair(const Queue& queue, Gemm& routed, Gemm* shared, Dependence dependence,
                  Prefetch prefetch = {}) {
@@ -197,20 +221,25 @@ int64_t GemmProblem::blocks(int strips, int tokens) const {
   return tiles * ceil_div(slab_layout(projection).strips, strips);
 }
 
-std::optional<std::string> missing_machine_code(const Device& device) {
+std::optional<std::string> missing_machine_code(const Device& device, int oldest) {
   if (device.kind != BILLFISH_CUDA) return "it runs on NVIDIA GPUs only";
   const int architecture = device.architecture;
-  if (architecture < 80)
-    return fmt::format("it needs SM80 or later, and {} is SM{}", device.name, architecture);
+  if (architecture < oldest)
+    return fmt::format("it needs SM{} or later, and {} is SM{}", oldest, device.name, architecture);
   // Machine code also runs on later cards of the same major version.
   for (const int built : {BILLFISH_ARCHITECTURES}) {
-    if (built / 10 == architecture / 10 && built <= architecture) return std::nullopt;
+    if (built / 10 == architecture / 10 && built >= oldest && built <= architecture) return std::nullopt;
   }
   return fmt::format("this build has no machine code for SM{}", architecture);
 }
 
-size_t SlabBackend::prepared_bytes(const Target& /*target*/, const Projection& projection) const {
-  return slab_layout(projection).bytes;
+Packing SlabBackend::packing_for(const Target& target, const Projection& projection) const {
+  if (!is_quantized(target, projection)) return Packing::kExact;
+  return target.activations == BILLFISH_ACTIVATIONS_INT8 ? Packing::kInt8 : Packing::kE4m3;
+}
+
+size_t SlabBackend::prepared_bytes(const Target& target, const Projection& projection) const {
+  return slab_layout(projection, packing_for(target, projection)).bytes;
 }
 
 void SlabBackend::check_weights(const Target& target, const Projection& projection,
@@ -221,25 +250,25 @@ void SlabBackend::check_weights(const Target& target, const Projection& projecti
 
 int SlabBackend::prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
                          billfish_memory memory, void* stream) const {
-  const int folded =
-      prepare_slabs({target.device, stream}, projection, jobs, memory, is_quantized(target, projection));
+  const int narrow =
+      prepare_slabs({target.device, stream}, projection, jobs, memory, packing_for(target, projection));
   if (target.activations == BILLFISH_ACTIVATIONS_EXACT) return 0;
-  return (static_cast<int>(jobs.size()) - folded) * (projection.gated ? 2 : 1);
+  return (static_cast<int>(jobs.size()) - narrow) * (projection.gated ? 2 : 1);
 }
 
 void SlabBackend::export_weights(const Target& target, const Projection& projection,
                                  std::span<const ExportJob> jobs, void* stream) const {
-  export_slabs({target.device, stream}, projection, jobs);
+  export_slabs({target.device, stream}, projection, jobs, packing_for(target, projection));
 }
 
 size_t SlabBackend::workspace_bytes(const Target& target, const ExpertsShape& shape, int64_t tokens) const {
-  return cut_scratch(nullptr, target, shape, tokens).bytes;
+  return cut_scratch(nullptr, *this, target, shape, tokens).bytes;
 }
 
 void SlabBackend::run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights,
                       const Call& call, const Routing& routing) const {
   const Queue queue{target.device, call.stream};
-  const Scratch scratch = cut_scratch(call.workspace, target, shape, call.tokens);
+  const Scratch scratch = cut_scratch(call.workspace, *this, target, shape, call.tokens);
   const int64_t slots = call.tokens * shape.top_k;
   FeedForward routed{{*this, target, {gate_up_of(shape), slots, shape.experts}, weights.gate_up},
                      {*this, target, {down_of(shape), slots, shape.experts}, weights.down}};
@@ -265,8 +294,9 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
 
   // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
   const Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
-  if (shared) shared->gate_up.quantize(queue, target.dtype, scratch.quantized_shared_input);
-  const bool quantized = routed.gate_up.quantize(queue, target.dtype, scratch.quantized_input, prefetch);
+  const bool quantized = quantize(
+      queue, target.dtype, routed.gate_up.read_quantized(scratch.quantized_input),
+      shared ? shared->gate_up.read_quantized(scratch.quantized_shared_input) : QuantizeJob{}, prefetch);
   if (grouping) {
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
     launch_grouping(queue, *grouping);
@@ -274,15 +304,16 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
   launch_pair(queue, routed.gate_up, shared ? &shared->gate_up : nullptr,
               quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
               quantized ? Prefetch{} : prefetch);
-  if (shared) shared->down.quantize(queue, BILLFISH_BF16, scratch.quantized_shared_gated);
-  routed.down.quantize(queue, BILLFISH_BF16, scratch.quantized_gated);
+  quantize(queue, BILLFISH_BF16, routed.down.read_quantized(scratch.quantized_gated),
+           shared ? shared->down.read_quantized(scratch.quantized_shared_gated) : QuantizeJob{});
   launch_pair(queue, routed.down, shared ? &shared->down : nullptr, Dependence::kInput);
   if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
 }
 
 size_t SlabBackend::workspace_bytes(const Target& target, const LinearShape& shape, int64_t tokens) const {
   WorkspaceCutter cutter(nullptr);
-  cut_quantized(cutter, target, projection_of(shape), tokens, target.dtype);
+  cut_quantized(cutter, packing_for(target, projection_of(shape)), projection_of(shape), tokens,
+                target.dtype);
   return cutter.bytes();
 }
 
@@ -290,12 +321,15 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
                       const Call& call) const {
   const Queue queue{target.device, call.stream};
   WorkspaceCutter cutter(call.workspace);
-  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1}, weights);
+  const Projection projection = projection_of(shape);
+  Gemm gemm(*this, target, {projection, call.tokens, 1}, weights);
   gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
-  const bool quantized = gemm.quantize(
-      queue, target.dtype, cut_quantized(cutter, target, projection_of(shape), call.tokens, target.dtype));
-  gemm.launch(queue, quantized ? Dependence::kInput : Dependence::kEverything,
-              gemm.early_weights(target.device));
+  const QuantizeJob job =
+      cut_quantized(cutter, packing_for(target, projection), projection, call.tokens, target.dtype);
+  const Prefetch prefetch = gemm.early_weights(target.device);
+  if (quantize(queue, target.dtype, gemm.read_quantized(job), {}, prefetch))
+    return gemm.launch(queue, Dependence::kInput);
+  gemm.launch(queue, Dependence::kEverything, prefetch);
 }
 
 }  // namespace billfish::cuda

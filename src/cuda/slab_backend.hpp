@@ -23,14 +23,18 @@ struct GemmProblem {
   [[nodiscard]] int64_t blocks(int strips, int tokens) const;
 };
 
-// Whether a projection multiplies quantised activations, for those of its matrices that can be folded.
+// Whether a projection multiplies quantised activations, for those of its matrices that fit.
 constexpr bool is_quantized(const Target& target, const Projection& projection) {
-  return target.activations == BILLFISH_ACTIVATIONS_FP8 && projection.encoding.format == BILLFISH_MXFP4;
+  const billfish_format format = projection.encoding.format;
+  if (target.activations == BILLFISH_ACTIVATIONS_EXACT) return false;
+  return format == BILLFISH_MXFP4 ||
+         (format == BILLFISH_FP8_BLOCK && target.activations == BILLFISH_ACTIVATIONS_FP8);
 }
 
 class SlabBackend : public Backend {
  public:
   [[nodiscard]] virtual GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const = 0;
+  [[nodiscard]] virtual Packing packing_for(const Target& target, const Projection& projection) const;
 
   [[nodiscard]] size_t prepared_bytes(const Target& target, const Projection& projection) const final;
   void check_weights(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
@@ -51,8 +55,8 @@ class SlabBackend : public Backend {
            const Call& call) const final;
 };
 
-// Why a device is no GPU with machine code in this build, or nothing.
-std::optional<std::string> missing_machine_code(const Device& device);
+// Why a device is no GPU that has machine code in this build for architecture `oldest` or later, or nothing.
+std::optional<std::string> missing_machine_code(const Device& device, int oldest = 80);
 
 // A backend as its planner runs it, and then held to each of its tile configurations.
 template <typename Variant, size_t kTileCount>

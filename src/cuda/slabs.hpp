@@ -10,6 +10,7 @@
 
 #include <tuple>
 #include <type_traits>
+#include <utility>
 
 #include "layer/folding.hpp"
 #include "layer/limits.hpp"
@@ -43,6 +44,16 @@ struct FoldedSlab {
 };
 static_assert(sizeof(FoldedSlab) == sizeof(Mxfp4Slab));
 
+// The same for integer tensor cores, with the codes as published.
+struct Int8Slab : FoldedSlab {};
+
+// MXFP4 for tensor cores that apply its scales themselves, and so need k in its own order.
+struct ScaledSlab {
+  Words4 codes[kStripPanels][32];         // [panel][lane]: words [32 k][half], see spread_e2m1
+  uint8_t scales[kStripPanels][8][2][2];  // [panel][g][half][32 k], as published
+};
+static_assert(sizeof(ScaledSlab) == sizeof(Mxfp4Slab));
+
 struct Nvfp4Slab {
   Words4 codes[kStripPanels][32];       // as for MXFP4
   uint32_t scales[8][kStripPanels][2];  // [g][panel][32 k], see pack_e5m3
@@ -57,20 +68,55 @@ struct Fp8Slab {
   float scales[2][2][2];              // [pair of panels][32 k][half]
 };
 
+// Block FP8 for FP8 tensor cores, which read it as it lies. It is twice as deep as the other slabs.
+struct E4m3Slab {
+  Words4 codes[kStripPanels][2][8][8];  // [panel][half][g][16 k ^ g], which is wgmma's 128-byte swizzle
+  float scales[2][2][4];                // [pair of panels][half][32 k]
+};
+
+// The tensor cores that a matrix is laid out for.
+enum class Packing : uint8_t {
+  kExact,
+  kE4m3,
+  kInt8,
+  kScaled,  // block-scaled
+};
+
+// The widest spread of scales that a row of MXFP4 may have.
+BILLFISH_HOST_DEVICE constexpr int max_offset(Packing packing) {
+  if (packing == Packing::kE4m3) return kMaxFoldedOffset;
+  return packing == Packing::kInt8 ? kMaxInt8Offset : 255;
+}
+
 struct Trailer {
-  uint8_t folded;
-  uint8_t zeros[3];
+  Packing packing;
+  uint8_t has_e8m0_scales;  // in an E4m3Slab, and then its activations' scales are powers of two too
+  uint8_t zeros[2];
   // Of NVFP4's even and odd rows, which differ where they are a gate's and an up's.
   float global_factors[2];
   float global_scales[2];  // as published, since a reciprocal cannot be undone
 };
 
-// Of the slabs that are not folded.
+// For exact activations.
 template <billfish_format kFormat>
 using SlabFor = std::tuple_element_t<kFormat, std::tuple<Mxfp4Slab, Fp8Slab, Nvfp4Slab, Bf16Slab>>;
 
 template <typename Slab>
 inline constexpr bool kIsNvfp4 = std::is_same_v<Slab, Nvfp4Slab>;
+
+template <typename Slab>
+inline constexpr bool kIsE4m3 = std::is_same_v<Slab, E4m3Slab>;
+
+template <typename Slab>
+inline constexpr bool kIsNarrowMxfp4 =
+    std::is_base_of_v<FoldedSlab, Slab> || std::is_same_v<Slab, ScaledSlab>;
+
+// Whether it meets 8-bit activations.
+template <typename Slab>
+inline constexpr bool kIsNarrow = kIsNarrowMxfp4<Slab> || kIsE4m3<Slab>;
+
+template <typename Slab>
+inline constexpr int kSlabDepth = kIsE4m3<Slab> ? 2 * kStepDepth : kStepDepth;
 
 // Calls `body` with the format as a constant.
 template <typename Body>
@@ -80,6 +126,19 @@ constexpr auto with_format(billfish_format format, Body body) {
   if (format == BILLFISH_FP8_BLOCK)
     return body(std::integral_constant<billfish_format, BILLFISH_FP8_BLOCK>{});
   return body(std::integral_constant<billfish_format, BILLFISH_PLAIN_BF16>{});
+}
+
+// Calls `body` with the std::type_identity of the slab.
+template <typename Body>
+constexpr auto with_slab(billfish_format format, Packing packing, Body body) {
+  if (packing == Packing::kExact) {
+    return with_format(
+        format, [&](auto known) { return body(std::type_identity<SlabFor<decltype(known)::value>>{}); });
+  }
+  if (format == BILLFISH_FP8_BLOCK) return body(std::type_identity<E4m3Slab>{});
+  if (packing == Packing::kE4m3) return body(std::type_identity<FoldedSlab>{});
+  if (packing == Packing::kInt8) return body(std::type_identity<Int8Slab>{});
+  return body(std::type_identity<ScaledSlab>{});
 }
 
 // The first of the two neighbouring columns in register r of a lane's fragment. Its half is r % 2.
@@ -167,7 +226,7 @@ BILLFISH_HOST_DEVICE constexpr uint32_t unpack_scales(uint32_t word, int block) 
   return (block == 0 ? word : rotate_right(word, 8)) & 0x7F807F80U;
 }
 
-// ---- MXFP4 folded into e4m3 ----
+// ---- MXFP4 folded into e4m3 or int8 ----
 
 // Only a block of zeros can be out of range. Its offset wraps, and is kept for export: zero decodes as zero
 // under any byte.
@@ -197,6 +256,24 @@ BILLFISH_HOST_DEVICE constexpr int folded_position(int column) {
 // What a row's sums are multiplied by.
 BILLFISH_HOST_DEVICE float row_factor(uint32_t shift, bool folded) {
   return float_from_bits((shift + (folded ? 5 : 127)) << 23);
+}
+
+// ---- MXFP4 for block-scaled MMAs ----
+
+// They take each code in bits 2 to 5 of a byte.
+inline constexpr uint32_t kScaledCodeMask = 0x3C3C3C3CU;
+
+// From two runs of four published codes. The first is under the mask, and the second once turned by 4 bits.
+BILLFISH_HOST_DEVICE constexpr uint32_t spread_e2m1(uint32_t first, uint32_t second) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((first >> 4 * i & 0xF) | (second >> 4 * i & 0xF) << 4) << 8 * i;
+  return rotate_right(word, 30);
+}
+
+BILLFISH_HOST_DEVICE constexpr uint16_t published_e2m1_run(uint32_t word, int run) {
+  uint32_t codes = 0;
+  for (int i = 0; i < 4; ++i) codes |= (rotate_right(word, 2 + 4 * run) >> 8 * i & 0xF) << 4 * i;
+  return static_cast<uint16_t>(codes);
 }
 
 // ---- NVFP4 scales ----
@@ -238,13 +315,15 @@ struct SlabLayout {
   size_t bytes;
 };
 
-constexpr SlabLayout slab_layout(const Projection& projection) {
+constexpr SlabLayout slab_layout(const Projection& projection, Packing packing = Packing::kExact) {
+  const auto [slab_bytes, depth] =
+      with_slab(projection.encoding.format, packing, []<typename Slab>(std::type_identity<Slab>) {
+        return std::pair{sizeof(Slab), kSlabDepth<Slab>};
+      });
   SlabLayout layout{.rows = static_cast<int>(projection.features * (projection.gated ? 2 : 1)),
-                    .steps = static_cast<int>(ceil_div(projection.k, kStepDepth)),
+                    .steps = static_cast<int>(ceil_div(projection.k, depth)),
                     .has_bias = projection.bias};
   layout.strips = ceil_div(layout.rows, kStripRows);
-  const size_t slab_bytes = with_format(projection.encoding.format,
-                                        [](auto format) { return sizeof(SlabFor<decltype(format)::value>); });
   const size_t padded_rows = static_cast<size_t>(layout.strips) * kStripRows;
   layout.shifts_offset = slab_bytes * layout.strips * layout.steps;
   layout.bias_offset = layout.shifts_offset + padded_rows;

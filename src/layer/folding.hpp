@@ -1,5 +1,5 @@
-// Whether MXFP4 weights are exact in e4m3 under one scale for each row, as fp8 activations need. Every
-// backend must agree, or the same layer would round differently on a CPU and on a GPU.
+// Whether MXFP4 weights are exact in e4m3 or int8 under one scale for each row, as 8-bit activations need.
+// Every backend must agree, or the same layer would round differently on a CPU and on a GPU.
 #pragma once
 
 #include "layer/matrix.hpp"
@@ -8,6 +8,8 @@ namespace billfish {
 
 // Every e2m1 value times 2^(offset - 5) is a normal e4m3 number for these offsets.
 inline constexpr int kMaxFoldedOffset = 11;
+// Twice an e2m1 value is an integer up to 12, which int8 holds with this shift.
+inline constexpr int kMaxInt8Offset = 3;
 
 BILLFISH_HOST_DEVICE bool is_zero_block(const Matrix& matrix, int64_t row, int64_t block) {
   for (int byte = 0; byte < kMxBlock / 2; ++byte) {
@@ -20,11 +22,14 @@ struct ScaleRange {
   int smallest = 255;
   int largest = 0;
 
-  [[nodiscard]] BILLFISH_HOST_DEVICE bool folds() const { return largest - smallest <= kMaxFoldedOffset; }
+  [[nodiscard]] BILLFISH_HOST_DEVICE bool folds(int max_offset = kMaxFoldedOffset) const {
+    return largest - smallest <= max_offset;
+  }
 };
 
 // The scales of blocks of zeros are left out where that matters for folding.
-BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row) {
+BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row,
+                                            int max_offset = kMaxFoldedOffset) {
   const uint8_t* scales = scale_row(matrix, row);
   ScaleRange range;
   for (int pass = 0; pass < 2; ++pass) {
@@ -34,7 +39,7 @@ BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row) {
       range.smallest = scales[block] < range.smallest ? scales[block] : range.smallest;
       range.largest = scales[block] > range.largest ? scales[block] : range.largest;
     }
-    if (range.folds()) break;
+    if (range.folds(max_offset)) break;
   }
   return range;
 }

@@ -25,11 +25,8 @@ class Fp8Activations : public BackendTest {
                      [](int64_t row, int64_t column) { return row == column; });
   }
 
-  // Whether a layer says that it rounds, which only block FP8 on a GPU may decide for itself.
   static bool rounds(const billfish_layer_info& info) {
-    if (!is_gpu() || !is_block_fp8()) {
-      EXPECT_EQ(info.exact_matrices, is_mxfp4() || is_block_fp8() ? 0 : info.matrices);
-    }
+    EXPECT_EQ(info.exact_matrices, is_mxfp4() || is_block_fp8() ? 0 : info.matrices);
     return info.exact_matrices == 0;
   }
 
@@ -54,7 +51,8 @@ class Fp8Activations : public BackendTest {
                         std::array{4, -12, -22, 0}[(token + column / 128) % 4]);
     });
     std::vector<double> expected = reference::widen(input, target.dtype);
-    if (rounds(rig.layer.info())) round_rows(expected, weight.scales_dtype);
+    if (rounds(rig.layer.info()))
+      round_rows(expected, needs_powers_of_two(GetParam(), target) ? BILLFISH_E8M0 : weight.scales_dtype);
     expect_equal(rig.run(input), expected, kColumns);
   }
 };
@@ -102,8 +100,12 @@ TEST_P(Fp8Activations, MayRoundDifferentlyForEachExpert) {
   shape.shared_encoding = kPlainBf16;
   if (GetParam().backend->refusal(target, shared_down_of(shape))) shape.shared_width = 0;
   Model model(shape);
-  model.routed[1] = reference::random_expert(shape, 1, 1, BILLFISH_F32);
-  model.routed[2].up = reference::random_matrix(gate_up_of(shape), 1, BILLFISH_BF16);
+  if (needs_powers_of_two(GetParam(), target)) {
+    widen_scales(model.routed[1].down);
+  } else {
+    model.routed[1] = reference::random_expert(shape, 1, 1, BILLFISH_F32);
+    model.routed[2].up = reference::random_matrix(gate_up_of(shape), 1, BILLFISH_BF16);
+  }
   check(model, batch_for(shape, 37));
 }
 

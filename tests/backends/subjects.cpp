@@ -20,6 +20,14 @@ bool is_offered(const Subject& subject) {
   });
 }
 
+// These formats run as with exact activations, whatever is asked.
+bool stays_exact(const Subject& subject) {
+  if (subject.activations == BILLFISH_ACTIVATIONS_EXACT || subject.format == BILLFISH_MXFP4) return false;
+  if (subject.format == BILLFISH_FP8_BLOCK) return subject.activations == BILLFISH_ACTIVATIONS_INT8;
+  return subject.kind == BILLFISH_CUDA || subject.format == BILLFISH_PLAIN_BF16 ||
+         subject.activations == BILLFISH_ACTIVATIONS_FP8;
+}
+
 void add_subjects(std::span<const Backend* const> backends, billfish_device_kind kind, bool forced,
                   std::vector<Subject>& subjects) {
   for (const Backend* backend : backends) {
@@ -28,7 +36,7 @@ void add_subjects(std::span<const Backend* const> backends, billfish_device_kind
          {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
       for (const auto format : {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16}) {
         const Subject subject{backend, kind, activations, format, forced};
-        if (is_offered(subject)) subjects.push_back(subject);
+        if (is_offered(subject) && !(forced && stays_exact(subject))) subjects.push_back(subject);
       }
       const Subject fine{backend, kind, activations, BILLFISH_FP8_BLOCK, forced, 32};
       if (!forced && is_offered(fine)) subjects.push_back(fine);
@@ -78,14 +86,12 @@ std::vector<Subject> unforced(std::vector<Subject> subjects) {
   return subjects;
 }
 
-// NVFP4 and bf16 run as with exact activations whatever is asked, and the small cases show that.
+// The small cases show what stays exact.
 std::vector<Subject> large_subjects() {
   if (runs_on_gpu_model()) return {};
   std::vector<Subject> subjects = all_subjects();
-  std::erase_if(subjects, [](const Subject& subject) {
-    const bool always_exact = subject.format == BILLFISH_NVFP4 || subject.format == BILLFISH_PLAIN_BF16;
-    return subject.block != 128 || (always_exact && subject.activations != BILLFISH_ACTIVATIONS_EXACT);
-  });
+  std::erase_if(subjects,
+                [](const Subject& subject) { return subject.block != 128 || stays_exact(subject); });
   return subjects;
 }
 
@@ -94,6 +100,10 @@ std::vector<Subject> unforced_gpu_subjects() {
   std::erase_if(subjects,
                 [](const Subject& subject) { return subject.kind != BILLFISH_CUDA || subject.forced; });
   return subjects;
+}
+
+bool needs_powers_of_two(const Subject& subject, const Target& target) {
+  return subject.backend->needs(target, plain_projection(subject)).power_of_two_scales;
 }
 
 Projection plain_projection(const Subject& subject) {

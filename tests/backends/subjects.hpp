@@ -37,6 +37,8 @@ std::vector<Subject> unforced_gpu_subjects();
 // A projection that a backend takes if it takes the format at all.
 Projection plain_projection(const Subject& subject);
 
+bool needs_powers_of_two(const Subject& subject, const Target& target);
+
 }  // namespace billfish::testing
 
 #define BILLFISH_RUN_ON(suite, parameters)              \

@@ -11,10 +11,10 @@ target_compile_options(host_model_test PRIVATE -O1)
 target_link_libraries(host_model_test PRIVATE
   billfish_model_cases billfish_backend_cases billfish_api_core billfish_gpu_model)
 
-# These would only repeat other cases. Block FP8 and plain bf16 never reach the wgmma kernel, NVFP4 is exact
-# whatever is asked, and plain bf16 has one tile for each two of sm80's.
+# These would only repeat other cases. Exact block FP8 and plain bf16 never reach the wgmma kernel, and plain
+# bf16 has one tile for each two of sm80's.
 set(repeated
-  */sm90_*_exact_block */sm90_*_fp8_block */sm90_*_exact_bf16 */sm90_*_fp8_bf16 */sm90_*_fp8_nvfp4
+  */sm90_*_exact_block */sm90_*_exact_bf16
   */sm80_64x8k4_exact_bf16 */sm80_128x8_exact_bf16 */sm80_256x40_exact_bf16)
 list(JOIN repeated ":" repeated)
 # Thousands of short cases, in a few processes.

@@ -2,6 +2,7 @@
 #include <sanitizer/common_interface_defs.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "backends/subjects.hpp"
@@ -15,7 +16,9 @@ namespace {
 class ModelSetup : public testing::EmptyTestEventListener {
   void OnTestStart(const testing::TestInfo& test) override {
     billfish::gpu_model::restart_orders();
-    billfish::gpu_model::act_as_hopper(std::strstr(test.name(), "/sm90") != nullptr);
+    const char* backend = std::strstr(test.name(), "/sm");
+    billfish::gpu_model::act_as(backend == nullptr ? 86
+                                                   : static_cast<int>(std::strtol(backend + 3, nullptr, 10)));
   }
 };
 

@@ -8,6 +8,7 @@
 #include "cuda/backends.hpp"
 #include "cuda/slab_backend.hpp"
 #include "cuda/sm80/backend.hpp"
+#include "cuda/sm80/plan.hpp"
 #include "cuda/sm80/tiles.hpp"
 
 namespace billfish::cuda {
@@ -26,7 +27,8 @@ std::vector<Target> targets() {
     const Device device{BILLFISH_CUDA, 0, "a GPU", architecture, processors, shared_kib * size_t{1024},
                         1 << 25};
     for (const DType dtype : {BILLFISH_BF16, BILLFISH_F16}) {
-      for (const auto activations : {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8}) {
+      for (const auto activations :
+           {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
         for (const bool batch_invariant : {false, true}) {
           all.push_back({device, dtype, activations, batch_invariant});
         }
@@ -105,6 +107,8 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
   for (const Target& target : targets()) {
     if (!target.batch_invariant) continue;
     const auto k_warps = [&](const GemmProblem& problem) {
+      if (is_quantized(target, problem.projection))
+        return sm80::kNarrowTiles.at(sm80::choose_narrow_tile(target, problem)).shape.k_warps;
       const size_t tile = sm80::planned_kernel(target, problem).tile;
       return (has_scales(problem.projection.encoding) ? sm80::kTiles.at(tile).shape
                                                       : sm80::kPlainShapes.at(tile))

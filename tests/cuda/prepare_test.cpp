@@ -60,7 +60,8 @@ TEST(Staging, InPiecesGivesTheSameBytes) {
       const auto prepared = [&](size_t staging_bytes) {
         const Buffer slabs(queue.device, cuda::slab_layout(projection).bytes);
         const PrepareJob job{first.view(), second.view(), slabs.data()};
-        cuda::prepare_slabs(queue, projection, {&job, 1}, BILLFISH_HOST_MEMORY, false, staging_bytes);
+        cuda::prepare_slabs(queue, projection, {&job, 1}, BILLFISH_HOST_MEMORY, cuda::Packing::kExact,
+                            staging_bytes);
         return slabs.to_host<uint8_t>();
       };
       const std::vector<uint8_t> whole = prepared(cuda::kStagingBytes);

@@ -3,6 +3,7 @@
 #include "cuda/convert/convert.hpp"
 #include "cuda/convert/packet.cuh"
 #include "cuda/convert/team.cuh"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -36,22 +37,6 @@ struct Piece {
   }
 
   Packet<4> halves[2];
-};
-
-// Division in three instructions. With a correctly rounded reciprocal, one correction by the exact remainder
-// gives the correctly rounded quotient. The signs are arranged so that -0 stays -0.
-class Divisor {
- public:
-  __device__ __forceinline__ explicit Divisor(float value) : value_(value), reciprocal_(1 / value) {}
-
-  [[nodiscard]] __device__ __forceinline__ float divide(float dividend) const {
-    const float estimate = dividend * reciprocal_;
-    return fmaf(-fmaf(estimate, value_, -dividend), reciprocal_, estimate);
-  }
-
- private:
-  float value_;
-  float reciprocal_;
 };
 
 template <DType kType>

@@ -1,4 +1,4 @@
-// Hopper's warpgroup MMA, with A in registers and B in shared memory. sm_90a only.
+// Hopper's warpgroup MMA, with B in shared memory. sm_90a only.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,7 @@ __device__ __forceinline__ void hold(uint32_t& value) { asm volatile("" : "+r"(v
 
 // sums (64 x kWidth) += a (64 x 32 bytes) * b, in e4m3 or bf16. B has a row of 128 bytes for each column, in
 // the 128-byte swizzle, and `b` is the shared address of its 32 bytes divided by 16.
+// run_from_shared takes an e4m3 A in the same way, and overwrites the sums unless it `adds`.
 template <int kWidth>
 struct Wgmma;
 
@@ -68,6 +69,18 @@ struct Wgmma;
                : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(b)                     \
                  BILLFISH_SUM_OPERANDS(5, 6, 7, 8) BILLFISH_SUMS_##width(BILLFISH_SUM_OPERANDS))
 
+// The spare operands keep the sums' numbers the same.
+#define BILLFISH_SHARED_WGMMA_TEXT(width)                                                    \
+  uint32_t flag = adds;                                                                      \
+  uint32_t spare[2] = {};                                                                    \
+  asm volatile("{ .reg .b64 a, b; .reg .pred adds; setp.ne.u32 adds, %2, 0;\n"               \
+               "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%1, 0x40000040};\n"                 \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"                \
+               " {%5, %6, %7, %8" BILLFISH_SUMS_##width(BILLFISH_SUM_NAMES) "},"             \
+               " a, b, adds, 1, 1; }"                                                        \
+               : "+r"(a), "+r"(b), "+r"(flag), "+r"(spare[0]), "+r"(spare[1])                \
+                 BILLFISH_SUM_OPERANDS(5, 6, 7, 8) BILLFISH_SUMS_##width(BILLFISH_SUM_OPERANDS))
+
 #define BILLFISH_WGMMA(width)                                                                \
   template <>                                                                                \
   struct Wgmma<width> {                                                                      \
@@ -78,6 +91,10 @@ struct Wgmma;
       } else {                                                                               \
         BILLFISH_WGMMA_TEXT(width, "k16.f32.bf16.bf16", ", 0");                              \
       }                                                                                      \
+    }                                                                                        \
+    static __device__ __forceinline__ void run_from_shared(float* sums, uint32_t a,          \
+                                                           uint32_t b, bool adds) {          \
+      BILLFISH_SHARED_WGMMA_TEXT(width);                                                     \
     }                                                                                        \
   };
 

@@ -34,20 +34,14 @@ class Sm80Backend final : public SlabBackend {
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
                                                    const Projection& /*projection*/) const override {
-    const Device& device = target.device;
-    if (auto reason = missing_machine_code(device)) return reason;
-    if (device.shared_bytes_per_block < kSharedLimit) {
-      return fmt::format("it needs {} bytes of shared memory, and {} has {}", kSharedLimit, device.name,
-                         device.shared_bytes_per_block);
-    }
-    if (target.activations != BILLFISH_ACTIVATIONS_EXACT) {
-      return fmt::format("it takes exact activations only, not {}",
-                         target.activations == BILLFISH_ACTIVATIONS_FP8 ? "fp8" : "int8");
-    }
+    if (auto reason = device_refusal(target.device, 80)) return reason;
+    if (target.activations == BILLFISH_ACTIVATIONS_FP8) return "it takes exact and int8 activations, not fp8";
     return std::nullopt;
   }
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
+    if (is_quantized(target, problem.projection))
+      return narrow_kernel(launch_narrow_gemm<Int8Decoder>, target, problem, forced_tile_);
     return forced_tile_ ? kernel_of(target, problem, *forced_tile_) : planned_kernel(target, problem);
   }
 
@@ -58,6 +52,23 @@ class Sm80Backend final : public SlabBackend {
 }  // namespace
 
 std::span<const Backend* const> variants() { return variants_of<Sm80Backend, kTiles.size()>(); }
+
+std::optional<std::string> device_refusal(const Device& device, int oldest) {
+  if (auto reason = missing_machine_code(device, oldest)) return reason;
+  if (device.shared_bytes_per_block >= kSharedLimit) return std::nullopt;
+  return fmt::format("it needs {} bytes of shared memory, and {} has {}", kSharedLimit, device.name,
+                     device.shared_bytes_per_block);
+}
+
+GemmKernel narrow_kernel(decltype(GemmKernel::launch) launch, const Target& target,
+                         const GemmProblem& problem, std::optional<size_t> forced_tile) {
+  const size_t tile = forced_tile ? *forced_tile : choose_narrow_tile(target, problem);
+  return {launch, tile, kNarrowTiles[tile].shape.tokens, kNarrowTiles[tile].shape.can_sum()};
+}
+
+std::string narrow_variant_name(std::string_view backend, std::optional<size_t> forced_tile) {
+  return forced_tile ? fmt::format("{}/{}", backend, kNarrowTiles[*forced_tile].name) : std::string(backend);
+}
 
 GemmKernel planned_kernel(const Target& target, const GemmProblem& problem) {
   return kernel_of(target, problem, choose_tile(target, problem));

@@ -10,4 +10,10 @@ std::span<const Backend* const> variants();
 // For the problems that a later architecture has no better main loop for.
 GemmKernel planned_kernel(const Target& target, const GemmProblem& problem);
 
+// These three are for every backend that is built on this main loop.
+std::optional<std::string> device_refusal(const Device& device, int oldest);
+GemmKernel narrow_kernel(decltype(GemmKernel::launch) launch, const Target& target,
+                         const GemmProblem& problem, std::optional<size_t> forced_tile);
+std::string narrow_variant_name(std::string_view backend, std::optional<size_t> forced_tile);
+
 }  // namespace billfish::cuda::sm80

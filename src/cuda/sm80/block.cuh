@@ -2,25 +2,17 @@
 //
 // A block multiplies some strips of one expert by one tile of tokens. Every thread both copies and
 // multiplies. Warps split the rows first and then each stage's k; the latter meet once, at the end, in a
-// fixed order. One __syncthreads() for each stage both publishes that stage and frees the one before it. For
-// bf16, a word of eight weights costs 13 instructions in MXFP4 or 14.5 in NVFP4, and one MMA for each group
-// of 8 tokens.
+// fixed order. One __syncthreads() for each stage both publishes that stage and frees the one before it.
 #pragma once
 
-#include "cuda/bf16_product.cuh"
-#include "cuda/decode.cuh"
-#include "cuda/dispatch.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/prefetch.cuh"
-#include "cuda/sm80/pipeline.cuh"
+#include "cuda/sm80/narrow_product.cuh"
+#include "cuda/sm80/wide_product.cuh"
 #include "cuda/sum.cuh"
 #include "cuda/token_tiles.cuh"
 
 namespace billfish::cuda::sm80 {
-
-// Scaling the sums in fp32 takes registers, and so does the longer way to fp16.
-template <typename Decoder>
-inline constexpr bool kNeedsMoreRegisters = Decoder::kScalesSums || Decoder::kType == BILLFISH_F16;
 
 // One warp's part of a tile.
 template <TileShape kShape, typename Decoder>
@@ -30,24 +22,15 @@ class WarpTile {
   using Shared = SharedStorage<kShape, Slab>;
 
   __device__ __forceinline__ WarpTile(const Stage<kShape, Slab>& first_stage, int warp, int lane)
-      : first_panel_(warp % kShape.row_warps() * kPanels),
-        k_warp_(kShape.k_warps == 1 ? 0 : warp / kShape.row_warps()),
-        decoder_(ptx::shared_address(&first_stage.slabs[first_panel_ / kStripPanels][k_warp_]),
-                 first_panel_ % kStripPanels, lane) {
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      token_addresses_[block] = ptx::pinned(
-          ptx::shared_address(&first_stage.tokens[k_warp_][lane % 8][(block * 4 + lane / 8) ^ lane % 8]));
-    }
+      : k_warp_(kShape.k_warps == 1 ? 0 : warp / kShape.row_warps()),
+        product_(first_stage, first_panel(warp), k_warp_, lane) {}
+
+  __device__ __forceinline__ void multiply(const GemmArguments& gemm, uint32_t stage_offset, int groups) {
+    product_.multiply(gemm, sums_, stage_offset, groups);
   }
 
-  __device__ __forceinline__ void multiply(uint32_t stage_offset, int groups) {
-    with_width<kBranchesInside ? kGroups : 1, kGroups>(groups, [&](auto width) {
-#pragma unroll
-      for (int step = 0; step < kShape.stage_steps(); step += kShape.k_warps) {
-        multiply_step<decltype(width)::value>(stage_offset, step, groups);
-      }
-    });
+  __device__ __forceinline__ void finish(uint32_t last_stage_offset) {
+    product_.finish(sums_, last_stage_offset);
   }
 
   // Leaves the whole sums in the first warp along k, and tells whether this is one. All threads call it.
@@ -70,7 +53,7 @@ class WarpTile {
                                         int count) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; panel += 2) {
-      const int row = strip_row(first_panel_ + panel, lane_index() / 4, 0);
+      const int row = strip_row(first_panel(thread_index() / kWarp) + panel, lane_index() / 4, 0);
       if (first_row + row >= gemm.layout.rows) continue;
       const RowFinisher<Decoder> finisher(gemm, first_row + row, shared.shifts + row, shared.bias + row,
                                           shared.global_factors);
@@ -93,49 +76,8 @@ class WarpTile {
  private:
   static constexpr int kPanels = kShape.warp_panels;
   static constexpr int kGroups = kShape.tokens / kTokenGroup;
-  // In straight-line code ptxas would start every MMA before it scales any, and run out of registers.
-  // For fp16, which few models use, one width also keeps the build short.
-  static constexpr bool kBranchesInside = kNeedsMoreRegisters<Decoder> && kGroups > 2;
 
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_step(uint32_t stage_offset, int step, int groups) {
-    decoder_.load(stage_offset + step * sizeof(Slab));
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      decoder_.load_block(block);
-      Fragment weights[kPanels][2];
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) decoder_.decode(panel, weights[panel]);
-#pragma unroll
-      for (int group = 0; group < kWidth; ++group) {
-        if (kBranchesInside && group % 2 == 0 && group > 0 && group >= groups) break;
-        uint32_t tokens[4];
-        const int row = step * kShape.tokens + group * kTokenGroup;
-        ptx::load_matrices(tokens, token_addresses_[block] + stage_offset + row * kStepChunks * kChunkBytes);
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) multiply_block(panel, group, weights[panel], tokens);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void multiply_block(int panel, int group, const Fragment (&weights)[2],
-                                                 const uint32_t (&tokens)[4]) {
-    float(&sums)[4] = sums_[panel][group];
-    float unscaled[4] = {};
-    float(&target)[4] = Decoder::kScalesSums ? unscaled : sums;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (std::is_same_v<Slab, Bf16Slab>) {
-        multiply_by_bf16<Decoder::kType>(target, weights[i], tokens[2 * i], tokens[2 * i + 1]);
-      } else {
-        ptx::mma<Decoder::kType>(target, weights[i], tokens[2 * i], tokens[2 * i + 1]);
-      }
-    }
-    if constexpr (Decoder::kScalesSums) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[i], decoder_.factor(panel, i / 2), sums[i]);
-    }
-  }
+  static __device__ __forceinline__ int first_panel(int warp) { return warp % kShape.row_warps() * kPanels; }
 
   template <typename Visit>
   __device__ __forceinline__ void for_each_sum(Visit visit) {
@@ -157,21 +99,100 @@ class WarpTile {
     }
   }
 
-  float sums_[kPanels][kGroups][4] = {};
-  int first_panel_;
+  WarpSums<kShape> sums_ = {};
   int k_warp_;
-  Decoder decoder_;
-  uint32_t token_addresses_[2];
+  std::conditional_t<kIsNarrow<Slab>, NarrowProduct<kShape, Decoder>, WideProduct<kShape, Decoder>> product_;
 };
 
 template <TileShape kShape, typename Decoder>
-__device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) {
+__device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFinder& tile,
+                                         const uint8_t* weights, int first_strip) {
   using Slab = typename Decoder::Slab;
   using Shared = SharedStorage<kShape, Slab>;
+  constexpr int kSlabs = kStageSlabs<kShape, Slab>;
   constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Slab>);
   static_assert(sizeof(Shared) <= kSharedLimit && Shared::kStages >= 2);
   auto& shared = ptx::shared_storage<Shared>();
 
+  const int count = tile.count();
+  WeightLoader<kShape, Slab> weight_loader(gemm.layout, weights, first_strip, shared.stages[0]);
+  const int slot = thread_index() < count ? tile.slot(thread_index()) : -1;
+#pragma unroll
+  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
+    const int slabs = gemm.layout.steps - stage * kSlabs;
+    if (slabs > 0) weight_loader.load_next(stage * kStageBytes, slabs);
+  }
+  load_row_constants(gemm.layout, weights, first_strip, shared);
+  if (slot >= 0) shared.slots[thread_index()] = slot;
+  __syncthreads();
+
+  TokenLoader<kShape, Slab> token_loader(gemm, shared.slots, count, shared.stages[0]);
+  ScaleLoader<kShape, Slab> scale_loader(gemm, slot);
+  const auto load_tokens = [&](uint32_t stage_offset, int slabs) {
+    token_loader.load_next(stage_offset);
+    scale_loader.load_next(gemm, shared.stages[0], stage_offset, slabs);
+  };
+  if (gemm.dependence == Dependence::kInput) {
+    ptx::wait_for_predecessor();
+    ptx::release_successor();
+  }
+#pragma unroll
+  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
+    const int slabs = gemm.layout.steps - stage * kSlabs;
+    if (slabs > 0) load_tokens(stage * kStageBytes, slabs);
+    ptx::commit_copies();
+  }
+  if (slot >= 0)
+    shared.slot_weights[thread_index()] = gemm.weighted ? weight_of_slot(gemm.routing, slot) : 1.0F;
+
+  WarpTile<kShape, Decoder> warp_tile(shared.stages[0], warp_index(), lane_index());
+  const int groups = ceil_div(count, kTokenGroup);
+  uint32_t ready = 0;
+  uint32_t vacant = (Shared::kStages - 1) * kStageBytes;
+#pragma unroll 1
+  for (int slabs = gemm.layout.steps; slabs > 0; slabs -= kSlabs) {
+    ptx::wait_copies<Shared::kStages - 2>();
+    __syncthreads();
+    const int unloaded = slabs - (Shared::kStages - 1) * kSlabs;
+    if (unloaded > 0) {
+      weight_loader.load_next(vacant, unloaded);
+      load_tokens(vacant, unloaded);
+    }
+    ptx::commit_copies();
+    warp_tile.multiply(gemm, ready, groups);
+    vacant = ready;
+    ready = ready == (Shared::kStages - 1) * kStageBytes ? 0 : ready + kStageBytes;
+  }
+
+  warp_tile.finish(vacant);
+  if (warp_tile.reduce_along_k(shared)) warp_tile.store(gemm, shared, first_strip * kStripRows, count);
+  if constexpr (kShape.can_sum()) {
+    if (gemm.arrivals == nullptr || gemm.gated) return;
+    with_output_type<Decoder>(gemm, [&](auto type) {
+      sum_if_last<decltype(type)::value>(gemm, first_strip, count, thread_index(), kShape.threads(),
+                                         shared.arrived, [] { __syncthreads(); });
+    });
+  }
+}
+
+// For an MXFP4 matrix whose scales did not fit the 8-bit type that the other experts have.
+template <int kPanels>
+struct UnfoldedDecoder : Mxfp4Decoder<BILLFISH_BF16, kPanels> {
+  using Mxfp4Decoder<BILLFISH_BF16, kPanels>::Mxfp4Decoder;
+  static constexpr bool kStandsIn = true;
+};
+
+template <typename Decoder>
+inline constexpr bool kMayBeUnfolded = std::is_base_of_v<FoldedSlab, typename Decoder::Slab>;
+
+template <TileShape kShape, typename Decoder>
+inline constexpr size_t kBlockSharedBytes = std::max(sizeof(SharedStorage<kShape, typename Decoder::Slab>),
+                                                     kMayBeUnfolded<Decoder>
+                                                         ? sizeof(SharedStorage<kShape, Mxfp4Slab>)
+                                                         : 0);
+
+template <TileShape kShape, typename Decoder>
+__device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) {
   prefetch_share(gemm.prefetch);
   if (gemm.dependence == Dependence::kEverything) ptx::wait_for_predecessor();
   if (gemm.dependence != Dependence::kInput) ptx::release_successor();
@@ -183,62 +204,16 @@ __device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) 
   const int blocks_per_tile = ceil_div(gemm.layout.strips, kShape.strips);
   const int first_strip = block % blocks_per_tile * kShape.strips;
   const TileFinder tile(gemm, block / blocks_per_tile, kShape.tokens);
-  const int count = tile.count();
-  if (count == 0) {
+  if (tile.count() == 0) {
     if (block == 0) ptx::wait_for_predecessor();
     return;
   }
 
   const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
-  WeightLoader<kShape, Slab> weight_loader(gemm.layout, weights, first_strip, shared.stages[0]);
-  const int slot = thread_index() < count ? tile.slot(thread_index()) : -1;
-#pragma unroll
-  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
-    const int steps = gemm.layout.steps - stage * kShape.stage_steps();
-    if (steps > 0) weight_loader.load_next(stage * kStageBytes, steps);
-  }
-  load_row_constants(gemm.layout, weights, first_strip, shared);
-  if (slot >= 0) shared.slots[thread_index()] = slot;
-  __syncthreads();
-
-  TokenLoader<kShape, Slab> token_loader(gemm, shared.slots, count, shared.stages[0]);
-  if (gemm.dependence == Dependence::kInput) {
-    ptx::wait_for_predecessor();
-    ptx::release_successor();
-  }
-#pragma unroll
-  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
-    if (gemm.layout.steps > stage * kShape.stage_steps()) token_loader.load_next(stage * kStageBytes);
-    ptx::commit_copies();
-  }
-  if (slot >= 0)
-    shared.slot_weights[thread_index()] = gemm.weighted ? weight_of_slot(gemm.routing, slot) : 1.0F;
-
-  WarpTile<kShape, Decoder> warp_tile(shared.stages[0], warp_index(), lane_index());
-  const int groups = ceil_div(count, kTokenGroup);
-  uint32_t ready = 0;
-  uint32_t vacant = (Shared::kStages - 1) * kStageBytes;
-#pragma unroll 1
-  for (int steps = gemm.layout.steps; steps > 0; steps -= kShape.stage_steps()) {
-    ptx::wait_copies<Shared::kStages - 2>();
-    __syncthreads();
-    const int unloaded = steps - (Shared::kStages - 1) * kShape.stage_steps();
-    if (unloaded > 0) {
-      weight_loader.load_next(vacant, unloaded);
-      token_loader.load_next(vacant);
-    }
-    ptx::commit_copies();
-    warp_tile.multiply(ready, groups);
-    vacant = ready;
-    ready = ready == (Shared::kStages - 1) * kStageBytes ? 0 : ready + kStageBytes;
-  }
-
-  if (warp_tile.reduce_along_k(shared)) warp_tile.store(gemm, shared, first_strip * kStripRows, count);
-  if constexpr (kShape.can_sum()) {
-    if (gemm.arrivals != nullptr && !gemm.gated) {
-      sum_if_last<Decoder::kType>(gemm, first_strip, count, thread_index(), kShape.threads(), shared.arrived,
-                                  [] { __syncthreads(); });
-    }
+  if (!kMayBeUnfolded<Decoder> || trailer_of(gemm.layout, weights).packing != Packing::kExact) {
+    run_tile<kShape, Decoder>(gemm, tile, weights, first_strip);
+  } else if constexpr (kMayBeUnfolded<Decoder>) {
+    run_tile<kShape, UnfoldedDecoder<kShape.warp_panels>>(gemm, tile, weights, first_strip);
   }
   if (gemm.dependence == Dependence::kNothing && block == 0) ptx::wait_for_predecessor();
 }

@@ -8,9 +8,13 @@ namespace billfish::cuda::sm80 {
 
 template <typename Decoder>
 constexpr TileShape shape_of(size_t tile) {
-  return std::is_same_v<typename Decoder::Slab, Bf16Slab>
-             ? kPlainShapes[tile]
-             : kTiles[tile].shape_for(kNeedsMoreRegisters<Decoder>);
+  if constexpr (kIsNarrow<typename Decoder::Slab>) {
+    return kNarrowTiles[tile].shape;
+  } else {
+    return std::is_same_v<typename Decoder::Slab, Bf16Slab>
+               ? kPlainShapes[tile]
+               : kTiles[tile].shape_for(kNeedsMoreRegisters<Decoder>);
+  }
 }
 
 template <size_t kTile, typename Decoder>
@@ -22,16 +26,27 @@ __global__ void __launch_bounds__(kShapeOf<kTile, Decoder>.threads(), kShapeOf<k
   run_block<shape_of<Decoder>(kTile), Decoder>(gemm, block_index());
 }
 
+template <size_t kTile, typename Decoder>
+void launch_tile(const Queue& queue, const GemmArguments& gemm) {
+  constexpr TileShape kShape = kShapeOf<kTile, Decoder>;
+  const int64_t blocks = int64_t{gemm.tile_count} * ceil_div(gemm.layout.strips, kShape.strips);
+  launch<gemm_kernel<kTile, Decoder>>(queue, {blocks, kShape.threads(), kBlockSharedBytes<kShape, Decoder>},
+                                      gemm);
+}
+
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   with_index<kFormat == BILLFISH_PLAIN_BF16 ? kPlainShapes.size() : kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
-    constexpr TileShape kShape = kShapeOf<kTile, DecoderFor<kFormat, kType, 2>>;
-    using Decoder = DecoderFor<kFormat, kType, kShape.warp_panels>;
-    const Grid grid{int64_t{gemm.tile_count} * ceil_div(gemm.layout.strips, kShape.strips), kShape.threads(),
-                    sizeof(SharedStorage<kShape, typename Decoder::Slab>)};
-    launch<gemm_kernel<kTile, Decoder>>(queue, grid, gemm);
+    constexpr int kPanels = kShapeOf<kTile, DecoderFor<kFormat, kType, 2>>.warp_panels;
+    launch_tile<kTile, DecoderFor<kFormat, kType, kPanels>>(queue, gemm);
   });
+}
+
+template <typename Decoder>
+void launch_narrow_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
+  with_index<kNarrowTiles.size()>(
+      tile, [&](auto index) { launch_tile<decltype(index)::value, Decoder>(queue, gemm); });
 }
 
 }  // namespace billfish::cuda::sm80

@@ -10,12 +10,27 @@ namespace billfish::cuda::sm80 {
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kStepChunks = kStepDepth * 2 / kChunkBytes;
 
+// A step is 128 bytes of each token: 64 k, or 128 of 8-bit activations.
+template <typename Slab>
+inline constexpr int kStepSlabs = kIsNarrowMxfp4<Slab> ? 2 : 1;
+
 template <TileShape kShape, typename Slab>
-struct Stage {
+inline constexpr int kStageSlabs = kShape.stage_steps() * kStepSlabs<Slab>;
+
+template <TileShape kShape, typename Slab>
+struct WideStage {
   // Token t's chunk c lies at c ^ t % 8, so that ldmatrix's eight rows fall in different banks.
   alignas(128) Words4 tokens[kShape.stage_steps()][kShape.tokens][kStepChunks];
-  Slab slabs[kShape.strips][kShape.stage_steps()];
+  Slab slabs[kShape.strips][kStageSlabs<kShape, Slab>];
 };
+
+template <TileShape kShape, typename Slab>
+struct NarrowStage : WideStage<kShape, Slab> {
+  float token_scales[kShape.stage_steps()][kShape.tokens];
+};
+
+template <TileShape kShape, typename Slab>
+using Stage = std::conditional_t<kIsNarrow<Slab>, NarrowStage<kShape, Slab>, WideStage<kShape, Slab>>;
 
 template <TileShape kShape, typename Slab>
 struct SharedStorage {
@@ -52,12 +67,12 @@ class WeightLoader {
     offset_ = offset;
   }
 
-  // `steps` of k remain to be loaded. What they leave of the stage is zeroed.
-  __device__ __forceinline__ void load_next(uint32_t stage_offset, int steps) {
-    if (kShape.stage_steps() == 1 || steps >= kShape.stage_steps()) {
+  // `slabs` of each strip remain to be loaded. What they leave of the stage is zeroed.
+  __device__ __forceinline__ void load_next(uint32_t stage_offset, int slabs) {
+    if (kStageSlabs<kShape, Slab> == 1 || slabs >= kStageSlabs<kShape, Slab>) {
       for_each_pass([&](int offset) { ptx::copy_async(to_ + stage_offset + offset, from_ + offset); });
     } else {
-      const int left = steps * static_cast<int>(sizeof(Slab)) - offset_;
+      const int left = slabs * static_cast<int>(sizeof(Slab)) - offset_;
       for_each_pass([&](int offset) {
         ptx::copy_async_or_zero(to_ + stage_offset + offset, from_ + offset, offset < left);
       });
@@ -68,7 +83,7 @@ class WeightLoader {
  private:
   static constexpr int kStripThreads = kShape.threads() / kShape.strips;
   static constexpr int kPassBytes = kStripThreads * kChunkBytes;
-  static constexpr int kStageBytes = kShape.stage_steps() * sizeof(Slab);
+  static constexpr int kStageBytes = kStageSlabs<kShape, Slab> * sizeof(Slab);
 
   template <typename Copy>
   __device__ __forceinline__ void for_each_pass(Copy copy) const {
@@ -92,9 +107,9 @@ class TokenLoader {
                                          Stage<kShape, Slab>& first_stage) {
     const int chunk = thread_index() % kRowChunks;
     const int first_token = thread_index() / kRowChunks;
-    from_ = gemm.input + chunk * kChunkBytes;
-    stride_ = gemm.input_stride;
-    left_ = gemm.k * 2 - chunk * kChunkBytes;
+    from_ = (kIsNarrow<Slab> ? gemm.quantized.values : gemm.input) + chunk * kChunkBytes;
+    stride_ = kIsNarrow<Slab> ? gemm.quantized.stride : gemm.input_stride;
+    left_ = (kIsNarrow<Slab> ? gemm.quantized.row_bytes : gemm.k * 2) - chunk * kChunkBytes;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = first_token + pass * kPassTokens;
@@ -128,6 +143,34 @@ class TokenLoader {
   int left_;
   int rows_[kPasses];
   uint32_t to_[kPasses];
+};
+
+// Gathers the scales of 8-bit rows, a thread for each token. Past the end of k they repeat the last, which is
+// finite.
+template <TileShape kShape, typename Slab>
+class ScaleLoader {
+ public:
+  __device__ __forceinline__ ScaleLoader(const GemmArguments& gemm, int slot)
+      : from_(kIsNarrow<Slab> && slot >= 0 ? gemm.quantized.scale(slot / gemm.slots_per_input_row, 0)
+                                           : nullptr) {}
+
+  // `slabs` of each strip remain to be loaded.
+  __device__ __forceinline__ void load_next(const GemmArguments& gemm, Stage<kShape, Slab>& first_stage,
+                                            uint32_t stage_offset, int slabs) {
+    if constexpr (kIsNarrow<Slab>) {
+      static_assert(kShape.tokens <= kShape.threads());
+      if (from_ == nullptr) return;
+#pragma unroll
+      for (int step = 0; step < kShape.stage_steps(); ++step) {
+        ptx::copy_word_async(
+            ptx::shared_address(first_stage.token_scales[step] + thread_index()) + stage_offset, from_);
+        from_ += slabs > (step + 1) * kStepSlabs<Slab> ? gemm.quantized.scale_group_step : 0;
+      }
+    }
+  }
+
+ private:
+  const float* from_;
 };
 
 // The shifts or global factors and the biases of the block's rows, so that the epilogue waits for no load.

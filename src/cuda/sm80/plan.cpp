@@ -33,4 +33,21 @@ size_t choose_tile(const Target& target, const GemmProblem& problem) {
   return blocks_per_processor(kTwoAlongK) <= (deep ? 18 : 6) ? kTwoAlongK : kEightTokens;
 }
 
+size_t choose_narrow_tile(const Target& target, const GemmProblem& problem) {
+  const auto blocks_per_processor = [&](size_t tile) {
+    const TileShape& shape = kNarrowTiles[tile].shape;
+    return static_cast<double>(problem.blocks(shape.strips, shape.tokens)) / target.device.processors;
+  };
+  const int64_t tokens = problem.busy_expert_slots();
+  constexpr size_t kSmallestInOrder = 1;
+  constexpr size_t kMostTokens = 4;
+  size_t tile = kSmallestInOrder;
+  while (tile < kMostTokens && kNarrowTiles[tile].shape.tokens < tokens) ++tile;
+  // Where 99 KB hold only one block, the tile of eight warps keeps all four schedulers busier.
+  if (tile == kMostTokens && target.device.shared_bytes_per_block <= kSharedLimit) ++tile;
+  while (tile > kSmallestInOrder && blocks_per_processor(tile) < 0.9) --tile;
+  if (tile > kSmallestInOrder || tokens > kTokenGroup || target.batch_invariant) return tile;
+  return blocks_per_processor(0) <= 18 ? 0 : tile;
+}
+
 }  // namespace billfish::cuda::sm80

@@ -15,7 +15,7 @@ struct TileShape {
   int tokens;           // the most; a tile multiplies only the groups of 8 that it has
   int warp_panels = 2;  // of 16 rows: 2 or 4
   int k_warps = 1;      // warps that share rows and split each stage's k
-  int warp_steps = 1;   // of 64 k, for one warp in one stage
+  int warp_steps = 1;   // of 128 bytes for each token, for one warp in one stage
   int stages = 4;
   int min_blocks;  // for each multiprocessor, which caps the registers
 
@@ -59,6 +59,24 @@ inline constexpr std::array kPlainShapes{
     TileShape{.strips = 2, .tokens = 64, .stages = 3, .min_blocks = 3},
 };
 static_assert(kTiles.size() == 2 * kPlainShapes.size());
+
+// For 8-bit activations, whose steps are twice as deep. The `sm80` backend, if held to one of the tiles
+// above, takes the one of the same number here.
+inline constexpr std::array kNarrowTiles{
+    Tile{"64x8k2", {.strips = 1, .tokens = 8, .k_warps = 2, .stages = 3, .min_blocks = 4}},
+    Tile{"128x16", {.strips = 2, .tokens = 16, .stages = 3, .min_blocks = 4}},
+    Tile{"128x32", {.strips = 2, .tokens = 32, .stages = 3, .min_blocks = 3}},
+    Tile{"128x64", {.strips = 2, .tokens = 64, .stages = 3, .min_blocks = 3}},
+    Tile{"128x128", {.strips = 2, .tokens = 128, .stages = 3, .min_blocks = 2}},
+    Tile{"256x112", {.strips = 4, .tokens = 112, .stages = 3, .min_blocks = 1}},
+};
+static_assert(kNarrowTiles.size() == kTiles.size());
+
+// `tile` is an index into kNarrowTiles. Each `Decoder` is instantiated beside its definition.
+template <typename Decoder>
+void launch_narrow_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
+
+class Int8Decoder;
 
 // In several translation units, so that they compile in parallel. For plain bf16, `tile` is an index
 // into kPlainShapes.

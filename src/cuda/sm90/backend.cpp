@@ -32,6 +32,11 @@ class Sm90Backend final : public SlabBackend {
 
   [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
 #if BILLFISH_WGMMA_BUILT
+    if (problem.projection.encoding.format == BILLFISH_FP8_BLOCK &&
+        is_quantized(target, problem.projection)) {
+      const size_t tile = forced_tile_ ? *forced_tile_ : choose_block_tile(target, problem);
+      return {launch_gemm<true, E4m3Slab>, tile, kBlockShapes[tile].tokens, kBlockShapes[tile].can_sum()};
+    }
     const std::optional<size_t> tile = forced_tile_ ? forced_tile_ : choose_tile(target, problem);
     if (tile && suits_wgmma(target, problem.projection)) {
       const bool nvfp4 = problem.projection.encoding.format == BILLFISH_NVFP4;

@@ -13,6 +13,7 @@ struct RowConstants {
   uint32_t shifts = 0;
   float bias[2] = {};
 
+  RowConstants() = default;
   __device__ __forceinline__ RowConstants(const SlabLayout& layout, const uint8_t* weights, int row)
       : shifts(*reinterpret_cast<const uint16_t*>(weights + layout.shifts_offset + row)) {
     if (!layout.has_bias) return;
@@ -42,7 +43,7 @@ class StripWriter {
                                         int strip, const RowConstants& constants) {
     constexpr int kLaneBytes = kGated ? 2 : 4;
     const int count = unit.header.count;
-    const bool folded = kFp8 && unit.header.folded;
+    const bool folded = kFp8 && !kIsE4m3<Slab> && unit.header.folded;
     const float factors[2] = {
         kIsNvfp4<Slab> ? unit.global_factors[0] : row_factor(constants.shifts & 0xFF, folded),
         kIsNvfp4<Slab> ? unit.global_factors[1] : row_factor(constants.shifts >> 8, folded)};

@@ -1,5 +1,7 @@
 #include "cuda/sm90/plan.hpp"
 
+#include <algorithm>
+
 #include "cuda/sm90/tiles.hpp"
 
 namespace billfish::cuda::sm90 {
@@ -31,10 +33,34 @@ size_t tile_for_load(const Target& target, const GemmProblem& problem) {
   return tokens > 128 && tokens <= 240 ? kWidest : kFourStrips;
 }
 
+// In clocks, for the multiprocessor with the most work. A step is bound by the tensor cores, by the bytes
+// that one multiprocessor can take in, or by a consumer's chain of multiplying and then scaling.
+double block_tile_time(const TileShape& shape, const Target& target, const GemmProblem& problem) {
+  constexpr double kBytesPerClock = 48;
+  constexpr double kChainLatency = 120;
+  constexpr double kFinishingPerToken = 8;
+  const auto width =
+      static_cast<double>(round_up(std::min<int64_t>(problem.busy_expert_slots(), shape.tokens), 16));
+  const double bytes = shape.strips() * static_cast<double>(sizeof(E4m3Slab)) + width * kScaleGroup;
+  const double chain = shape.consumer_strips * (kChainLatency / shape.lines + 3 * width) / shape.resident;
+  const double step = std::max({2 * width * shape.strips(), bytes / kBytesPerClock, chain});
+  const double unit = step * static_cast<double>(ceil_div(problem.projection.k, kScaleGroup)) +
+                      kFinishingPerToken * width * shape.consumer_strips;
+  return unit * static_cast<double>(
+                    ceil_div(problem.blocks(shape.strips(), shape.tokens), target.device.processors));
+}
+
 }  // namespace
 
-// Block FP8 and exact fp16 MXFP4 scale their sums after every 32 k, which would stall wgmma. Plain bf16 and
-// fp16 NVFP4 are too rare to be worth kernels.
+size_t choose_block_tile(const Target& target, const GemmProblem& problem) {
+  const auto time = [&](const TileShape& shape) { return block_tile_time(shape, target, problem); };
+  // While memory bounds a GEMM, the smallest units finish most evenly.
+  if (problem.busy_expert_slots() <= kBlockShapes[0].tokens) return 0;
+  return std::ranges::min_element(kBlockShapes, {}, time) - kBlockShapes.begin();
+}
+
+// Exact block FP8 and exact fp16 MXFP4 scale their sums after every 32 k, which would stall wgmma. Plain bf16
+// and fp16 NVFP4 are too rare to be worth kernels.
 bool suits_wgmma(const Target& target, const Projection& projection) {
   return is_quantized(target, projection) || (is_e2m1(projection.encoding) && target.dtype == BILLFISH_BF16);
 }

@@ -12,4 +12,7 @@ bool suits_wgmma(const Target& target, const Projection& projection);
 // An index into kTiles, or nothing where the mma.sync kernel is faster.
 std::optional<size_t> choose_tile(const Target& target, const GemmProblem& problem);
 
+// An index into kBlockShapes.
+size_t choose_block_tile(const Target& target, const GemmProblem& problem);
+
 }  // namespace billfish::cuda::sm90

@@ -8,7 +8,7 @@ namespace billfish::cuda::sm90 {
 
 struct KernelArguments {
   GemmArguments gemm;
-  int unit_strips;  // a multiple of the consumers
+  int unit_strips;  // a multiple of the tile's
   int tile_units;
 };
 
@@ -27,13 +27,14 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
       const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
       if (lane_index() == 0) {
         const int first_strip = number % arguments.tile_units * arguments.unit_strips;
-        const bool folded = kFp8 && trailer_of(gemm.layout, weights).folded != 0;
+        const bool folded =
+            kIsE4m3<Slab> || (kFp8 && trailer_of(gemm.layout, weights).packing != Packing::kExact);
         unit.header = {.weights = weights,
                        .first_strip = first_strip,
                        .end_strip = min(first_strip + arguments.unit_strips, gemm.layout.strips),
                        .count = tile.count(),
-                       .stages = folded ? ceil_div(gemm.layout.steps, slabs_per_stage(kShape, true))
-                                        : ceil_div(gemm.layout.steps, slabs_per_stage(kShape, false)),
+                       .stages = folded ? ceil_div(gemm.layout.steps, slabs_per_stage<Slab>(kShape, true))
+                                        : ceil_div(gemm.layout.steps, slabs_per_stage<Slab>(kShape, false)),
                        .input_stride = folded ? gemm.quantized.stride : gemm.input_stride,
                        .folded = folded,
                        .read_once = tile.is_only()};
@@ -64,6 +65,41 @@ __device__ __forceinline__ void schedule_units(const KernelArguments& arguments,
   ptx::arrive(cursor.barrier(addresses.unit_ready()));
 }
 
+// One thread starts the copies of one stage: `bytes` of each of `strips` strips. Past the end of k the tokens
+// are zero, and any finite weights will do.
+template <TileShape kShape, bool kFp8, typename Slab>
+__device__ __forceinline__ void copy_slabs(
+    const SharedAddresses<SharedStorage<kShape, kFp8, Slab>>& addresses, int stage, uint32_t barrier,
+    uint64_t policy, const uint8_t* from, int strips, int strip_bytes, int bytes, int stage_bytes) {
+  using Shared = SharedStorage<kShape, kFp8, Slab>;
+  const auto copy = [&](uint32_t to, int pitch, const uint8_t* first, int count) {
+#pragma unroll
+    for (int strip = 0; strip < kShape.strips(); ++strip, first += strip_bytes) {
+      if (strip > 0 && strip >= strips) break;
+      ptx::copy_bulk(to + strip * pitch, first, count, barrier, policy);
+    }
+  };
+  const uint32_t to = addresses.slabs() + stage * Shared::kSlabStageBytes;
+  ptx::arrive_expecting(barrier, strips * stage_bytes);
+  if constexpr (kIsE4m3<Slab>) {
+    constexpr int kScaleBytes = sizeof(E4m3Slab::scales);
+#pragma unroll
+    for (int line = 0; line < kShape.lines; ++line) {
+      const uint8_t* slab = from + (line * static_cast<int>(sizeof(Slab)) < bytes ? line * sizeof(Slab) : 0);
+      copy(to + line * Shared::kSlabBytes, Shared::kStripStageBytes, slab, Shared::kSlabBytes);
+      copy(addresses.scales(stage) + line * kScaleBytes, kShape.lines * kScaleBytes,
+           slab + Shared::kSlabBytes, kScaleBytes);
+    }
+  } else {
+    copy(to, Shared::kStripStageBytes, from, bytes);
+    if constexpr (Shared::kStripStageBytes > Shared::kSlabBytes) {
+#pragma unroll 1
+      for (; bytes < stage_bytes; bytes += Shared::kSlabBytes)
+        copy(to + bytes, Shared::kStripStageBytes, from, Shared::kSlabBytes);
+    }
+  }
+}
+
 // One warp streams the weights. They do not depend on the kernel before, so it never waits for that. A bulk
 // copy takes uniform operands, and is several times slower to issue unless ptxas can see that they are.
 template <TileShape kShape, bool kFp8, typename Slab>
@@ -71,43 +107,48 @@ __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
                                                SharedStorage<kShape, kFp8, Slab>& shared) {
   using Shared = SharedStorage<kShape, kFp8, Slab>;
   const SharedAddresses addresses(shared);
-  constexpr int kSlabBytes = Shared::kSlabBytes;
+  constexpr int kSlabBytes = sizeof(Slab);
   const int strip_bytes = gemm.layout.steps * kSlabBytes;
   RingCursor<Shared::kStages> stage;
   for (RingCursor<kUnits> cursor;; cursor.advance()) {
     cursor.wait_until_filled(addresses.unit_placed());
     const UnitHeader& unit = shared.units[cursor.index()].header;
     if (uniform(unit.count) == 0) return;
-    const int stage_bytes = slabs_per_stage(kShape, kFp8 && uniform(unit.folded) != 0) * kSlabBytes;
+    const int stage_bytes = slabs_per_stage<Slab>(kShape, kFp8 && uniform(unit.folded) != 0) * kSlabBytes;
     const uint64_t policy = ptx::cache_policy(uniform(unit.read_once) != 0);
     const uint8_t* weights = uniform(unit.weights);
     const int end_strip = uniform(unit.end_strip);
-    for (int first = uniform(unit.first_strip); first < end_strip; first += kShape.consumers) {
-      const int strips = min(kShape.consumers, end_strip - first);
-      const auto copy = [&](int place, const uint8_t* from, int bytes) {
-        const uint32_t to = addresses.slabs() + stage.index() * Shared::kSlabStageBytes + place;
-#pragma unroll
-        for (int strip = 0; strip < kShape.consumers; ++strip, from += strip_bytes) {
-          if (strip > 0 && strip >= strips) break;
-          ptx::copy_bulk(to + strip * Shared::kStripStageBytes, from, bytes,
-                         stage.barrier(addresses.stage_full()), policy);
-        }
-      };
+    for (int first = uniform(unit.first_strip); first < end_strip; first += kShape.strips()) {
+      const int strips = min(kShape.strips(), end_strip - first);
       const uint8_t* from = weights + int64_t{first} * strip_bytes;
 #pragma unroll 1
       for (int left = strip_bytes; left > 0; left -= stage_bytes, from += stage_bytes, stage.advance()) {
         stage.wait_until_vacant(addresses.stage_empty());
         if (!ptx::elect_one()) continue;
-        ptx::arrive_expecting(stage.barrier(addresses.stage_full()), strips * stage_bytes);
-        copy(0, from, min(left, stage_bytes));
-        if constexpr (Shared::kStripStageBytes > kSlabBytes) {
-          // Past the end of k the tokens are zero, and any finite weights will do.
-#pragma unroll 1
-          for (int filled = left; filled < stage_bytes; filled += kSlabBytes) copy(filled, from, kSlabBytes);
-        }
+        copy_slabs(addresses, stage.index(), stage.barrier(addresses.stage_full()), policy, from, strips,
+                   strip_bytes, min(left, stage_bytes), stage_bytes);
       }
     }
     ptx::arrive(cursor.barrier(addresses.unit_done()));
+  }
+}
+
+// The scales of the groups from `first_group` on. Past the end of k they repeat the last, which is finite.
+template <TileShape kShape>
+__device__ __forceinline__ void gather_scales(const GemmArguments& gemm, const Unit<kShape.tokens>& unit,
+                                              uint32_t scales, int first_group, int count, int thread) {
+  using Scales = StageScales<kShape>;
+#pragma unroll
+  for (int first = 0; first < kShape.tokens; first += kGatherThreads) {
+    const int token = first + thread;
+    if (token >= count) break;
+    const int row = unit.input_rows[GatherOrder<kShape.tokens>::place(token)];
+#pragma unroll
+    for (int line = 0; line < kShape.lines; ++line) {
+      ptx::copy_word_async(
+          scales + offsetof(Scales, tokens) + (line * kShape.tokens + Scales::place(token)) * sizeof(float),
+          gemm.quantized.scale(row, min(first_group + line, gemm.layout.steps - 1)));
+    }
   }
 }
 
@@ -136,7 +177,7 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
       ptx::release_successor();
     }
     const bool folded = kFp8 && uniform(unit.header.folded) != 0;
-    if (folded) {
+    if (folded && !kIsE4m3<Slab>) {
 #pragma unroll 1
       for (int token = thread; token < count; token += kGatherThreads) {
         ptx::copy_word_async(ptx::shared_address(unit.input_scales + token),
@@ -145,12 +186,12 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
     }
     const uint8_t* input = (folded ? gemm.quantized.values : gemm.input) + chunk * kChunkBytes;
     const uint32_t stride = unit.header.input_stride;
-    const int row_bytes = folded ? static_cast<int>(gemm.quantized.stride) : gemm.k * 2;
+    const int row_bytes = folded ? gemm.quantized.row_bytes : gemm.k * 2;
     const uint32_t rows_address =
         ptx::pinned(ptx::shared_address(unit.input_rows + Order::place(first_token)));
 
     for (int strips = uniform(unit.header.end_strip - unit.header.first_strip); strips > 0;
-         strips -= kShape.consumers) {
+         strips -= kShape.strips()) {
       const uint8_t* from = input;
 #pragma unroll 1
       for (int left = row_bytes; left > 0; left -= kStageBytes, from += kStageBytes, stage.advance()) {
@@ -170,6 +211,10 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
                                     from + uint64_t{rows[i / kShape.lines]} * stride + line * kLineBytes,
                                     line * kLineBytes + chunk * kChunkBytes < left);
           }
+        }
+        if constexpr (kIsE4m3<Slab>) {
+          gather_scales<kShape>(gemm, unit, addresses.scales(stage.index()), (row_bytes - left) / kLineBytes,
+                                count, thread);
         }
         ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
       }

@@ -18,9 +18,13 @@ inline constexpr int kGatherThreads = 2 * kWarp;
 inline constexpr int kUnits = 2;
 
 // A line holds 64 k of bf16, or 128 of e4m3.
-constexpr int slabs_per_stage(const TileShape& shape, bool folded) { return shape.lines * (folded ? 2 : 1); }
+template <typename Slab>
+constexpr int slabs_per_stage(const TileShape& shape, bool folded) {
+  return shape.lines * (folded ? kLineBytes / kSlabDepth<Slab> : 1);
+}
 
-// Some strips of one expert, for one tile of tokens. The consumers take a strip each, pass after pass.
+// Some strips of one expert, for one tile of tokens. The consumers take their shares of them, pass after
+// pass.
 struct UnitHeader {
   const uint8_t* weights;
   int first_strip;
@@ -66,19 +70,34 @@ struct OutputStaging {
   alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
 };
 
+// Block FP8's scales for a stage. Those of the weights lie apart from their slabs, which wgmma needs aligned.
+template <TileShape kShape>
+struct alignas(16) StageScales {
+  float weights[kShape.strips()][kShape.lines][2][2][4];  // as in E4m3Slab
+  float tokens[kShape.lines][kShape.tokens];
+
+  // A lane's tokens of two groups lie together, for one load.
+  static constexpr int place(unsigned token) {
+    return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
+  }
+};
+
 template <TileShape kShape, bool kFp8, typename Slab>
 struct SharedStorage {
-  static constexpr int kSlabBytes = sizeof(Slab);
+  struct NoScales {};
+  using Scales = std::conditional_t<kIsE4m3<Slab>, StageScales<kShape>, NoScales>;
+
+  static constexpr int kSlabBytes = kIsE4m3<Slab> ? sizeof(E4m3Slab::codes) : sizeof(Slab);
   static constexpr int kTokenStageBytes = kShape.lines * kShape.tokens * kLineBytes;
-  static constexpr int kStripStageBytes = slabs_per_stage(kShape, kFp8) * kSlabBytes;
-  static constexpr int kSlabStageBytes = kShape.consumers * kStripStageBytes;
+  static constexpr int kStripStageBytes = slabs_per_stage<Slab>(kShape, kFp8) * kSlabBytes;
+  static constexpr int kSlabStageBytes = kShape.strips() * kStripStageBytes;
   static constexpr int kStages = (kShape.shared_bytes() - kUnits * sizeof(Unit<kShape.tokens>) -
                                   kShape.consumers * sizeof(OutputStaging<kShape.staged_tokens>) - 64) /
-                                 (kTokenStageBytes + kSlabStageBytes + 16);
+                                 (kTokenStageBytes + kSlabStageBytes + sizeof(Scales) + 16);
 
   // [line][token][128 bytes]. Token t's chunk c lies at c ^ t % 8, which is wgmma's 128-byte swizzle.
   alignas(1024) uint8_t tokens[kStages][kTokenStageBytes];
-  alignas(16) uint8_t slabs[kStages][kShape.consumers][kStripStageBytes];
+  alignas(16) uint8_t slabs[kStages][kShape.strips()][kStripStageBytes];
   OutputStaging<kShape.staged_tokens> staging[kShape.consumers];
   Unit<kShape.tokens> units[kUnits];
 
@@ -88,6 +107,7 @@ struct SharedStorage {
   uint64_t unit_ready[kUnits];   // so are its slots
   uint64_t unit_done[kUnits];    // every thread but the scheduler's has finished with it
   int arrived;
+  Scales scales[kStages];
 
   __device__ __forceinline__ void initialize_barriers() {
     constexpr int kConsumerWarps = kShape.consumers * kWarpgroup / kWarp;
@@ -123,6 +143,9 @@ class SharedAddresses {
     return base_ + offsetof(Shared, tokens);
   }
   [[nodiscard]] __device__ __forceinline__ uint32_t slabs() const { return base_ + offsetof(Shared, slabs); }
+  [[nodiscard]] __device__ __forceinline__ uint32_t scales(int stage) const {
+    return base_ + offsetof(Shared, scales) + stage * sizeof(typename Shared::Scales);
+  }
   [[nodiscard]] __device__ __forceinline__ Barriers stage_full() const {
     return at(offsetof(Shared, stage_full));
   }

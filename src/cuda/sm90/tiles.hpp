@@ -11,21 +11,25 @@ namespace billfish::cuda::sm90 {
 inline constexpr int kWarpgroup = 128;
 
 struct TileShape {
-  int consumers;           // warpgroups, each with a strip of 64 weight rows
+  int consumers;           // warpgroups, each with its own strips of 64 weight rows
   int tokens;              // the most; a tile multiplies only the groups of 8 that it has
   int lines = 2;           // of 128 bytes, for each token in each stage
   int group_pairs = 2;     // of MMAs, which are decoded together
   int staged_tokens = 16;  // whose outputs are transposed together
   int resident = 1;        // blocks on each multiprocessor
   int producer_registers = 40;
+  int consumer_strips = 1;
 
+  [[nodiscard]] constexpr int strips() const { return consumers * consumer_strips; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
+  // With fewer threads, each has all the registers that it can address from the start.
+  [[nodiscard]] constexpr bool moves_registers() const { return resident * threads() > 256; }
   [[nodiscard]] constexpr int consumer_registers() const {
     const int at_launch = 65536 / resident / threads() / 8 * 8;
     return (at_launch * (consumers + 1) - producer_registers) / consumers / 8 * 8;
   }
   [[nodiscard]] constexpr size_t shared_bytes() const { return size_t{228 / resident - 1U} * 1024; }
-  [[nodiscard]] constexpr bool can_sum() const { return consumers == 1; }
+  [[nodiscard]] constexpr bool can_sum() const { return strips() == 1; }
 };
 
 struct Tile {
@@ -60,8 +64,19 @@ inline constexpr std::array kTiles{
          1},
 };
 
-// MXFP4 or NVFP4 weights. With kFp8, folded ones multiply the quantised rows; others always multiply bf16
-// rows.
+// Block FP8 has two sets of sums and nothing to decode, so it has tiles of its own. A backend that is held to
+// a tile above takes the one of the same number here.
+inline constexpr std::array kBlockShapes{
+    TileShape{.consumers = 1, .tokens = 32, .resident = 2},
+    TileShape{.consumers = 1, .tokens = 64, .staged_tokens = 32},
+    TileShape{.consumers = 1, .tokens = 128, .staged_tokens = 32},
+    TileShape{.consumers = 2, .tokens = 64, .staged_tokens = 32},
+    TileShape{.consumers = 2, .tokens = 128, .lines = 1, .staged_tokens = 32},
+    TileShape{.consumers = 2, .tokens = 128, .lines = 1, .staged_tokens = 32, .consumer_strips = 2},
+};
+static_assert(kBlockShapes.size() == kTiles.size());
+
+// With kFp8, the weights that take 8-bit activations multiply the quantised rows. Others multiply bf16 rows.
 template <bool kFp8, typename Slab = Mxfp4Slab>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
 

@@ -20,7 +20,8 @@ add_library(billfish_gpu_model STATIC
   barriers.cpp block.cpp fiber.cpp grid.cpp runtime.cpp shared_memory.cpp tensor_core.cpp warp.cpp
   ${cuda_dir}/buffer.cpp ${host_sources} $<TARGET_OBJECTS:billfish_model_kernels>)
 target_include_directories(billfish_gpu_model PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_compile_definitions(billfish_gpu_model PRIVATE BILLFISH_ARCHITECTURES=80,90,100,120 BILLFISH_WGMMA_BUILT=1)
+target_compile_definitions(billfish_gpu_model PRIVATE BILLFISH_ARCHITECTURES=80,89,90,100,120,121
+  BILLFISH_E4M3_MMA_BUILT=1 BILLFISH_WGMMA_BUILT=1 BILLFISH_SCALED_MMA_BUILT=1)
 target_link_libraries(billfish_gpu_model PUBLIC billfish_layer)
 set_source_files_properties(${host_sources} PROPERTIES COMPILE_OPTIONS -O1)
 # Under recent kernels, a position-independent program may be loaded where GCC 12's sanitizer wants its heap.

@@ -17,13 +17,13 @@ std::unordered_map<void*, size_t> allocations;
 size_t held_bytes = 0;
 size_t peak_bytes = 0;
 bool dry = false;
-bool is_hopper = false;
+int acted_architecture = 86;
 
 }  // namespace
 
 namespace gpu_model {
 
-void act_as_hopper(bool hopper) { is_hopper = hopper; }
+void act_as(int architecture) { acted_architecture = architecture; }
 
 DryRun::DryRun() : initial_bytes_(held_bytes) {
   peak_bytes = held_bytes;
@@ -48,7 +48,12 @@ const Device& describe_device(int index) {
   // So few multiprocessors that small problems take persistent blocks round their loops.
   static const Device hopper{BILLFISH_CUDA, 0, "the host model", 90, 2, 227 * 1024, 50 << 20};
   if (index != 0) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: the host model is one GPU", index);
-  return is_hopper ? hopper : ampere;
+  static const Device ada{BILLFISH_CUDA, 0, "the host model", 89, 128, 99 * 1024, 72 << 20};
+  static const Device blackwell{BILLFISH_CUDA, 0, "the host model", 120, 170, 99 * 1024, 96 << 20};
+  for (const Device* device : {&ada, &hopper, &blackwell}) {
+    if (device->architecture == acted_architecture) return *device;
+  }
+  return ampere;
 }
 
 DeviceScope::DeviceScope(const Device& /*device*/) {}

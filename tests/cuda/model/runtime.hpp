@@ -5,8 +5,8 @@
 
 namespace billfish::gpu_model {
 
-// From now on the one device is an SM90, or else an SM86.
-void act_as_hopper(bool hopper);
+// From now on the one device is an SM89, SM90 or SM120, or else an SM86.
+void act_as(int architecture);
 
 // While one exists, launches and copies do nothing, so that a test can follow host code at any size.
 class DryRun {

@@ -4,6 +4,7 @@
 #include "cuda/model/tensor_core.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -32,8 +33,15 @@ using Bf16 = Element<16, bf16_to_float>;
 using F16 = Element<16, f16_to_float>;
 using E4m3 = Element<8, e4m3_to_float>;
 
+float int8_to_float(uint8_t byte) { return static_cast<int8_t>(byte); }
+using Int8 = Element<8, int8_to_float>;
+
+// The manual asks for zeros round the code, so anything else spoils the sums.
+float padded_e2m1_to_float(uint8_t byte) { return (byte & 0xC3) == 0 ? e2m1_to_float(byte >> 2) : NAN; }
+using PaddedE2m1 = Element<8, padded_e2m1_to_float>;
+
 // Sixteen rows by eight columns.
-template <typename Type>
+template <typename Type, typename ColumnType = Type>
 class Product {
  public:
   void set_rows(int lane, const uint32_t* fragment) {
@@ -44,7 +52,16 @@ class Product {
   }
 
   void set_column(int column, int word_index, uint32_t word) {
-    for (int i = 0; i < Type::kPerWord; ++i) b_[word_index * Type::kPerWord + i][column] = Type::in(word, i);
+    for (int i = 0; i < Type::kPerWord; ++i)
+      b_[word_index * Type::kPerWord + i][column] = ColumnType::in(word, i);
+  }
+
+  void scale_row(int row, double factor) {
+    for (double& value : a_[row]) value *= factor;
+  }
+
+  void scale_column(int column, double factor) {
+    for (auto& values : b_) values[column] *= factor;
   }
 
   // `sums_of` gives a lane's four.
@@ -72,17 +89,30 @@ struct Mma {
   float* sums;
   const uint32_t* a;
   uint32_t b[2];
+  BlockScales scales;
 };
 
-template <typename Type>
+template <typename Type, typename ColumnType = Type, bool kScaled = false>
 void run_mma(const LaneOperands& lanes) {
-  Product<Type> product;
+  Product<Type, ColumnType> product;
   for (int lane = 0; lane < kLanes; ++lane) {
     const Mma& operands = operands_of<Mma>(lanes, lane);
     product.set_rows(lane, operands.a);
     for (int i = 0; i < 2; ++i) product.set_column(lane / 4, lane % 4 + 4 * i, operands.b[i]);
   }
+  // Of each four lanes, the first two give the scales of its rows, and the first that of its column.
+  for (int lane = 0; kScaled && lane < kLanes; ++lane) {
+    const BlockScales scales = operands_of<Mma>(lanes, lane).scales;
+    if (lane % 4 < 2) product.scale_row(lane / 4 + lane % 4 * 8, e8m0_to_float(scales.row));
+    if (lane % 4 == 0) product.scale_column(lane / 4, e8m0_to_float(scales.column));
+  }
   product.add_to([&](int lane) { return operands_of<Mma>(lanes, lane).sums; });
+}
+
+// Half of a row's 32 bytes.
+void read_swizzled(uint32_t (&words)[4], uint32_t first_row, int row, int half) {
+  const uint32_t address = first_row + row * 128 + half * 16;
+  std::memcpy(words, shared_at(address ^ (address >> 7 & 7) << 4, sizeof words), sizeof words);
 }
 
 struct Wgmmas {
@@ -101,13 +131,19 @@ void run_wgmma(const LaneOperands& lanes, size_t index) {
   for (int lane = 0; lane < kLanes; ++lane) {
     const Wgmma& own = of_lane(lane);
     if (own.width != first.width || own.b_address != first.b_address) fault("lanes started different wgmmas");
-    product.set_rows(lane, own.a);
+    if (!own.adds) std::fill_n(own.sums, own.width / 2, 0.0F);
+    uint32_t fragment[4];
+    for (int r = 0; own.a == nullptr && r < 4; ++r) {
+      uint32_t words[4];
+      read_swizzled(words, own.a_address, lane / 4 + r % 2 * 8, r / 2);
+      fragment[r] = words[lane % 4];
+    }
+    product.set_rows(lane, own.a == nullptr ? fragment : own.a);
   }
   for (int group = 0; group < first.width / 8; ++group) {
     for (int chunk = 0; chunk < 16; ++chunk) {
-      const uint32_t address = first.b_address + (group * 8 + chunk / 2) * 128 + chunk % 2 * 16;
       uint32_t words[4];
-      std::memcpy(words, shared_at(address ^ (address >> 7 & 7) << 4, sizeof words), sizeof words);
+      read_swizzled(words, first.b_address, group * 8 + chunk / 2, chunk % 2);
       for (int i = 0; i < 4; ++i) product.set_column(chunk / 2, chunk % 2 * 4 + i, words[i]);
     }
     product.add_to([&](int lane) { return of_lane(lane).sums + 4 * group; });
@@ -128,7 +164,22 @@ void run_due_wgmmas(const LaneOperands& lanes) {
 
 void mma(DType type, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   Mma operands{sums, a, {b0, b1}};
+  if (type == BILLFISH_E4M3) return meet_warp(run_mma<E4m3>, &operands);
   meet_warp(type == BILLFISH_BF16 ? run_mma<Bf16> : run_mma<F16>, &operands);
+}
+
+// A float holds any sum of 32 such products.
+void mma_int8(uint32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  float products[4] = {};
+  Mma operands{products, a, {b0, b1}};
+  meet_warp(run_mma<Int8>, &operands);
+  for (int i = 0; i < 4; ++i) sums[i] += static_cast<int32_t>(products[i]);
+}
+
+void mma_scaled(bool e2m1, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                BlockScales scales) {
+  Mma operands{sums, a, {b0, b1}, scales};
+  meet_warp(e2m1 ? run_mma<PaddedE2m1, E4m3, true> : run_mma<E4m3, E4m3, true>, &operands);
 }
 
 void start_wgmma(const Wgmma& wgmma) {

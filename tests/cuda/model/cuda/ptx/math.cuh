@@ -87,4 +87,19 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   gpu_model::mma(kType, sums, a, b0, b1);
 }
 
+inline void mma_int8(uint32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  gpu_model::mma_int8(sums, a, b0, b1);
+}
+
+inline void mma_e4m3(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  gpu_model::mma(BILLFISH_E4M3, sums, a, b0, b1);
+}
+
+template <bool kE2m1, int kByte>
+void mma_scaled(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, uint32_t row_scales,
+                uint32_t column_scale) {
+  gpu_model::mma_scaled(kE2m1, sums, a, b0, b1,
+                        {static_cast<uint8_t>(row_scales >> 8 * kByte), static_cast<uint8_t>(column_scale)});
+}
+
 }  // namespace billfish::cuda::ptx

@@ -25,6 +25,11 @@ struct Wgmma {
   static void run(float* sums, uint32_t (&a)[4], uint32_t b) {
     gpu_model::start_wgmma({kE4m3, kWidth, sums, a, b * 16});
   }
+
+  static void run_from_shared(float* sums, uint32_t a, uint32_t b, bool adds) {
+    const uint32_t own_rows = a * 16 + threadIdx.x / 32 % 4 * 16 * 128;
+    gpu_model::start_wgmma({true, kWidth, sums, nullptr, b * 16, own_rows, adds});
+  }
 };
 
 }  // namespace billfish::cuda::ptx

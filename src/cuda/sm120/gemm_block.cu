@@ -1,0 +1,38 @@
+// Block FP8 on block-scaled MMAs. Its scales are powers of two, so their exponents are their e8m0 bytes.
+#include "cuda/sm120/backend.hpp"
+#include "cuda/sm80/gemm.cuh"
+
+namespace billfish::cuda::sm120 {
+
+class BlockDecoder : public sm80::NarrowDecoder<E4m3Slab> {
+ public:
+  static constexpr bool kHardwareScales = true;
+
+  __device__ __forceinline__ BlockDecoder(uint32_t slab, int first_panel, int lane)
+      : weights_(slab, first_panel, lane) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    weights_.load(offset);
+    weights_.load_scales(scales_, offset, lane_index() % 2);
+#pragma unroll
+    for (uint32_t& scale : scales_) scale >>= 23;
+  }
+
+  template <bool kFine>
+  __device__ __forceinline__ void multiply(float (&sums)[4], int panel, const sm80::TokenStep& tokens) const {
+#pragma unroll
+    for (int mma = 0; mma < sm80::kStepMmas; ++mma) {
+      ptx::mma_scaled<false, 0>(sums, weights_.fragment(panel, mma), tokens.word(mma, 0), tokens.word(mma, 1),
+                                scales_[mma], tokens.scales[0]);
+    }
+  }
+
+ private:
+  sm80::E4m3Step weights_;
+  uint32_t scales_[sm80::kStepMmas] = {};
+};
+
+}  // namespace billfish::cuda::sm120
+
+template void billfish::cuda::sm80::launch_narrow_gemm<billfish::cuda::sm120::BlockDecoder>(
+    const Queue&, size_t, const GemmArguments&);

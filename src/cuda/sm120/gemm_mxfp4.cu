@@ -1,0 +1,53 @@
+// MXFP4 on block-scaled MMAs. Any scales will do, and a word of eight weights costs three instructions.
+#include "cuda/sm120/backend.hpp"
+#include "cuda/sm80/gemm.cuh"
+
+namespace billfish::cuda::sm120 {
+
+class Mxfp4Decoder : public sm80::NarrowDecoder<ScaledSlab> {
+ public:
+  static constexpr bool kHardwareScales = true;
+
+  __device__ __forceinline__ Mxfp4Decoder(uint32_t slab, int first_panel, int lane)
+      : codes_address_(ptx::pinned(slab + (first_panel * 32 + lane) * sizeof(Words4))),
+        scales_address_(
+            ptx::pinned(slab + offsetof(Slab, scales) + ((first_panel * 8 + lane / 4) * 2 + lane % 2) * 2)) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int panel = i % 2;
+      const uint32_t slab = offset + i / 2 * sizeof(Slab);
+      scales_[panel][i / 2] = ptx::load_shared_half(scales_address_ + slab + panel * sizeof(Slab::scales[0]));
+      uint32_t words[4];
+      ptx::load_shared(words, codes_address_ + slab + panel * sizeof(Slab::codes[0]));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        Fragment& fragment = fragments_[panel][i / 2 * 2 + word / 2];
+        fragment[word % 2] = words[word] & kScaledCodeMask;
+        fragment[word % 2 + 2] = rotate_right(words[word], 4) & kScaledCodeMask;
+      }
+    }
+  }
+
+  template <bool kFine>
+  __device__ __forceinline__ void multiply(float (&sums)[4], int panel, const sm80::TokenStep& tokens) const {
+    for_each_while<sm80::kStepMmas>([&](auto mma) {
+      ptx::mma_scaled<true, decltype(mma)::value % 2>(sums, fragments_[panel][mma], tokens.word(mma, 0),
+                                                      tokens.word(mma, 1), scales_[panel][mma / 2],
+                                                      tokens.scales[0]);
+      return true;
+    });
+  }
+
+ private:
+  uint32_t codes_address_;
+  uint32_t scales_address_;
+  Fragment fragments_[2][sm80::kStepMmas] = {};
+  uint32_t scales_[2][2] = {};  // [panel][slab]
+};
+
+}  // namespace billfish::cuda::sm120
+
+template void billfish::cuda::sm80::launch_narrow_gemm<billfish::cuda::sm120::Mxfp4Decoder>(
+    const Queue&, size_t, const GemmArguments&);

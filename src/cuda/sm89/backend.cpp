@@ -1,0 +1,44 @@
+#include "cuda/sm89/backend.hpp"
+
+#include "cuda/sm80/backend.hpp"
+#include "cuda/sm80/tiles.hpp"
+
+namespace billfish::cuda::sm89 {
+namespace {
+
+class Sm89Backend final : public SlabBackend {
+ public:
+  explicit Sm89Backend(std::optional<size_t> forced_tile)
+      : name_(sm80::narrow_variant_name("sm89", forced_tile)), forced_tile_(forced_tile) {}
+
+  [[nodiscard]] const char* name() const override { return name_.c_str(); }
+
+  [[nodiscard]] std::optional<std::string> refusal(const Target& target,
+                                                   const Projection& /*projection*/) const override {
+    if (auto reason = sm80::device_refusal(target.device, 89)) return reason;
+    if (target.activations != BILLFISH_ACTIVATIONS_FP8) return "it takes fp8 activations only";
+    return std::nullopt;
+  }
+
+  [[nodiscard]] GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const override {
+#if BILLFISH_E4M3_MMA_BUILT
+    if (is_quantized(target, problem.projection)) {
+      const bool mxfp4 = problem.projection.encoding.format == BILLFISH_MXFP4;
+      return sm80::narrow_kernel(
+          mxfp4 ? sm80::launch_narrow_gemm<Mxfp4Decoder> : sm80::launch_narrow_gemm<BlockDecoder>, target,
+          problem, forced_tile_);
+    }
+#endif
+    return sm80::planned_kernel(target, problem);
+  }
+
+ private:
+  std::string name_;
+  std::optional<size_t> forced_tile_;
+};
+
+}  // namespace
+
+std::span<const Backend* const> variants() { return variants_of<Sm89Backend, sm80::kNarrowTiles.size()>(); }
+
+}  // namespace billfish::cuda::sm89

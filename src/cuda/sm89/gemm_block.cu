@@ -1,0 +1,42 @@
+// Block FP8 with any scales, which are applied in fp32.
+#include "cuda/sm80/gemm.cuh"
+#include "cuda/sm89/backend.hpp"
+
+namespace billfish::cuda::sm89 {
+
+class BlockDecoder : public sm80::NarrowDecoder<E4m3Slab> {
+ public:
+  __device__ __forceinline__ BlockDecoder(uint32_t slab, int first_panel, int lane)
+      : weights_(slab, first_panel, lane) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    weights_.load(offset);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) weights_.load_scales(scales_[half], offset, half);
+  }
+
+  // The two scales are applied in turn, since their product could leave the range of a float.
+  template <bool kFine>
+  __device__ __forceinline__ void multiply(float (&sums)[4], int panel, const sm80::TokenStep& tokens) const {
+    constexpr int kBlockMmas = kFine ? 1 : sm80::kStepMmas;
+#pragma unroll
+    for (int first = 0; first < sm80::kStepMmas; first += kBlockMmas) {
+      float partial[4] = {};
+#pragma unroll
+      for (int mma = first; mma < first + kBlockMmas; ++mma)
+        ptx::mma_e4m3(partial, weights_.fragment(panel, mma), tokens.word(mma, 0), tokens.word(mma, 1));
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[i] = fmaf(partial[i] * tokens.scale(i), float_from_bits(scales_[i / 2][first]), sums[i]);
+    }
+  }
+
+ private:
+  sm80::E4m3Step weights_;
+  uint32_t scales_[2][sm80::kStepMmas] = {};
+};
+
+}  // namespace billfish::cuda::sm89
+
+template void billfish::cuda::sm80::launch_narrow_gemm<billfish::cuda::sm89::BlockDecoder>(
+    const Queue&, size_t, const GemmArguments&);

@@ -1,0 +1,25 @@
+// MXFP4, folded into e4m3. Each step's sums move to fp32, since the tensor core keeps fewer bits.
+#include "cuda/sm80/gemm.cuh"
+#include "cuda/sm89/backend.hpp"
+
+namespace billfish::cuda::sm89 {
+
+class Mxfp4Decoder : public sm80::NarrowDecoder<FoldedSlab>, public sm80::FoldedStep<FoldedDecoder> {
+ public:
+  using FoldedStep::FoldedStep;
+
+  template <bool kFine>
+  __device__ __forceinline__ void multiply(float (&sums)[4], int panel, const sm80::TokenStep& tokens) const {
+    float partial[4] = {};
+#pragma unroll
+    for (int mma = 0; mma < sm80::kStepMmas; ++mma)
+      ptx::mma_e4m3(partial, fragment(panel, mma), tokens.word(mma, 0), tokens.word(mma, 1));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(partial[i], tokens.scale(i), sums[i]);
+  }
+};
+
+}  // namespace billfish::cuda::sm89
+
+template void billfish::cuda::sm80::launch_narrow_gemm<billfish::cuda::sm89::Mxfp4Decoder>(
+    const Queue&, size_t, const GemmArguments&);

@@ -1,0 +1,113 @@
+// The main loop for block FP8. The tensor core reads both operands from shared memory and sums one block of
+// k, which is then scaled and added in fp32. Meanwhile it has another consumer's block, or this one's next.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/sm90/operands.cuh"
+
+namespace billfish::cuda::sm90 {
+
+template <TileShape kShape>
+class PromotingLoop {
+ public:
+  using Shared = SharedStorage<kShape, true, E4m3Slab>;
+  using Sums = float[kShape.consumer_strips][kShape.tokens / 2];
+
+  __device__ __forceinline__ PromotingLoop(const SharedAddresses<Shared>& addresses,
+                                           RingCursor<Shared::kStages>& stage, int consumer)
+      : addresses_(addresses), stage_(stage), first_strip_(consumer * kShape.consumer_strips) {}
+
+  __device__ __forceinline__ void run(const GemmArguments& gemm, const UnitHeader& unit, Sums& sums) {
+    const int stages = uniform(unit.stages);
+    if (gemm.fine_scales) return multiply<kShape.tokens, 1>(sums, stages);  // rare, so one width serves
+    with_width<1, kShape.tokens / kWidthStep>(ceil_div(uniform(unit.count), kWidthStep), [&](auto steps) {
+      multiply<decltype(steps)::value * kWidthStep, kLineMmas>(sums, stages);
+    });
+  }
+
+ private:
+  using Scales = StageScales<kShape>;
+  static constexpr int kWidthStep = 2 * kTokenGroup;
+  static constexpr int kLineMmas = 4;
+  static_assert(kShape.lines <= 2);
+
+  // A block of k takes kBlockMmas, and each line has its own partial sums.
+  template <int kWidth, int kBlockMmas>
+  __device__ __forceinline__ void multiply(Sums& sums, int stages) {
+    float partial[kShape.lines][kWidth / 2] = {};
+#pragma unroll 1
+    do {
+      stage_.wait_until_filled(addresses_.stage_full());
+#pragma unroll
+      for (int strip = 0; strip < kShape.consumer_strips; ++strip) {
+#pragma unroll 1
+        for (int first = 0; first < kLineMmas; first += kBlockMmas) {
+#pragma unroll
+          for (int line = 0; line < kShape.lines; ++line)
+            start_mmas<kWidth, kBlockMmas>(partial[line], strip, line, first);
+          for_each_while<kShape.lines>([&](auto line) {
+            const float factors[2] = {weight_scale(strip, line, first, 0),
+                                      weight_scale(strip, line, first, 1)};
+            ptx::wgmma_wait<kShape.lines - 1 - decltype(line)::value>();
+            promote<kWidth>(sums[strip], partial[line], line, factors);
+            return true;
+          });
+        }
+      }
+      arrive_as_warp(stage_.barrier(addresses_.stage_empty()));
+      stage_.advance();
+    } while (--stages > 0);
+  }
+
+  template <int kWidth, int kBlockMmas>
+  __device__ __forceinline__ void start_mmas(float* partial, int strip, int line, int first) const {
+    const uint32_t weights = wgmma_place(addresses_.slabs()) + first * 2 +
+                             (stage_.index() * Shared::kSlabStageBytes +
+                              (first_strip_ + strip) * Shared::kStripStageBytes + line * Shared::kSlabBytes) /
+                                 kChunkBytes;
+    const uint32_t tokens = wgmma_place(addresses_.tokens()) + first * 2 +
+                            stage_.index() * (Shared::kTokenStageBytes / kChunkBytes) +
+                            line * kShape.tokens * kLineChunks;
+    hold_sums<kWidth>(partial);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kBlockMmas; ++i)
+      ptx::Wgmma<kWidth>::run_from_shared(partial, weights + i * 2, tokens + i * 2, i > 0);
+    ptx::wgmma_commit();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float weight_scale(int strip, int line, int block,
+                                                              int half) const {
+    const int slab = (first_strip_ + strip) * kShape.lines + line;
+    const int pair = thread_index() % kWarpgroup / (2 * kWarp);
+    uint32_t bits[1];
+    ptx::load_shared(bits, addresses_.scales(stage_.index()) +
+                               (((slab * 2 + pair) * 2 + half) * 4 + block) * sizeof(float));
+    return float_from_bits(bits[0]);
+  }
+
+  // The two scales are applied in turn, since their product could leave the range of a float.
+  template <int kWidth>
+  __device__ __forceinline__ void promote(float* sums, float* partial, int line,
+                                          const float (&factors)[2]) const {
+    const uint32_t own = addresses_.scales(stage_.index()) + offsetof(Scales, tokens) +
+                         (line * kShape.tokens + lane_index() % 4 * 4) * sizeof(float);
+    hold_sums<kWidth>(partial);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kWidthStep) {
+      uint32_t scales[4];
+      ptx::load_shared(scales, own + first * sizeof(float));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float scaled = partial[first / 2 + i] * float_from_bits(scales[i / 4 * 2 + i % 2]);
+        sums[first / 2 + i] = fmaf(scaled, factors[i / 2 % 2], sums[first / 2 + i]);
+      }
+    }
+  }
+
+  const SharedAddresses<Shared>& addresses_;
+  RingCursor<Shared::kStages>& stage_;
+  int first_strip_;
+};
+
+}  // namespace billfish::cuda::sm90
