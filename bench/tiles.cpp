@@ -19,6 +19,7 @@ struct Sweep {
   std::vector<int64_t> tokens{1, 4, 16, 64, 256, 1024, 4096, 8192};
   int tp = 1;
   bool fp8 = false;
+  bool int8 = false;
   bool zipf = false;
   bool shared = false;
 };
@@ -28,7 +29,9 @@ void run_sweep(const Sweep& sweep) {
   ExpertsShape shape = share_of(model.shape, std::nullopt, sweep.tp);
   if (!sweep.shared) shape.shared_width = 0;
   const Target target{cuda::describe_device(0), BILLFISH_BF16,
-                      sweep.fp8 ? BILLFISH_ACTIVATIONS_FP8 : BILLFISH_ACTIVATIONS_EXACT};
+                      sweep.fp8    ? BILLFISH_ACTIVATIONS_FP8
+                      : sweep.int8 ? BILLFISH_ACTIVATIONS_INT8
+                                   : BILLFISH_ACTIVATIONS_EXACT};
   std::vector<api::Experts> layers;
   for (const auto backends : {cuda::backends(), cuda::forced_backends()}) {
     for (const Backend* const& backend : backends) {
@@ -78,7 +81,7 @@ int main(int argc, char** argv) try {
   app.add_option("--model", sweep.model);
   app.add_option("--tokens", sweep.tokens)->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--tp", sweep.tp)->check(CLI::PositiveNumber);
-  app.add_flag("--fp8", sweep.fp8);
+  app.add_flag("--int8", sweep.int8)->excludes(app.add_flag("--fp8", sweep.fp8));
   app.add_flag("--zipf", sweep.zipf);
   app.add_flag("--shared", sweep.shared, "Include the shared expert");
   CLI11_PARSE(app, argc, argv);

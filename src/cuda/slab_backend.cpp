@@ -332,4 +332,12 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
   gemm.launch(queue, Dependence::kEverything, prefetch);
 }
 
+void SlabBackend::run_quantized(const Target& target, const LinearShape& shape, const uint8_t* weights,
+                                const QuantizedRows& rows, const Call& call) const {
+  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1}, weights);
+  gemm.connect(nullptr, 0, call.output, call.output_stride);
+  gemm.arguments().quantized = rows;
+  gemm.launch({target.device, call.stream}, Dependence::kEverything, gemm.early_weights(target.device));
+}
+
 }  // namespace billfish::cuda

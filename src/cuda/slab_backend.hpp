@@ -53,6 +53,9 @@ class SlabBackend : public Backend {
                                        int64_t tokens) const final;
   void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
            const Call& call) const final;
+  // The GEMM of that run alone, for block FP8 with fp8 activations. It reads `rows` and not the call's input.
+  void run_quantized(const Target& target, const LinearShape& shape, const uint8_t* weights,
+                     const QuantizedRows& rows, const Call& call) const;
 };
 
 // Why a device is no GPU that has machine code in this build for architecture `oldest` or later, or nothing.

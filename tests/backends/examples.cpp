@@ -1,6 +1,7 @@
 #include "backends/examples.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <stdexcept>
 
@@ -84,6 +85,14 @@ void widen_scales(OwnedMatrix& matrix, float factor) {
   }
   matrix.scales = std::move(wide);
   matrix.scales_dtype = BILLFISH_F32;
+}
+
+void round_scales_to_powers_of_two(OwnedMatrix& matrix) {
+  if (matrix.encoding.format != BILLFISH_FP8_BLOCK || matrix.scales_dtype == BILLFISH_E8M0) return;
+  for (int64_t index = 0; index < std::ssize(matrix.scales) / dtype_bytes(matrix.scales_dtype); ++index) {
+    const float scale = load_float(matrix.scales.data(), matrix.scales_dtype, index);
+    store_float(matrix.scales.data(), matrix.scales_dtype, index, std::ldexp(1.0F, std::ilogb(scale)));
+  }
 }
 
 Batch random_batch(const ExpertsShape& shape, int64_t tokens, DType dtype, uint64_t seed) {

@@ -33,6 +33,8 @@ void add_outlier_channels(Bits& rows, int64_t columns, DType dtype);
 OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, const Pattern& pattern);
 // Stores a block-FP8 matrix's scales as F32, each multiplied by `factor`.
 void widen_scales(OwnedMatrix& matrix, float factor = 1);
+// Of block FP8, keeping their type.
+void round_scales_to_powers_of_two(OwnedMatrix& matrix);
 
 // Distinct experts for each token, while there are enough. Every dtype holds the weights exactly.
 Batch random_batch(const ExpertsShape& shape, int64_t tokens, DType dtype, uint64_t seed = 1);

@@ -108,6 +108,10 @@ class Export : public BackendTest {
     rig.layer.export_to(first, experts, rig.transfer(memory));
     for (const Receiver& receiver : receivers) receiver.expect_the_matrix();
   }
+
+  void suit_scales(OwnedMatrix& matrix) const {
+    if (needs_powers_of_two(GetParam(), target)) round_scales_to_powers_of_two(matrix);
+  }
 };
 
 TEST_P(Export, GivesBackALinearLayerOfAnyShape) {
@@ -138,8 +142,15 @@ TEST_P(Export, GivesBackAllExpertsOrSomeAfterAnUpdate) {
   shape.shared_width = 32;
   shape.gate_up_bias = shape.down_bias = 1;
   Model model(shape, 1, BILLFISH_BF16);
+  OwnedExpert update = reference::random_expert(shape, 2, 2, BILLFISH_F32);
+  const auto suit_expert = [&](OwnedExpert& expert) {
+    for (OwnedMatrix* matrix : {&expert.gate, &expert.up, &expert.down}) suit_scales(*matrix);
+  };
+  std::ranges::for_each(model.routed, suit_expert);
+  suit_expert(model.shared);
+  suit_expert(update);
   ExpertsRig rig = prepared(model);
-  model.routed[2] = reference::random_expert(shape, 2, 2, BILLFISH_F32);
+  model.routed[2] = update;
   rig.prepare(2, {model.view(2)});
   expect_experts(rig, model, 0, shape.experts, BILLFISH_DEVICE_MEMORY);
   expect_experts(rig, model, 1, 2, BILLFISH_HOST_MEMORY);
@@ -205,7 +216,9 @@ class ExportOfBlocks : public Export {};
 TEST_P(ExportOfBlocks, GivesBackAnySidesAndAnyTypeOfScale) {
   for (const auto& [rows, k] : {std::pair{32, 32}, {128, 128}, {96, 160}, {1 << 20, 1 << 20}}) {
     for (const DType dtype : {BILLFISH_E8M0, BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16}) {
-      expect_round_trip(reference::random_matrix({{BILLFISH_FP8_BLOCK, rows, k}, 200, 352}, 1, dtype));
+      OwnedMatrix weight = reference::random_matrix({{BILLFISH_FP8_BLOCK, rows, k}, 200, 352}, 1, dtype);
+      suit_scales(weight);
+      expect_round_trip(weight);
     }
   }
 }

@@ -108,8 +108,10 @@ TEST_P(Linear, IsExactOnSmallIntegers) {
       rows_of(1, 136, BILLFISH_BF16, [](int64_t /*row*/, int64_t column) { return column % 7 - 3; });
   for (const DType dtype : kDtypes) {
     use(dtype);
-    check_equal(weight, rows_of(10, 160, dtype,
-                                [](int64_t row, int64_t column) { return scramble(column, row) % 5 - 2.0; }));
+    check_equal(weight, rows_of(10, 160, dtype, [](int64_t row, int64_t column) {
+                  // Int8 holds integers in a group whose largest is 127.
+                  return is_int8() && column % 128 == 5 ? 127 : scramble(column, row) % 5 - 2.0;
+                }));
   }
 }
 
@@ -237,7 +239,13 @@ TEST_P(BlockScales, MayHaveAnySides) {
   }
 }
 
-TEST_P(BlockScales, NeedNotBePowersOfTwo) {
+TEST_P(BlockScales, NeedNotBePowersOfTwoOrAreRefused) {
+  if (needs_powers_of_two(GetParam(), target)) {
+    const OwnedMatrix weight = reference::random_matrix({kFp8Block, 136, 160}, 1, BILLFISH_F32);
+    EXPECT_TRUE(is_refused([&] { unprepared(weight).prepare(weight.view()); }, BILLFISH_UNSUPPORTED,
+                           {"powers of two"}));
+    return;
+  }
   for (const DType dtype : {BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16}) {
     check(reference::random_matrix({kFp8Block, 136, 160}, 1, dtype), random_rows(9, 160));
   }

@@ -150,13 +150,15 @@ class PowerOfTwoScales : public BackendTest {
   std::array<const Backend*, 1> backends_{&backend_};
 };
 
-TEST_P(PowerOfTwoScales, AreNotMadeForABackendThatDoesNotNeedThem) {
+TEST_P(PowerOfTwoScales, AreMadeOnlyForABackendThatNeedsThem) {
   const OwnedMatrix weight = reference::random_matrix({encoding(), 40, 160}, 1, BILLFISH_F32);
-  const std::vector<uint8_t> unasked = prepared(weight).storage.read();
+  const bool needed = needs_powers_of_two(GetParam(), target);
+  const LinearRig unasked = prepared(needed ? requantised(weight).matrix : weight);
   target.may_requantize = true;
   const LinearRig rig = prepared(weight);
-  EXPECT_TRUE(rig.storage.read() == unasked);
-  EXPECT_EQ(rig.layer.info().requantized_matrices, 0);
+  const Bits input = random_rows(3, 160);
+  EXPECT_TRUE(needed ? rig.run(input) == unasked.run(input) : rig.storage.read() == unasked.storage.read());
+  EXPECT_EQ(rig.layer.info().requantized_matrices, needed ? 1 : 0);
 }
 
 TEST_P(PowerOfTwoScales, AreLeftAloneInAnyType) {

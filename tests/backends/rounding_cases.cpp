@@ -100,7 +100,7 @@ TEST_P(Fp8Activations, MayRoundDifferentlyForEachExpert) {
   shape.shared_encoding = kPlainBf16;
   if (GetParam().backend->refusal(target, shared_down_of(shape))) shape.shared_width = 0;
   Model model(shape);
-  if (needs_powers_of_two(GetParam(), target)) {
+  if (is_block_fp8() && needs_powers_of_two(GetParam(), target)) {
     widen_scales(model.routed[1].down);
   } else {
     model.routed[1] = reference::random_expert(shape, 1, 1, BILLFISH_F32);

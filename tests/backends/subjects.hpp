@@ -37,6 +37,7 @@ std::vector<Subject> unforced_gpu_subjects();
 // A projection that a backend takes if it takes the format at all.
 Projection plain_projection(const Subject& subject);
 
+// For block FP8, whatever the subject's own format.
 bool needs_powers_of_two(const Subject& subject, const Target& target);
 
 }  // namespace billfish::testing

@@ -250,10 +250,12 @@ BILLFISH_RUN_ON(Weights, all_subjects());
 
 class WeightsWithE8m0 : public BackendTest {
  protected:
-  // Of a matrix with ordinary scales. A GPU need not have a kernel for block FP8 with fp8 activations.
-  [[nodiscard]] int64_t usual_exact_matrices() const {
-    if (is_exact() || !is_gpu() || is_mxfp4()) return 0;
-    return prepared(random_weight(40, 256)).layer.info().exact_matrices;
+  // Of a matrix with ordinary scales.
+  [[nodiscard]] static int64_t usual_exact_matrices() { return is_int8() && !is_mxfp4() ? 1 : 0; }
+
+  // Block-scaled tensor cores take any scales.
+  [[nodiscard]] static bool folds() {
+    return is_mxfp4() && !is_exact() && !std::string_view(GetParam().backend->name()).starts_with("sm120");
   }
 };
 
@@ -271,7 +273,7 @@ TEST_P(WeightsWithE8m0, WhoseScalesCannotFoldStayExactAndAreCounted) {
   spread_scales(weight);
   const LinearRig rig = prepared(weight);
   const int64_t counted = rig.layer.info().exact_matrices;
-  EXPECT_EQ(counted, is_mxfp4() && !is_exact() ? 1 : usual_exact_matrices());
+  EXPECT_EQ(counted, folds() ? 1 : usual_exact_matrices());
 
   // Only the small blocks meet a non-zero input, so flushing them cannot pass.
   Bits input = random_rows(24, 256);
@@ -292,8 +294,7 @@ TEST_P(WeightsWithE8m0, ThatFoldAndThatDoNotMayShareALayer) {
   spread_scales(model.routed[2].down);
   ExpertsRig rig = prepared(model);
   const int64_t usual = usual_exact_matrices() * 3 * shape.experts;
-  EXPECT_EQ(rig.layer.info().exact_matrices, is_mxfp4() && !is_exact() ? 3 : usual)
-      << "a gate shares its up's fate";
+  EXPECT_EQ(rig.layer.info().exact_matrices, folds() ? 3 : usual) << "a gate shares its up's fate";
   for (const int64_t tokens : {2, 20}) {
     const Batch batch = batch_for(shape, tokens);
     expect_close(rig.run(batch), model, batch);
