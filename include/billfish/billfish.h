@@ -79,6 +79,14 @@ BILLFISH_ENUM(billfish_memory) {
   BILLFISH_HOST_MEMORY = 0,
   BILLFISH_DEVICE_MEMORY = 1 /* the memory of the layer's device */
 };
+
+BILLFISH_ENUM(billfish_verdict) {
+  BILLFISH_CHOSEN = 0,
+  BILLFISH_OUTRANKED = 1,   /* it takes the layer, but comes after the chosen one, so it was not probed */
+  BILLFISH_EXCLUDED = 2,    /* by the options or the environment, or because it runs only when named */
+  BILLFISH_DECLINED = 3,    /* its device is missing, it cannot run the layer, or it would change weights */
+  BILLFISH_FAILED_PROBE = 4 /* its known-answer run failed, which is a fault of Billfish or of the machine */
+};
 /* clang-format on */
 
 #undef BILLFISH_ENUM
@@ -105,7 +113,8 @@ BILLFISH_API const char* billfish_last_error(void);
  * workspace; preparing must not overlap another call on the layer. */
 typedef struct billfish_layer billfish_layer;
 
-/* Lets preparation requantise block FP8 for a backend that needs power-of-two scales. */
+/* Lets preparation round weights again: block FP8 for a backend that needs power-of-two scales, and widened
+ * weights that bf16 cannot hold. */
 #define BILLFISH_ALLOW_REQUANTIZING 1
 
 typedef struct billfish_options {
@@ -113,13 +122,17 @@ typedef struct billfish_options {
   billfish_device device;
   billfish_dtype dtype; /* of inputs and outputs: BF16 or F16 */
   billfish_activations activations;
-  const char* backend; /* NULL for the fastest that fits; a named one runs or is refused */
+  const char* backend; /* it runs or is refused; NULL for $BILLFISH_BACKEND, or else the fastest that fits */
   /* Called on the calling thread while a layer loads from a checkpoint. May be NULL. */
   void (*progress)(void* context, int64_t done, int64_t total);
   void* progress_context;
   int32_t batch_invariant; /* non-zero makes a token's output bits independent of the other tokens */
   int32_t reserved;        /* must be 0 */
   int64_t lossy_changes;   /* BILLFISH_ALLOW_ flags; with 0, every weight keeps its published value */
+  /* Non-zero promises that every block-FP8 scale is a power of two, which admits the backends that need it.
+   * Loading from a checkpoint finds that out by itself. */
+  int32_t power_of_two_scales;
+  int32_t widen_weights; /* non-zero stores the weights as plain bf16, in 2 to 4 times the memory */
 } billfish_options;
 
 /* output = sum over the chosen experts of weight * down(gating(gate(x), up(x))), plus the shared expert. */
@@ -147,6 +160,21 @@ typedef struct billfish_linear_shape {
   int32_t bias; /* non-zero if there is one */
 } billfish_linear_shape;
 
+/* What selection made of one backend. A report is a list of these, fastest first, with every backend of the
+ * build in it. The library owns it. */
+typedef struct billfish_candidate {
+  size_t struct_size;
+  const struct billfish_candidate* next; /* NULL after the last */
+  const char* backend;
+  const char* reason; /* why it was not chosen; empty if it was */
+  billfish_device device;
+  billfish_verdict verdict;
+  /* Of the chosen one: the options' type, or EXACT if it has no such path for the format (of the routed
+   * experts). */
+  billfish_activations activations;
+  double probe_milliseconds; /* what its probes took when they ran, now or earlier; 0 if it had none */
+} billfish_candidate;
+
 typedef struct billfish_layer_info {
   size_t struct_size;
   const char* backend; /* the strings live as long as the layer */
@@ -166,9 +194,11 @@ typedef struct billfish_layer_info {
   int64_t requantized_matrices;
   double requantization_error;
   int64_t matrices; /* 1 for a linear layer, otherwise 3 for each expert, the shared one included */
+  const billfish_candidate* report; /* lives as long as the layer */
 } billfish_layer_info;
 
-/* These need no weights, so they also answer whether a shape can run. `options` may be NULL. */
+/* These need no weights, so they also answer whether a shape can run. `options` may be NULL. The first layer
+ * of its kind in a process probes its backend, which allocates and synchronises. */
 BILLFISH_API billfish_status billfish_experts_create(const billfish_experts_shape* shape,
                                                      const billfish_options* options, billfish_layer** layer);
 BILLFISH_API billfish_status billfish_linear_create(const billfish_linear_shape* shape,
@@ -178,6 +208,16 @@ BILLFISH_API billfish_status billfish_layer_describe(const billfish_layer* layer
 /* Scratch for a run. It does not depend on the routing and never shrinks as `tokens` grows. */
 BILLFISH_API billfish_status billfish_layer_workspace_bytes(const billfish_layer* layer, int64_t tokens,
                                                             size_t* bytes);
+
+/* These choose as the create calls do, but give only the report, and succeed even if no backend is chosen.
+ * `architecture` is 0 for this machine. With 120, say, GPU 0 is an imagined SM120 and nothing is probed. */
+BILLFISH_API billfish_status billfish_experts_plan(const billfish_experts_shape* shape,
+                                                   const billfish_options* options, int32_t architecture,
+                                                   billfish_candidate** report);
+BILLFISH_API billfish_status billfish_linear_plan(const billfish_linear_shape* shape,
+                                                  const billfish_options* options, int32_t architecture,
+                                                  billfish_candidate** report);
+BILLFISH_API void billfish_plan_destroy(billfish_candidate* report);
 
 /* ---- Weights ---- */
 
@@ -217,7 +257,7 @@ typedef struct billfish_transfer {
 #define BILLFISH_SHARED_EXPERT (-1)
 
 /* Repacks `count` experts from number `first` on, in place of any earlier ones; the arrays have `count`
- * entries. No weight changes its value unless the backend needs that and options.lossy_changes allows it.
+ * entries. No weight changes its value unless that is needed and options.lossy_changes allows it.
  * With `first` = BILLFISH_SHARED_EXPERT, `count` is 1. `transfer` may be NULL. */
 BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
                                                       const billfish_matrix* gate, const billfish_matrix* up,
@@ -259,7 +299,8 @@ typedef struct billfish_destination {
   void* global_scale;
 } billfish_destination;
 
-/* The inverses of the two prepare calls: they read the transfer's storage and give back every byte. */
+/* The inverses of the two prepare calls: they read the transfer's storage and give back every byte.
+ * Widened weights come back as plain bf16. */
 BILLFISH_API billfish_status billfish_experts_export(const billfish_layer* layer, int32_t first,
                                                      int32_t count, const billfish_destination* gate,
                                                      const billfish_destination* up,

@@ -20,6 +20,16 @@ class Error : public std::runtime_error {
   billfish_status status_;
 };
 
+// A billfish_candidate that owns its text.
+struct Candidate {
+  std::string backend;
+  std::string reason;
+  billfish_device device;
+  billfish_verdict verdict;
+  billfish_activations activations;
+  double probe_milliseconds;
+};
+
 namespace detail {
 
 inline void throw_unless_ok(billfish_status status) {
@@ -37,9 +47,41 @@ class Sized {
   T value_;
 };
 
+inline std::vector<Candidate> copy_report(const billfish_candidate* entry) {
+  std::vector<Candidate> report;
+  for (; entry != nullptr; entry = entry->next) {
+    report.push_back({entry->backend, entry->reason, entry->device, entry->verdict, entry->activations,
+                      entry->probe_milliseconds});
+  }
+  return report;
+}
+
+template <typename Plan, typename Shape>
+std::vector<Candidate> report_of(Plan plan, const Shape& shape, const billfish_options& options,
+                                 int32_t architecture) {
+  billfish_candidate* report = nullptr;
+  throw_unless_ok(plan(Sized(shape).get(), Sized(options).get(), architecture, &report));
+  const std::unique_ptr<billfish_candidate, void (*)(billfish_candidate*)> owner(report,
+                                                                                 billfish_plan_destroy);
+  return copy_report(report);
+}
+
 }  // namespace detail
 
 [[nodiscard]] inline const char* version() noexcept { return billfish_version(); }
+
+// What selection would make of each backend, on this machine or with an imagined GPU of that architecture.
+[[nodiscard]] inline std::vector<Candidate> plan_experts(const billfish_experts_shape& shape,
+                                                         const billfish_options& options = {},
+                                                         int32_t architecture = 0) {
+  return detail::report_of(billfish_experts_plan, shape, options, architecture);
+}
+
+[[nodiscard]] inline std::vector<Candidate> plan_linear(const billfish_linear_shape& shape,
+                                                        const billfish_options& options = {},
+                                                        int32_t architecture = 0) {
+  return detail::report_of(billfish_linear_plan, shape, options, architecture);
+}
 
 // Experts or a linear layer, bound to a device and a backend.
 class Layer {
@@ -70,6 +112,9 @@ class Layer {
     detail::throw_unless_ok(billfish_layer_describe(get(), info.get()));
     return *info.get();
   }
+
+  // Its backend, and why each other one was not chosen.
+  [[nodiscard]] std::vector<Candidate> report() const { return detail::copy_report(info().report); }
 
   [[nodiscard]] size_t workspace_bytes(int64_t tokens) const {
     size_t bytes = 0;

@@ -4,7 +4,7 @@ add_library(billfish_api_core OBJECT layer.cpp route.cpp shape_checks.cpp storag
 target_link_libraries(billfish_api_core PUBLIC billfish_layer billfish_cpu billfish_quantize)
 include(layers.cmake)
 
-billfish_add_room(api SOURCES load.cpp
+billfish_add_room(api SOURCES load.cpp report.cpp
   USES billfish_api_core billfish_select $<TARGET_NAME_IF_EXISTS:billfish_checkpoint> billfish_cuda billfish_runtime)
 
 # Apart from the shared library, so that the model of the GPU can go under these functions too.

@@ -9,10 +9,7 @@
 
 namespace api = billfish::api;
 
-struct billfish_layer {
-  std::variant<api::Experts, api::Linear> body;
-  std::optional<api::LoadedRouter> router;
-};
+struct billfish_layer : api::SelectedLayer {};
 
 struct billfish_checkpoint {
   billfish::checkpoint::Checkpoint files;
@@ -40,6 +37,16 @@ billfish_status create(const Shape* shape, const billfish_options* options, bill
     api::require_pointer("layer", layer);
     *layer = new billfish_layer{
         api::create(api::read_struct("shape", shape), api::read_optional_struct("options", options))};
+  });
+}
+
+template <typename Shape>
+billfish_status plan(const Shape* shape, const billfish_options* options, int32_t architecture,
+                     billfish_candidate** report) {
+  return api::guarded([&] {
+    api::require_pointer("report", report);
+    const Shape layer_shape = api::read_struct("shape", shape);
+    *report = api::plan(layer_shape, api::read_optional_struct("options", options), architecture).release();
   });
 }
 
@@ -76,7 +83,9 @@ void billfish_layer_destroy(billfish_layer* layer) { delete layer; }
 billfish_status billfish_layer_describe(const billfish_layer* layer, billfish_layer_info* info) {
   return api::guarded([&] {
     api::require_pointer("layer", layer);
-    api::write_struct("info", info, std::visit([](const auto& body) { return body.info(); }, layer->body));
+    billfish_layer_info found = std::visit([](const auto& body) { return body.info(); }, layer->body);
+    found.report = layer->report.get();
+    api::write_struct("info", info, found);
   });
 }
 
@@ -87,6 +96,18 @@ billfish_status billfish_layer_workspace_bytes(const billfish_layer* layer, int6
     *bytes = std::visit([&](const auto& body) { return body.workspace_bytes(tokens); }, layer->body);
   });
 }
+
+billfish_status billfish_experts_plan(const billfish_experts_shape* shape, const billfish_options* options,
+                                      int32_t architecture, billfish_candidate** report) {
+  return plan(shape, options, architecture, report);
+}
+
+billfish_status billfish_linear_plan(const billfish_linear_shape* shape, const billfish_options* options,
+                                     int32_t architecture, billfish_candidate** report) {
+  return plan(shape, options, architecture, report);
+}
+
+void billfish_plan_destroy(billfish_candidate* report) { api::FreeReport()(report); }
 
 billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
                                          const billfish_matrix* gate, const billfish_matrix* up,
@@ -185,8 +206,7 @@ billfish_status billfish_moe_load(const billfish_checkpoint* checkpoint, int32_t
     api::require_pointer("checkpoint", checkpoint);
     api::require_pointer("layer", layer);
     const billfish_options settings = api::read_optional_struct("options", options);
-    api::LoadedMoe loaded = api::load(checkpoint->files.moe_layer(index), settings);
-    *layer = new billfish_layer{std::move(loaded.experts), std::move(loaded.router)};
+    *layer = new billfish_layer{api::load(checkpoint->files.moe_layer(index), settings)};
   });
 }
 

@@ -13,11 +13,14 @@ const Backend* accepting_backend(const Shape& shape, const Target& target,
                                  std::span<const Backend* const> candidates) {
   check_options({.dtype = target.dtype, .activations = target.activations});
   check_shape(shape);
-  std::vector<select::Rejection> rejections;
-  const Backend* backend =
-      select::first_accepting(candidates, target, select::projections_of(shape), rejections);
-  if (backend == nullptr) select::fail_with(rejections);
-  return backend;
+  std::string reasons;
+  for (const Backend* backend : candidates) {
+    const auto reason = select::refusal_of(*backend, target, select::projections_of(shape));
+    if (!reason) return backend;
+    reasons += fmt::format("{}{} on {} ({})", reasons.empty() ? "" : "; ", backend->name(),
+                           select::device_label(target.device), *reason);
+  }
+  fail(BILLFISH_UNSUPPORTED, "no backend can run this layer: {}", reasons);
 }
 
 billfish_layer_info common_info(const Backend& backend, const Device& device, const Storage& storage) {
@@ -58,7 +61,7 @@ void check_routing(const Routing& routing) {
 }  // namespace
 
 Experts::Experts(const ExpertsShape& shape, Target target, std::span<const Backend* const> candidates)
-    : shape_(shape),
+    : shape_(select::as_stored(target, shape)),
       target_(std::move(target)),
       backend_(accepting_backend(shape, target_, candidates)),
       storage_(*backend_, target_, shape) {}
@@ -143,7 +146,7 @@ void Experts::run(const Call& call, const Routing& routing) const {
 }
 
 Linear::Linear(const LinearShape& shape, Target target, std::span<const Backend* const> candidates)
-    : shape_(shape),
+    : shape_(select::as_stored(target, shape)),
       target_(std::move(target)),
       backend_(accepting_backend(shape, target_, candidates)),
       storage_(*backend_, target_, shape) {}

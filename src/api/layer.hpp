@@ -31,7 +31,7 @@ class Experts {
  private:
   [[nodiscard]] int part_of(int expert) const;
 
-  ExpertsShape shape_;
+  ExpertsShape shape_;  // as the backend sees it
   Target target_;
   const Backend* backend_;
   Storage storage_;
@@ -51,7 +51,7 @@ class Linear {
   void run(const Call& call) const;
 
  private:
-  LinearShape shape_;
+  LinearShape shape_;  // as the backend sees it
   Target target_;
   const Backend* backend_;
   Storage storage_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "api/published_scales.hpp"
 #include "api/shape_checks.hpp"
-#include "select/select.hpp"
 
 namespace billfish::api {
 namespace {
@@ -12,26 +12,50 @@ namespace {
 constexpr size_t kBatchBytes = size_t{128} << 20;
 
 template <typename Shape>
-select::Selection selection_for(const Shape& shape, const billfish_options& options) {
+std::vector<Projection> checked_projections(const Shape& shape, const billfish_options& options) {
   check_options(options);
   check_shape(shape);
-  return select::choose(select::this_machine(), options, select::projections_of(shape));
+  return select::projections_of(shape);
 }
 
-void report(const billfish_options& options, int64_t done, int64_t total) {
+template <typename Shape>
+Report plan_on(int architecture, const Shape& shape, const billfish_options& options) {
+  const std::vector<Projection> projections = checked_projections(shape, options);
+  const select::Machine machine =
+      architecture == 0 ? select::this_machine() : select::imagined_machine(architecture);
+  return report_of(select::plan(machine, options, projections));
+}
+
+template <typename Shape>
+select::Selection selection_for(const Shape& shape, const billfish_options& options) {
+  return select::choose(select::this_machine(), options, checked_projections(shape, options));
+}
+
+template <typename Body, typename Shape>
+SelectedLayer layer_on(const select::Selection& selection, const Shape& shape) {
+  return {Body(shape, selection.target, {&selection.backend, 1}), report_of(selection)};
+}
+
+void report_progress(const billfish_options& options, int64_t done, int64_t total) {
   if (options.progress != nullptr) options.progress(options.progress_context, done, total);
 }
 
 }  // namespace
 
-Experts create(const ExpertsShape& shape, const billfish_options& options) {
-  const select::Selection selection = selection_for(shape, options);
-  return {shape, selection.target, {&selection.backend, 1}};
+Report plan(const ExpertsShape& shape, const billfish_options& options, int architecture) {
+  return plan_on(architecture, shape, options);
 }
 
-Linear create(const LinearShape& shape, const billfish_options& options) {
-  const select::Selection selection = selection_for(shape, options);
-  return {shape, selection.target, {&selection.backend, 1}};
+Report plan(const LinearShape& shape, const billfish_options& options, int architecture) {
+  return plan_on(architecture, shape, options);
+}
+
+SelectedLayer create(const ExpertsShape& shape, const billfish_options& options) {
+  return layer_on<Experts>(selection_for(shape, options), shape);
+}
+
+SelectedLayer create(const LinearShape& shape, const billfish_options& options) {
+  return layer_on<Linear>(selection_for(shape, options), shape);
 }
 
 LoadedRouter::LoadedRouter(const checkpoint::RouterWeights& source, const Target& target)
@@ -49,33 +73,36 @@ LoadedRouter::LoadedRouter(const checkpoint::RouterWeights& source, const Target
   router_ = checked_router(router_);
 }
 
-LoadedMoe load(const checkpoint::MoeLayer& source, const billfish_options& options) {
+SelectedLayer load(const checkpoint::MoeLayer& source, billfish_options options) {
+  options.power_of_two_scales = has_power_of_two_scales(source) ? 1 : 0;
   const select::Selection selection = selection_for(source.shape, options);
-  LoadedMoe layer{{source.shape, selection.target, {&selection.backend, 1}},
-                  {source.router, selection.target}};
+  SelectedLayer layer = layer_on<Experts>(selection, source.shape);
+  layer.router.emplace(source.router, selection.target);
+  auto& body = std::get<Experts>(layer.body);
 
   const std::span experts(source.experts);
   const int64_t routed = std::ssize(experts);
   const int64_t total = routed + (source.shared ? 1 : 0);
-  const int64_t batch = std::max<int64_t>(1, kBatchBytes / layer.experts.info().expert_bytes);
-  report(options, 0, total);
+  const int64_t batch = std::max<int64_t>(1, kBatchBytes / body.info().expert_bytes);
+  report_progress(options, 0, total);
   for (int64_t first = 0; first < routed; first += batch) {
     const int64_t count = std::min(batch, routed - first);
-    layer.experts.prepare(static_cast<int>(first), experts.subspan(first, count), {});
-    report(options, first + count, total);
+    body.prepare(static_cast<int>(first), experts.subspan(first, count), {});
+    report_progress(options, first + count, total);
   }
   if (source.shared) {
-    layer.experts.prepare(BILLFISH_SHARED_EXPERT, {&*source.shared, 1}, {});
-    report(options, total, total);
+    body.prepare(BILLFISH_SHARED_EXPERT, {&*source.shared, 1}, {});
+    report_progress(options, total, total);
   }
   return layer;
 }
 
-Linear load(const checkpoint::LinearLayer& source, const billfish_options& options) {
-  Linear layer = create(source.shape, options);
-  report(options, 0, 1);
-  layer.prepare(source.weight, {});
-  report(options, 1, 1);
+SelectedLayer load(const checkpoint::LinearLayer& source, billfish_options options) {
+  options.power_of_two_scales = has_power_of_two_scales(source.shape.encoding, source.weight) ? 1 : 0;
+  SelectedLayer layer = create(source.shape, options);
+  report_progress(options, 0, 1);
+  std::get<Linear>(layer.body).prepare(source.weight, {});
+  report_progress(options, 1, 1);
   return layer;
 }
 

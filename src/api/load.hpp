@@ -1,13 +1,13 @@
 // Layers on the backend that the options select, empty or filled from a checkpoint.
 #pragma once
 
+#include <variant>
+
 #include "api/layer.hpp"
+#include "api/report.hpp"
 #include "checkpoint/layers.hpp"
 
 namespace billfish::api {
-
-Experts create(const ExpertsShape& shape, const billfish_options& options);
-Linear create(const LinearShape& shape, const billfish_options& options);
 
 // A router with its tensors on a device.
 class LoadedRouter {
@@ -23,13 +23,21 @@ class LoadedRouter {
   Router router_;
 };
 
-struct LoadedMoe {
-  Experts experts;
-  LoadedRouter router;
+struct SelectedLayer {
+  std::variant<Experts, Linear> body;
+  Report report;
+  std::optional<LoadedRouter> router;
 };
 
+// `architecture` is 0 for this machine.
+Report plan(const ExpertsShape& shape, const billfish_options& options, int architecture);
+Report plan(const LinearShape& shape, const billfish_options& options, int architecture);
+
+SelectedLayer create(const ExpertsShape& shape, const billfish_options& options);
+SelectedLayer create(const LinearShape& shape, const billfish_options& options);
+
 // The results own their weights. Progress counts experts, or a linear layer's one weight.
-LoadedMoe load(const checkpoint::MoeLayer& source, const billfish_options& options);
-Linear load(const checkpoint::LinearLayer& source, const billfish_options& options);
+SelectedLayer load(const checkpoint::MoeLayer& source, billfish_options options);
+SelectedLayer load(const checkpoint::LinearLayer& source, billfish_options options);
 
 }  // namespace billfish::api

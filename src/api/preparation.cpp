@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "api/widened.hpp"
 #include "cuda/runtime.hpp"
 #include "format/blocks.hpp"
 #include "layer/error.hpp"
 #include "quantize/requantized.hpp"
+#include "select/candidates.hpp"
 
 namespace billfish::api {
 namespace {
@@ -37,6 +39,29 @@ std::vector<float> scales_on_host(const Encoding& encoding, Matrix matrix, billf
     scales[index] = load_float(scale_row(matrix, index / columns), matrix.scales_dtype, index % columns);
   }
   return scales;
+}
+
+// One job at a time is widened, so that the copies do not grow with the number of experts.
+struct WidenedJob {
+  WidenedJob(const Target& target, const Projection& published, const PrepareJob& source,
+             billfish_memory memory, void* stream)
+      : first(published.encoding, source.first, memory, stream, target.may_requantize),
+        job{.first = first.matrix(), .prepared = source.prepared} {
+    if (!published.gated) return;
+    job.second =
+        second.emplace(published.encoding, source.second, memory, stream, target.may_requantize).matrix();
+  }
+
+  Widened first;
+  std::optional<Widened> second;
+  PrepareJob job;
+};
+
+Record record_of(const Widened& widened) {
+  Record record = record_of(widened.matrix());
+  record.requantized = widened.error() > 0 ? 1 : 0;
+  record.error = widened.error();
+  return record;
 }
 
 }  // namespace
@@ -73,6 +98,11 @@ void Preparation::add_checked(const Projection& projection, std::vector<PrepareJ
     require_published(encoding, job.first, memory_, stream_);
     if (projection.gated) require_published(encoding, job.second, memory_, stream_);
   }
+  if (must_widen(projection)) {
+    check_widened(projection, jobs);
+    batches_.push_back({projection, std::move(jobs)});
+    return;
+  }
   backend_.check_weights(target_, projection, jobs, memory_, stream_);
 
   Batch& batch = batches_.emplace_back(Batch{projection, std::move(jobs)});
@@ -89,13 +119,39 @@ void Preparation::add_checked(const Projection& projection, std::vector<PrepareJ
 std::vector<PreparedPart> Preparation::write() const {
   std::vector<PreparedPart> parts(batches_.front().jobs.size());
   for (const Batch& batch : batches_) {
-    if (batch.to_requantize.empty()) {
+    if (must_widen(batch.projection)) {
+      write_widened(batch, parts);
+    } else if (batch.to_requantize.empty()) {
       write_as_published(batch, parts);
     } else {
       write_requantized(batch, parts);
     }
   }
   return parts;
+}
+
+bool Preparation::must_widen(const Projection& projection) const {
+  return target_.widen_weights && has_scales(projection.encoding);
+}
+
+// The copies are dropped and made again: that is the price of refusing before anything is written.
+void Preparation::check_widened(const Projection& projection, std::span<const PrepareJob> jobs) const {
+  for (const PrepareJob& job : jobs) {
+    const WidenedJob wide(target_, projection, job, memory_, stream_);
+    backend_.check_weights(target_, select::as_stored(target_, projection), {&wide.job, 1},
+                           BILLFISH_HOST_MEMORY, stream_);
+  }
+}
+
+void Preparation::write_widened(const Batch& batch, std::span<PreparedPart> parts) const {
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const WidenedJob wide(target_, batch.projection, batch.jobs[index], memory_, stream_);
+    PreparedPart& part = parts[index];
+    part.exact_matrices += backend_.prepare(target_, select::as_stored(target_, batch.projection),
+                                            {&wide.job, 1}, BILLFISH_HOST_MEMORY, stream_);
+    part.records.push_back(record_of(wide.first));
+    if (wide.second) part.records.push_back(record_of(*wide.second));
+  }
 }
 
 // The backend gives only the sum of the matrices that stay on exact activations, so in the rare batch that

@@ -16,7 +16,8 @@ class Preparation {
   Preparation(const Backend& backend, const Target& target, billfish_memory memory, void* stream)
       : backend_(backend), target_(target), memory_(memory), stream_(stream) {}
 
-  // Throws whatever could be said against the jobs' weights, and writes nothing.
+  // Throws whatever could be said against the jobs' weights, and writes nothing. `projection` is as
+  // published.
   void add_checked(const Projection& projection, std::vector<PrepareJob> jobs);
   [[nodiscard]] std::vector<PreparedPart> write() const;
 
@@ -28,6 +29,9 @@ class Preparation {
   };
 
   [[nodiscard]] bool must_requantize(const Encoding& encoding, const Matrix& matrix) const;
+  [[nodiscard]] bool must_widen(const Projection& projection) const;
+  void check_widened(const Projection& projection, std::span<const PrepareJob> jobs) const;
+  void write_widened(const Batch& batch, std::span<PreparedPart> parts) const;
   void write_as_published(const Batch& batch, std::span<PreparedPart> parts) const;
   void write_requantized(const Batch& batch, std::span<PreparedPart> parts) const;
 

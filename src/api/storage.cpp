@@ -6,6 +6,7 @@
 #include "api/preparation.hpp"
 #include "api/staging.hpp"
 #include "cuda/runtime.hpp"
+#include "select/candidates.hpp"
 
 namespace billfish::api {
 namespace {
@@ -51,9 +52,10 @@ Storage::Storage(const Backend& backend, Target target, const LinearShape& shape
       bytes_(routed_.bytes),
       parts_(1) {}
 
-Storage::Layout Storage::lay_out(std::vector<Projection> projections) const {
-  Layout layout{.projections = std::move(projections), .bytes = kStampBytes};
-  for (const Projection& projection : layout.projections) {
+Storage::Layout Storage::lay_out(std::vector<Projection> published) const {
+  Layout layout{.published = std::move(published), .bytes = kStampBytes};
+  for (const Projection& each : layout.published) {
+    const Projection& projection = layout.projections.emplace_back(select::as_stored(target_, each));
     layout.offsets.push_back(layout.bytes);
     layout.bytes = checked_bytes(1, layout.bytes, backend_->prepared_bytes(target_, projection));
     layout.matrices += projection.gated ? 2 : 1;
@@ -86,8 +88,8 @@ void Storage::check_transfer(const Transfer& transfer) const {
   require_bytes("transfer.storage_bytes", transfer.storage_bytes, bytes_);
 }
 
-void Storage::check_matrices(int first_part, std::span<Matrix> matrices,
-                             std::deque<std::string>& names) const {
+void Storage::check_matrices(int first_part, std::span<const Projection> projections,
+                             std::span<Matrix> matrices, std::deque<std::string>& names) const {
   constexpr std::array kRoles{"gate", "up", "down"};
   const Layout& layout = layout_of(first_part);
   for (size_t index = 0; index < matrices.size(); ++index) {
@@ -95,33 +97,34 @@ void Storage::check_matrices(int first_part, std::span<Matrix> matrices,
     const size_t place = index % layout.matrices;
     const std::string role =
         experts_ == 0 ? "weight" : fmt::format("{} of {}", kRoles[place], part_name(part));
-    matrices[index] = checked_matrix(layout.projection_of(place), matrices[index], role, names);
+    matrices[index] = checked_matrix(projections[place / 2], matrices[index], role, names);
   }
 }
 
-void Storage::check_outside(int first_part, std::span<const Matrix> matrices, const uint8_t* base) const {
+void Storage::check_outside(int first_part, const Encoding& encoding, std::span<const Matrix> matrices,
+                            const uint8_t* base) const {
   const Layout& layout = layout_of(first_part);
   const Region parts("transfer.storage", base + start_of(first_part),
                      matrices.size() / layout.matrices * layout.bytes);
-  for (const Matrix& matrix : matrices) require_outside(parts, layout.projections.front().encoding, matrix);
+  for (const Matrix& matrix : matrices) require_outside(parts, encoding, matrix);
 }
 
 void Storage::prepare(int first_part, std::vector<Matrix> matrices, const Transfer& transfer) {
   check_transfer(transfer);
   if (matrices.empty()) return;
+  const Layout& layout = layout_of(first_part);
   std::deque<std::string> names;
-  check_matrices(first_part, matrices, names);
+  check_matrices(first_part, layout.published, matrices, names);
   const bool own = transfer.storage == nullptr;
   if (own && own_.size() == 0) own_ = Buffer(target_.device, bytes_);
   uint8_t* base = own ? own_.data() : static_cast<uint8_t*>(transfer.storage);
-  check_outside(first_part, matrices, base);
+  check_outside(first_part, layout.published.front().encoding, matrices, base);
 
-  const Layout& layout = layout_of(first_part);
   const size_t count = matrices.size() / layout.matrices;
   const cuda::DeviceScope scope(target_.device);
   Preparation preparation(*backend_, target_, memory_of(target_.device, transfer), transfer.stream);
   for (size_t number = 0; number < layout.projections.size(); ++number) {
-    const Projection& projection = layout.projections[number];
+    const Projection& projection = layout.published[number];
     std::vector<PrepareJob> jobs;
     for (size_t index = 0; index < count; ++index) {
       const Matrix* first = &matrices[index * layout.matrices + 2 * number];
@@ -158,10 +161,10 @@ void Storage::export_to(int first_part, std::vector<Destination> destinations,
   check_transfer(transfer);
   std::vector<Matrix> matrices(destinations.size());
   std::transform(destinations.begin(), destinations.end(), matrices.begin(), as_matrix);
-  std::deque<std::string> names;
-  check_matrices(first_part, matrices, names);
   if (matrices.empty()) return;
   const Layout& layout = layout_of(first_part);
+  std::deque<std::string> names;
+  check_matrices(first_part, layout.projections, matrices, names);
   const cuda::DeviceScope scope(target_.device);
   Stamp stamp{};
   for (size_t index = 0; index < matrices.size(); ++index) {
@@ -173,7 +176,7 @@ void Storage::export_to(int first_part, std::vector<Destination> destinations,
     destinations[index].bias_stride = matrices[index].bias_stride;
   }
   const uint8_t* base = readable(transfer);
-  check_outside(first_part, matrices, base);
+  check_outside(first_part, layout.projections.front().encoding, matrices, base);
 
   for (size_t number = 0; number < layout.projections.size(); ++number) {
     const Projection& projection = layout.projections[number];

@@ -49,14 +49,12 @@ class Storage {
 
  private:
   struct Layout {
-    std::vector<Projection> projections;
+    std::vector<Projection> published;    // what preparation takes
+    std::vector<Projection> projections;  // what the backend holds, and an export gives
     std::vector<size_t> offsets;
     size_t bytes = 0;
     int matrices = 0;
     uint64_t hash = 0;
-
-    // Of a part's matrix number `matrix`.
-    [[nodiscard]] const Projection& projection_of(size_t matrix) const { return projections[matrix / 2]; }
   };
 
   struct Part {
@@ -64,7 +62,7 @@ class Storage {
     Outcome outcome;
   };
 
-  [[nodiscard]] Layout lay_out(std::vector<Projection> projections) const;
+  [[nodiscard]] Layout lay_out(std::vector<Projection> published) const;
   [[nodiscard]] const Layout& layout_of(int part) const {
     return part == experts_ && part > 0 ? shared_ : routed_;
   }
@@ -73,8 +71,10 @@ class Storage {
 
   void check_transfer(const Transfer& transfer) const;
   // Fills in names and strides.
-  void check_matrices(int first_part, std::span<Matrix> matrices, std::deque<std::string>& names) const;
-  void check_outside(int first_part, std::span<const Matrix> matrices, const uint8_t* base) const;
+  void check_matrices(int first_part, std::span<const Projection> projections, std::span<Matrix> matrices,
+                      std::deque<std::string>& names) const;
+  void check_outside(int first_part, const Encoding& encoding, std::span<const Matrix> matrices,
+                     const uint8_t* base) const;
   void check_stamp(const char* name, int part, uint64_t mark, uint64_t hash) const;
   void require_in_own_storage(const char* name, int part) const;
 

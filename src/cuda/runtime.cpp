@@ -15,13 +15,18 @@ void check(cudaError_t result, const char* doing) {
        "CUDA failed while {}: {}", doing, cudaGetErrorString(result));
 }
 
+Versions versions() {
+  Versions found{.runtime = CUDART_VERSION};
+  if (cudaDriverGetVersion(&found.driver) != cudaSuccess) cudaGetLastError();
+  return found;
+}
+
 std::optional<std::string> unavailable() {
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
   if (result == cudaSuccess && count > 0) return std::nullopt;
   cudaGetLastError();
-  int driver = 0;
-  cudaDriverGetVersion(&driver);
+  const int driver = versions().driver;
   if (driver == 0) return "no NVIDIA driver is installed";
   if (result == cudaErrorInsufficientDriver) {
     return fmt::format("the NVIDIA driver supports CUDA {}.{}, and this build needs CUDA {}", driver / 1000,

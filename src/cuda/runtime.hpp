@@ -11,6 +11,13 @@ namespace billfish::cuda {
 // Why no GPU can be used (built without CUDA, no driver, no card), or nothing if there is one.
 std::optional<std::string> unavailable();
 
+// As CUDA counts them: 13000 is 13.0.
+struct Versions {
+  int runtime = 0;  // of this build; 0 without CUDA
+  int driver = 0;   // the latest that the driver supports; 0 without a driver
+};
+Versions versions();
+
 // Cached, so that a run may call it.
 const Device& describe_device(int index);
 

@@ -10,6 +10,7 @@ namespace {
 }  // namespace
 
 std::optional<std::string> unavailable() { return "Billfish was built without CUDA"; }
+Versions versions() { return {}; }
 const Device& describe_device(int /*index*/) { refuse(); }
 
 DeviceScope::DeviceScope(const Device& device) {

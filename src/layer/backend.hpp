@@ -17,6 +17,7 @@ struct Target {
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   bool batch_invariant = false;
   bool may_requantize = false;
+  bool widen_weights = false;  // a backend is then shown plain bf16, and need not know
 };
 
 // What a backend asks of published weights, beyond the layout that it gives them itself. Preparation
@@ -68,6 +69,12 @@ class Backend {
                                                int64_t tokens) const = 0;
   virtual void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
                    const Call& call) const = 0;
+
+  // Whether it multiplies exact activations by this format, whatever the target asks for. A probe finds that
+  // out by itself; this is for plans on GPUs that are not present.
+  [[nodiscard]] virtual bool stays_exact(const Target& /*target*/, const Projection& /*projection*/) const {
+    return false;
+  }
 };
 
 }  // namespace billfish

@@ -1,4 +1,4 @@
-// Asks backends, in order, whether they take a layer. It knows no backend itself.
+// What a backend is asked about a layer. It knows no backend itself.
 #pragma once
 
 #include <vector>
@@ -7,11 +7,6 @@
 #include "layer/error.hpp"
 
 namespace billfish::select {
-
-struct Rejection {
-  std::string candidate;
-  std::string reason;
-};
 
 inline std::string device_label(const Device& device) {
   return device.kind == BILLFISH_CUDA ? fmt::format("cuda:{}", device.index) : "cpu";
@@ -24,29 +19,22 @@ inline std::vector<Projection> projections_of(const ExpertsShape& shape) {
 
 inline std::vector<Projection> projections_of(const LinearShape& shape) { return {projection_of(shape)}; }
 
-// The first candidate that takes every projection, or null. Those before it are added to `rejections`.
-inline const Backend* first_accepting(std::span<const Backend* const> candidates, const Target& target,
-                                      std::span<const Projection> projections,
-                                      std::vector<Rejection>& rejections) {
-  for (const Backend* backend : candidates) {
-    std::optional<std::string> reason;
-    for (const Projection& projection : projections) {
-      if (!reason) reason = backend->refusal(target, projection);
-    }
-    if (!reason) return backend;
-    rejections.push_back({fmt::format("{} on {}", backend->name(), device_label(target.device)), *reason});
-  }
-  return nullptr;
+// A published shape or projection, as the target's backend sees it.
+template <typename Shape>
+Shape as_stored(const Target& target, Shape shape) {
+  if (!target.widen_weights) return shape;
+  shape.encoding = {BILLFISH_PLAIN_BF16};
+  if constexpr (std::is_same_v<Shape, ExpertsShape>) shape.shared_encoding = shape.encoding;
+  return shape;
 }
 
-[[noreturn]] inline void fail_with(std::span<const Rejection> rejections) {
-  std::string message = "no backend can run this layer";
-  const char* separator = ": ";
-  for (const Rejection& rejection : rejections) {
-    message += fmt::format("{}{} ({})", separator, rejection.candidate, rejection.reason);
-    separator = "; ";
+// Why the backend cannot run all of these published projections, or nothing if it can.
+inline std::optional<std::string> refusal_of(const Backend& backend, const Target& target,
+                                             std::span<const Projection> projections) {
+  for (const Projection& projection : projections) {
+    if (auto reason = backend.refusal(target, as_stored(target, projection))) return reason;
   }
-  throw Failure(BILLFISH_UNSUPPORTED, message);
+  return std::nullopt;
 }
 
 }  // namespace billfish::select

@@ -1,92 +1,216 @@
 #include "select/select.hpp"
 
 #include <algorithm>
-#include <string_view>
+#include <set>
 
-#include "cpu/backends.hpp"
-#include "cuda/backends.hpp"
-#include "cuda/runtime.hpp"
+#include "select/environment.hpp"
 
 namespace billfish::select {
 namespace {
 
 using Backends = std::span<const Backend* const>;
 
-Backends named(Backends backends, std::string_view name) {
-  const auto found = std::find_if(backends.begin(), backends.end(),
-                                  [&](const Backend* each) { return each->name() == name; });
-  return {found, found == backends.end() ? found : found + 1};
+// A backend that the caller has named.
+struct Demand {
+  const char* source;
+  std::string name;
+};
+
+std::optional<Demand> demand_of(const Machine& machine, const billfish_options& options) {
+  if (options.backend != nullptr) return Demand{"options.backend", options.backend};
+  if (!machine.demanded.empty()) return Demand{kDemandVariable, machine.demanded};
+  return std::nullopt;
 }
 
-[[noreturn]] void fail_unknown(const Machine& machine, const char* name) {
-  std::string known;
-  for (const Backends backends : {machine.gpu_backends, machine.cpu_backends}) {
-    for (const Backend* backend : backends)
-      known += fmt::format("{}{}", known.empty() ? "" : ", ", backend->name());
-  }
-  fail(BILLFISH_UNSUPPORTED, "options.backend is '{}', but this build{} has only {}", name,
-       machine.gpu_backends.empty() ? ", made without CUDA," : "", known);
-}
-
-// The machine, with only the backends that the options allow.
-Machine narrowed(Machine machine, const billfish_options& options) {
-  const billfish_device_kind kind = options.device.kind;
-  if (options.backend != nullptr) {
-    const Backends on_gpu = named(machine.gpu_backends, options.backend);
-    const Backends on_cpu = named(machine.cpu_backends, options.backend);
-    if (on_gpu.empty() && on_cpu.empty()) fail_unknown(machine, options.backend);
-    if (kind == (on_gpu.empty() ? BILLFISH_CUDA : BILLFISH_CPU)) {
-      fail(BILLFISH_INVALID_ARGUMENT, "options.backend is '{}', which runs on {}, but options.device is {}",
-           options.backend, on_gpu.empty() ? "the CPU" : "a GPU", on_gpu.empty() ? "a GPU" : "the CPU");
+void check_demand(const Machine& machine, const billfish_options& options, const Demand& demand) {
+  const auto is_named = [&](const Backend* backend) { return backend->name() == demand.name; };
+  const bool on_gpu = std::ranges::any_of(machine.gpu_backends, is_named);
+  if (!on_gpu && std::ranges::none_of(machine.cpu_backends, is_named)) {
+    std::string known;
+    for (const Backends backends : {machine.gpu_backends, machine.cpu_backends}) {
+      for (const Backend* backend : backends) known.append(known.empty() ? "" : ", ").append(backend->name());
     }
-    machine.gpu_backends = on_gpu;
-    machine.cpu_backends = on_cpu;
+    fail(BILLFISH_UNSUPPORTED, "{} is '{}', but this build{} has only {}", demand.source, demand.name,
+         machine.gpu_backends.empty() ? ", made without CUDA," : "", known);
   }
-  if (kind == BILLFISH_CPU) machine.gpu_backends = {};
-  if (kind == BILLFISH_CUDA) machine.cpu_backends = {};
-  return machine;
+  if (options.device.kind == (on_gpu ? BILLFISH_CPU : BILLFISH_CUDA)) {
+    // A call is not wrong because of its environment.
+    fail(options.backend != nullptr ? BILLFISH_INVALID_ARGUMENT : BILLFISH_UNSUPPORTED,
+         "{} is '{}', which runs on {}, but options.device is {}", demand.source, demand.name,
+         on_gpu ? "a GPU" : "the CPU", on_gpu ? "the CPU" : "a GPU");
+  }
 }
 
-// With no GPU at all, the reason is added to `rejections`.
-std::vector<Device> all_gpus(const Machine& machine, std::vector<Rejection>& rejections) {
-  std::vector<Device> gpus;
-  try {
-    for (;;) gpus.push_back(machine.describe_gpu(static_cast<int>(gpus.size())));
-  } catch (const Failure& failure) {
-    if (gpus.empty()) {
-      for (const Backend* backend : machine.gpu_backends)
-        rejections.push_back({backend->name(), failure.what()});
+class Selector {
+ public:
+  Selector(const Machine& machine, const billfish_options& options, std::span<const Projection> projections)
+      : machine_(machine),
+        options_(options),
+        projections_(projections),
+        demand_(demand_of(machine, options)) {}
+
+  Selection select() && {
+    if (demand_) check_demand(machine_, options_, *demand_);
+    consider_gpus();
+    consider(machine_.cpu, machine_.cpu_backends);
+    return std::move(selection_);
+  }
+
+ private:
+  void consider_gpus() {
+    const Backends backends = machine_.gpu_backends;
+    if (options_.device.kind == BILLFISH_CUDA) {
+      consider(machine_.describe_gpu(options_.device.index), backends);
+      return;
+    }
+    const Device unseen{.kind = BILLFISH_CUDA};
+    // So that CUDA is not started in vain.
+    if (std::ranges::all_of(backends,
+                            [&](const Backend* each) { return exclusion(*each, unseen).has_value(); })) {
+      consider(unseen, backends);
+      return;
+    }
+    for (int index = 0; selection_.backend == nullptr; ++index) {
+      Device gpu;
+      try {
+        gpu = machine_.describe_gpu(index);
+      } catch (const Failure& absence) {
+        if (index > 0) return;
+        for (const Backend* backend : backends) {
+          selection_.report.push_back(
+              exclusion(*backend, unseen)
+                  .value_or(Finding{backend, unseen, BILLFISH_DECLINED, absence.what()}));
+        }
+        return;
+      }
+      consider(gpu, backends);
     }
   }
-  return gpus;
+
+  void consider(const Device& device, Backends backends) {
+    const Target target{.device = device,
+                        .dtype = options_.dtype,
+                        .activations = options_.activations,
+                        .batch_invariant = options_.batch_invariant != 0,
+                        .may_requantize = (options_.lossy_changes & BILLFISH_ALLOW_REQUANTIZING) != 0,
+                        .widen_weights = options_.widen_weights != 0};
+    for (const Backend* backend : backends) {
+      if (selection_.report.emplace_back(judge(*backend, target)).verdict != BILLFISH_CHOSEN) continue;
+      selection_.target = target;
+      selection_.backend = backend;
+    }
+  }
+
+  // What the caller says, which needs no look at the device.
+  [[nodiscard]] std::optional<Finding> exclusion(const Backend& backend, const Device& device) const {
+    Finding finding{.backend = &backend, .device = device, .verdict = BILLFISH_EXCLUDED, .is_wanted = false};
+    if (demand_ && demand_->name != backend.name()) {
+      finding.reason = fmt::format("{} asks for {}", demand_->source, demand_->name);
+    } else if (options_.device.kind != BILLFISH_AUTO && options_.device.kind != device.kind) {
+      finding.reason = device.kind == BILLFISH_CPU ? "options.device is a GPU" : "options.device is the CPU";
+    } else if (std::ranges::count(machine_.disabled, backend.name()) > 0) {
+      finding.reason = fmt::format("{} turns it off", kDisableVariable);
+      finding.is_wanted = true;
+    } else {
+      return std::nullopt;
+    }
+    return finding;
+  }
+
+  // The probe comes last: it runs only code that the backend says this device has, and only if it is needed.
+  [[nodiscard]] Finding judge(const Backend& backend, const Target& target) const {
+    const auto passed_over = [&](billfish_verdict verdict, std::string reason) {
+      return Finding{&backend, target.device, verdict, std::move(reason)};
+    };
+    if (auto excluded = exclusion(backend, target.device)) return *excluded;
+    if (auto reason = refusal_of(backend, target, projections_))
+      return passed_over(BILLFISH_DECLINED, *reason);
+    // A backend that is named gets its chance, and preparation refuses the weights that it would change.
+    if (!demand_) {
+      if (const auto reason = backend.held_back()) {
+        return passed_over(BILLFISH_EXCLUDED, "it runs only when it is asked for by name: " + *reason);
+      }
+      if (may_change_weights(backend, target)) {
+        return passed_over(
+            BILLFISH_DECLINED,
+            "it would have to requantise block FP8 unless every scale is a power of two; that is "
+            "not known of these weights, and requantising is not allowed");
+      }
+    }
+    if (selection_.backend != nullptr) {
+      return passed_over(BILLFISH_OUTRANKED, fmt::format("{} comes before it", selection_.backend->name()));
+    }
+    return probed(backend, target);
+  }
+
+  [[nodiscard]] bool may_change_weights(const Backend& backend, const Target& target) const {
+    if (target.may_requantize || options_.power_of_two_scales != 0) return false;
+    return std::ranges::any_of(projections_, [&](const Projection& published) {
+      const Projection projection = as_stored(target, published);
+      return projection.encoding.format == BILLFISH_FP8_BLOCK &&
+             backend.needs(target, projection).power_of_two_scales;
+    });
+  }
+
+  [[nodiscard]] Finding probed(const Backend& backend, const Target& target) const {
+    Finding finding{.backend = &backend, .device = target.device};
+    std::set<ProbeKind> tried;
+    for (const Projection& published : projections_) {
+      const Projection projection = as_stored(target, published);
+      if (!tried.insert(probe_kind(projection)).second) continue;
+      const Probe probe = machine_.probe ? machine_.probe(backend, target, projection)
+                                         : Probe{.stays_exact = backend.stays_exact(target, projection)};
+      finding.probe_milliseconds += probe.milliseconds;
+      if (tried.size() == 1 && !probe.stays_exact) finding.activations = target.activations;
+      if (!probe.failure) continue;
+      if (probe.lost_context) {
+        fail(
+            BILLFISH_DEVICE_ERROR,
+            "{0} faulted, and this process can no longer use {1} ({2}); start again with {3}={0}, and please "
+            "report it",
+            backend.name(), device_label(target.device), *probe.failure, kDisableVariable);
+      }
+      finding.verdict = BILLFISH_FAILED_PROBE;
+      finding.reason = *probe.failure;
+      break;
+    }
+    return finding;
+  }
+
+  const Machine& machine_;
+  const billfish_options& options_;
+  std::span<const Projection> projections_;
+  std::optional<Demand> demand_;
+  Selection selection_;
+};
+
+std::string reasons_of(const Selection& selection) {
+  std::string reasons;
+  for (const Finding& finding : selection.report) {
+    if (!finding.is_wanted) continue;
+    reasons += fmt::format("{}{} on {} ({})", reasons.empty() ? "" : "; ", finding.backend->name(),
+                           device_label(finding.device), finding.reason);
+  }
+  return reasons;
 }
 
 }  // namespace
 
-Machine this_machine() {
-  return {cpu::describe_device(), cpu::backends(), cuda::describe_device, cuda::backends()};
+Selection plan(const Machine& machine, const billfish_options& options,
+               std::span<const Projection> projections) {
+  return Selector(machine, options, projections).select();
 }
 
 Selection choose(const Machine& machine, const billfish_options& options,
                  std::span<const Projection> projections) {
-  const Machine allowed = narrowed(machine, options);
-  Selection selection;
-  const auto takes = [&](const Device& device, Backends backends) {
-    selection.target = {device, options.dtype, options.activations, options.batch_invariant != 0,
-                        (options.lossy_changes & BILLFISH_ALLOW_REQUANTIZING) != 0};
-    selection.backend = first_accepting(backends, selection.target, projections, selection.rejections);
-    return selection.backend != nullptr;
-  };
-
-  if (options.device.kind == BILLFISH_CUDA) {
-    if (takes(allowed.describe_gpu(options.device.index), allowed.gpu_backends)) return selection;
-  } else if (!allowed.gpu_backends.empty()) {
-    for (const Device& gpu : all_gpus(allowed, selection.rejections)) {
-      if (takes(gpu, allowed.gpu_backends)) return selection;
-    }
-  }
-  if (takes(allowed.cpu, allowed.cpu_backends)) return selection;
-  fail_with(selection.rejections);
+  Selection selection = plan(machine, options, projections);
+  if (selection.backend != nullptr) return selection;
+  billfish_options widening = options;
+  widening.widen_weights = 1;
+  const Backend* wide = plan(machine, widening, projections).backend;
+  fail(BILLFISH_UNSUPPORTED, "no backend can run this layer: {}{}", reasons_of(selection),
+       wide == nullptr ? ""
+                       : fmt::format(". With options.widen_weights, {} would run it in bf16", wide->name()));
 }
 
 }  // namespace billfish::select

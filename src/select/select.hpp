@@ -1,31 +1,33 @@
-// Turns the caller's options into a device and a backend.
+// Turns the caller's options into a device and a backend, and says why the others were passed over.
 #pragma once
 
-#include <functional>
-
 #include "select/candidates.hpp"
+#include "select/machine.hpp"
 
 namespace billfish::select {
 
-// What there is to choose from. Tests describe machines that are not present.
-struct Machine {
-  Device cpu;
-  std::span<const Backend* const> cpu_backends;  // fastest first
-  // Throws a Failure that says why there is no such GPU. It is a function so that a layer on the CPU never
-  // starts CUDA.
-  std::function<Device(int index)> describe_gpu;
-  std::span<const Backend* const> gpu_backends;
+// One backend on one device. The fields are those of billfish_candidate.
+struct Finding {
+  const Backend* backend = nullptr;
+  Device device;
+  billfish_verdict verdict = BILLFISH_CHOSEN;
+  std::string reason;
+  billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
+  double probe_milliseconds = 0;
+  bool is_wanted = true;  // false if the caller asked for another backend or another kind of device
 };
-
-Machine this_machine();
 
 struct Selection {
   Target target;
-  const Backend* backend = nullptr;
-  std::vector<Rejection> rejections;  // of everything that would have been preferred
+  const Backend* backend = nullptr;  // null if none was chosen
+  std::vector<Finding> report;       // every backend, and a GPU's once for each GPU that was considered
 };
 
-// Takes checked arguments. Throws every rejection if nothing that the options allow can run the layer.
+// Both take checked arguments, and the projections as published. They throw for a device or a backend that
+// was named and does not exist, and if a probe cannot be judged or has ruined its device.
+Selection plan(const Machine& machine, const billfish_options& options,
+               std::span<const Projection> projections);
+// Also throws, with the reasons, if no backend was chosen.
 Selection choose(const Machine& machine, const billfish_options& options,
                  std::span<const Projection> projections);
 

@@ -18,12 +18,15 @@ size_t held_bytes = 0;
 size_t peak_bytes = 0;
 bool dry = false;
 bool is_hopper = false;
+bool is_context_lost = false;
 
 }  // namespace
 
 namespace gpu_model {
 
 void act_as_hopper(bool hopper) { is_hopper = hopper; }
+
+void set_context_lost(bool lost) { is_context_lost = lost; }
 
 DryRun::DryRun() : initial_bytes_(held_bytes) {
   peak_bytes = held_bytes;
@@ -41,6 +44,8 @@ size_t DryRun::extra_bytes() const { return peak_bytes - initial_bytes_; }
 namespace cuda {
 
 std::optional<std::string> unavailable() { return std::nullopt; }
+
+Versions versions() { return {}; }
 
 const Device& describe_device(int index) {
   // No supported GPU has less shared memory.
@@ -96,7 +101,9 @@ void fill_async(void* memory, uint8_t byte, size_t bytes, void* /*stream*/) {
   if (!dry) std::memset(memory, byte, bytes);
 }
 
-void synchronize(void* /*stream*/) {}
+void synchronize(void* /*stream*/) {
+  if (is_context_lost) fail(BILLFISH_DEVICE_ERROR, "the host model's context is lost");
+}
 
 }  // namespace cuda
 }  // namespace billfish

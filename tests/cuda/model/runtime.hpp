@@ -8,6 +8,9 @@ namespace billfish::gpu_model {
 // From now on the one device is an SM90, or else an SM86.
 void act_as_hopper(bool hopper);
 
+// As after a kernel's fault: every wait for the device fails.
+void set_context_lost(bool lost);
+
 // While one exists, launches and copies do nothing, so that a test can follow host code at any size.
 class DryRun {
  public:

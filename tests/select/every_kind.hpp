@@ -1,0 +1,41 @@
+// Every kind of probe that there is.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "select/select.hpp"
+
+namespace billfish::testing {
+
+inline constexpr std::array kEveryEncoding{
+    Encoding{BILLFISH_MXFP4}, Encoding{BILLFISH_NVFP4}, Encoding{BILLFISH_FP8_BLOCK, 128, 128},
+    Encoding{BILLFISH_FP8_BLOCK, 32, 32}, Encoding{BILLFISH_PLAIN_BF16}};
+
+// Calls visit(target, projection) for each that the backend takes, and returns how many those are.
+template <typename Visit>
+int for_every_kind(const Backend& backend, const Device& device, const Visit& visit) {
+  int taken = 0;
+  for (const billfish_activations activations :
+       {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
+    for (const DType dtype : {BILLFISH_BF16, BILLFISH_F16}) {
+      for (const Encoding& encoding : kEveryEncoding) {
+        for (const bool gated : {false, true}) {
+          const Target target{device, dtype, activations};
+          const Projection projection{encoding, 2880, 2880, gated};
+          if (backend.refusal(target, projection)) continue;
+          SCOPED_TRACE(
+              fmt::format("{} on architecture {}: {} in blocks of {}, dtype {}, activations {}, gated {}",
+                          backend.name(), device.architecture, format_name(encoding), block_k(encoding),
+                          static_cast<int>(dtype), static_cast<int>(activations), gated));
+          visit(target, projection);
+          ++taken;
+        }
+      }
+    }
+  }
+  return taken;
+}
+
+}  // namespace billfish::testing
