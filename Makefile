@@ -25,6 +25,7 @@ test:
 	@scripts/install-packages build test
 	@[ "$(PRODUCERS)" = OFF ] || scripts/install-producers "$(BUILD)"
 	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)
+	@scripts/install-cuobjdump "$(BUILD)"
 	cmake --build "$(BUILD)"
 	@scripts/run-tests "$(BUILD)"
 

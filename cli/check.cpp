@@ -27,6 +27,7 @@ Checked check_layer(const Checkpoint& files, const checkpoint::MoeLayer& publish
   }();
   Progress progress(fmt::format("Layer {}, comparing", index));
   const billfish_layer_info info = layer.info();
+  warn_of_fallback(info);
   warn_of_requantizing(info);
   return {compare(layer, published, target.activations, progress),
           info.backend,

@@ -29,6 +29,13 @@ struct CheckOptions {
   TargetFlags target;
 };
 
+struct DoctorOptions {
+  billfish_device device{};
+  std::optional<int> architecture;  // of a GPU that is not present
+  bool full = false;
+  bool json = false;
+};
+
 struct SampleOptions {
   std::string folder;
   int experts = 16;
@@ -38,6 +45,7 @@ struct SampleOptions {
 int run_inspect(const InspectOptions& options);
 int run_layer(const RunOptions& options);
 int run_check(const CheckOptions& options);
+int run_doctor(const DoctorOptions& options);
 int run_sample(const SampleOptions& options);
 
 inline constexpr const char* kRandomWeightsNote = "These weights are random: they are not a trained model's.";

@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "layer/device.hpp"
 #include "terminal.hpp"
@@ -22,13 +23,14 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// --device, --backend, --activations, --batch-invariant and --allow-requantizing.
+// --device, --backend, --activations, --batch-invariant, --allow-requantizing and --widen-weights.
 struct TargetFlags {
   billfish_device device{};
   std::string backend;  // empty for the fastest
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   bool batch_invariant = false;
   bool allow_requantizing = false;
+  bool widen_weights = false;
 
   // The result points into these flags and to `progress`.
   [[nodiscard]] billfish_options options(billfish_dtype dtype, Progress* progress = nullptr) const;
@@ -38,11 +40,19 @@ struct TargetFlags {
 int64_t parse_number(std::string_view what, std::string_view text, int64_t least, int64_t most);
 // "auto", "cpu", "cuda" or "cuda:N".
 billfish_device parse_device(const std::string& text);
+// 86 for "sm_86". The suffix of "sm_90a" or "sm_100f" is ignored.
+int parse_architecture(std::string_view text);
 
 const char* activations_name(billfish_activations activations);
 
 // Says so, if loading changed any of the layer's weights.
 void warn_of_requantizing(const billfish_layer_info& info);
+
+// Where a layer is slower than its caller has reason to expect: on the CPU although a GPU was not ruled out,
+// or behind a backend that failed its probe.
+std::vector<std::string> fallback_notes(const billfish_candidate* report);
+// Prints each of them, once in a process.
+void warn_of_fallback(const billfish_layer_info& info);
 
 // The device on which a layer's Buffers belong.
 Device device_of(const billfish_layer_info& info);

@@ -12,8 +12,7 @@ using reference::Arithmetic;
 
 constexpr int64_t kRoutedTokens = 32;
 constexpr double kNearTie = 1e-4;
-constexpr double kNarrowAllowance = 1.15;  // times the error of DeepSeek-V4's own arithmetic
-constexpr int64_t kOutlierSpacing = 251;   // channels
+constexpr int64_t kOutlierSpacing = 251;  // channels
 constexpr float kOutlierFactor = 16;
 constexpr uint64_t kSeed = 1;
 

@@ -48,8 +48,8 @@ void add_choice(CLI::App& command, const std::string& name, const std::string& h
   });
 }
 
-void add_switch(CLI::App& command, const std::string& name, const std::string& help, bool& value) {
-  command.add_flag_callback(
+CLI::Option* add_switch(CLI::App& command, const std::string& name, const std::string& help, bool& value) {
+  return command.add_flag_callback(
       name, [&value] { value = true; }, help);
 }
 
@@ -64,9 +64,13 @@ CLI::Option* add_layer(CLI::App& command, const std::string& help, std::optional
 
 void add_json(CLI::App& command, bool& json) { add_switch(command, "--json", "Print one JSON object", json); }
 
+CLI::Option* add_device(CLI::App& command, const std::string& help, billfish_device& device) {
+  return add_value(command, "--device", "auto|cpu|cuda[:N]", help,
+                   [&device](const std::string& text) { device = parse_device(text); });
+}
+
 void add_target(CLI::App& command, TargetFlags& target) {
-  add_value(command, "--device", "auto|cpu|cuda[:N]", "Where to run (default: a GPU if one fits)",
-            [&target](const std::string& text) { target.device = parse_device(text); });
+  add_device(command, "Where to run (default: a GPU if one fits)", target.device);
   add_text(command, "--backend", "NAME", "Use this backend or fail (default: the fastest)", target.backend);
   add_choice(command, "--activations", "The type that weights are multiplied by (default: exact)",
              {{"exact", BILLFISH_ACTIVATIONS_EXACT},
@@ -76,8 +80,10 @@ void add_target(CLI::App& command, TargetFlags& target) {
   add_switch(command, "--batch-invariant", "Make a token's output bits independent of the other tokens",
              target.batch_invariant);
   add_switch(command, "--allow-requantizing",
-             "Let a backend that needs power-of-two scales change block FP8 weights, which loses accuracy",
+             "Let weights be rounded again, for a backend that needs power-of-two scales or to widen them",
              target.allow_requantizing);
+  add_switch(command, "--widen-weights", "Store the weights as bf16, in 2 to 4 times the memory",
+             target.widen_weights);
 }
 
 std::vector<int64_t> parse_token_counts(std::string_view text) {
@@ -145,6 +151,19 @@ void describe(CLI::App& command, BenchOptions& options) {
   });
 }
 
+void describe(CLI::App& command, DoctorOptions& options) {
+  command.description("Show which backends run here, and why the others do not");
+  CLI::Option* device =
+      add_device(command, "The device to examine (default: a GPU if there is one)", options.device);
+  CLI::Option* imagined =
+      add_value(command, "--as-device", "sm_XX", "Plan for a GPU that is not present",
+                [&options](const std::string& text) { options.architecture = parse_architecture(text); })
+          ->excludes(device);
+  add_switch(command, "--full", "Also run test cases and a short benchmark on every backend", options.full)
+      ->excludes(imagined);
+  add_json(command, options.json);
+}
+
 void describe(CLI::App& command, SampleOptions& options) {
   command.description("Write a checkpoint of random weights in DeepSeek-V4-Flash's layout and widths");
   add_text(command, "FOLDER", "", "A new or empty folder", options.folder)->required();
@@ -169,6 +188,7 @@ int parse_and_run(int argc, const char* const* argv) {
       {"run", add_command(app, "run", run_layer)},
       {"check", add_command(app, "check", run_check)},
       {"bench", add_command(app, "bench", run_bench)},
+      {"doctor", add_command(app, "doctor", run_doctor)},
       {"sample", add_command(app, "sample", run_sample)}};
   try {
     app.parse(argc, argv);

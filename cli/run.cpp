@@ -169,6 +169,7 @@ int run_layer(const RunOptions& options) {
   checkpoint::SafetensorsWriter writer(options.output, outputs);
 
   const Layer layer = load(options, states.layer_dtype());
+  warn_of_fallback(layer.info());
   warn_of_requantizing(layer.info());
   const HostRouting used = run_batches(layer, states, routing, writer);
   writer.write(used.ids);

@@ -17,6 +17,9 @@ static_assert(offsetof(billfish_transfer, reserved) == 36 && offsetof(billfish_r
 static_assert(offsetof(billfish_router, vocabulary) == 88 && offsetof(billfish_options, lossy_changes) == 56);
 static_assert(offsetof(billfish_matrix, reserved) == 116 && offsetof(billfish_layer_info, matrices) == 96);
 static_assert(offsetof(billfish_record, error) == 24 && offsetof(billfish_destination, global_scale) == 80);
+static_assert(offsetof(billfish_options, widen_weights) == 68 &&
+              offsetof(billfish_layer_info, report) == 104);
+static_assert(offsetof(billfish_candidate, probe_milliseconds) == 48);
 
 billfish_status create(const billfish_experts_shape& shape, const billfish_options& options = kOnCpu) {
   billfish_layer* handle = nullptr;

@@ -9,7 +9,7 @@ namespace fs = std::filesystem;
 TEST_F(Program, HelpAndVersionSucceed) {
   const Outcome help = billfish({"--help"});
   EXPECT_TRUE(ends_with_code(help, 0));
-  EXPECT_TRUE(mentions(help.out, {"inspect", "run", "check", "bench", "sample"}));
+  EXPECT_TRUE(mentions(help.out, {"inspect", "run", "check", "bench", "doctor", "sample"}));
   const Outcome version = billfish({"--version"});
   EXPECT_TRUE(ends_with_code(version, 0));
   EXPECT_EQ(version.out, std::string("billfish ") + billfish_version() + "\n");

@@ -8,6 +8,7 @@ int main() {
   shape.features = 3;
   shape.k = 32;
   const billfish::Layer layer = billfish::Layer::linear(shape);
+  if (layer.report().size() != billfish::plan_linear(shape).size()) return 1;
   std::printf("%s: %d outputs; ", billfish::version(), static_cast<int>(layer.info().outputs));
   try {
     shape.k = 33;
