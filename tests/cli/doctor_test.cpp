@@ -60,6 +60,18 @@ TEST_F(Program, DoctorSaysWhyThereIsNoGpu) {
   EXPECT_EQ(billfish({"check", "model", "--device", "cpu"}).err.find("Running on"), std::string::npos);
 }
 
+TEST_F(Program, DoctorSaysThatADriverIsTooOld) {
+  if (!BILLFISH_CUDA_BUILT) GTEST_SKIP() << "Billfish was built without CUDA";
+  const ScopedVariable driver("LD_LIBRARY_PATH", BILLFISH_OLD_DRIVER);
+  const Outcome outcome = billfish({"doctor", "--json"});
+  ASSERT_TRUE(ends_with_code(outcome, 0));
+  const Json json = outcome.json();
+  EXPECT_EQ(unquoted(json.at("cuda_driver")), "11.8");
+  EXPECT_TRUE(mentions(json.at("choices.0.rejected.0.reason"), {"supports CUDA 11.8"}));
+  EXPECT_TRUE(mentions(json.at("advice.0"), {"too old", "Install"}));
+  EXPECT_TRUE(ends_with_code(billfish({"check", "model", "--device", "cuda"}), 1, {"supports CUDA 11.8"}));
+}
+
 TEST_F(Program, DoctorPlansForEveryListedArchitecture) {
   for (const char* name : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121"}) {
     const Outcome outcome = billfish({"doctor", "--as-device", name, "--json"});
