@@ -13,12 +13,12 @@
 namespace billfish {
 namespace {
 
+bool is_context_lost = false;
 std::unordered_map<void*, size_t> allocations;
 size_t held_bytes = 0;
 size_t peak_bytes = 0;
 bool dry = false;
 bool is_hopper = false;
-bool is_context_lost = false;
 
 }  // namespace
 
