@@ -13,6 +13,7 @@
 namespace billfish {
 namespace {
 
+bool is_context_lost = false;
 std::unordered_map<void*, size_t> allocations;
 size_t held_bytes = 0;
 size_t peak_bytes = 0;
@@ -24,6 +25,8 @@ int acted_architecture = 86;
 namespace gpu_model {
 
 void act_as(int architecture) { acted_architecture = architecture; }
+
+void set_context_lost(bool lost) { is_context_lost = lost; }
 
 DryRun::DryRun() : initial_bytes_(held_bytes) {
   peak_bytes = held_bytes;
@@ -41,6 +44,8 @@ size_t DryRun::extra_bytes() const { return peak_bytes - initial_bytes_; }
 namespace cuda {
 
 std::optional<std::string> unavailable() { return std::nullopt; }
+
+Versions versions() { return {}; }
 
 const Device& describe_device(int index) {
   // No supported GPU has less shared memory.
@@ -101,7 +106,9 @@ void fill_async(void* memory, uint8_t byte, size_t bytes, void* /*stream*/) {
   if (!dry) std::memset(memory, byte, bytes);
 }
 
-void synchronize(void* /*stream*/) {}
+void synchronize(void* /*stream*/) {
+  if (is_context_lost) fail(BILLFISH_DEVICE_ERROR, "the host model's context is lost");
+}
 
 }  // namespace cuda
 }  // namespace billfish
