@@ -36,6 +36,9 @@ class SlabBackend : public Backend {
   [[nodiscard]] virtual GemmKernel kernel_for(const Target& target, const GemmProblem& problem) const = 0;
   [[nodiscard]] virtual Packing packing_for(const Target& target, const Projection& projection) const;
 
+  [[nodiscard]] bool stays_exact(const Target& target, const Projection& projection) const final {
+    return !is_quantized(target, projection);
+  }
   [[nodiscard]] size_t prepared_bytes(const Target& target, const Projection& projection) const final;
   void check_weights(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
                      billfish_memory memory, void* stream) const final;

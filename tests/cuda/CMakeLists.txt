@@ -16,6 +16,14 @@ target_link_libraries(host_model_test PRIVATE
 set(repeated
   */sm90_*_exact_block */sm90_*_exact_bf16
   */sm80_64x8k4_exact_bf16 */sm80_128x8_exact_bf16 */sm80_256x40_exact_bf16)
+# Preparation is the same for every tile. The 8-bit tiles all run with int8 and with sm89's block FP8, and the other
+# three decoders take the narrowest, a middle one and the widest.
+foreach(rows 64 128 192 256)
+  list(APPEND repeated Weights.*/sm*_${rows}x*)
+endforeach()
+foreach(tile 128x16 128x32 128x128)
+  list(APPEND repeated */sm120_${tile}_* */sm89_${tile}_fp8_mxfp4)
+endforeach()
 list(JOIN repeated ":" repeated)
 # Thousands of short cases, in a few processes.
 set(shards 4)
