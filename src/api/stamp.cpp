@@ -6,7 +6,7 @@
 namespace billfish::api {
 namespace {
 
-constexpr int kLayoutVersion = 2;  // raise it when any backend's prepared bytes change
+constexpr int kLayoutVersion = 3;  // raise it when any backend's prepared bytes change
 
 template <typename T>
 T fetch(const void* address, bool on_gpu, void* stream) {
@@ -29,7 +29,7 @@ uint64_t layout_hash(const Backend& backend, const Target& target, std::span<con
     const Encoding& encoding = projection.encoding;
     add(encoding.format, block_rows(encoding), block_k(encoding), projection.features, projection.k,
         projection.gated, projection.bias, backend.prepared_bytes(target, projection),
-        backend.needs(target, projection).power_of_two_scales);
+        backend.needs(target, projection).power_of_two_scales, backend.layout_variant(target, projection));
   }
   return hash;
 }

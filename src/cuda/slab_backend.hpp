@@ -39,6 +39,9 @@ class SlabBackend : public Backend {
   [[nodiscard]] bool stays_exact(const Target& target, const Projection& projection) const final {
     return !is_quantized(target, projection);
   }
+  [[nodiscard]] int layout_variant(const Target& target, const Projection& projection) const final {
+    return static_cast<int>(packing_for(target, projection));
+  }
   [[nodiscard]] size_t prepared_bytes(const Target& target, const Projection& projection) const final;
   void check_weights(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
                      billfish_memory memory, void* stream) const final;

@@ -44,6 +44,12 @@ class Backend {
     return {};
   }
 
+  // Tells apart layouts of one size for the same kind of device and activations, so that none is taken for
+  // another.
+  [[nodiscard]] virtual int layout_variant(const Target& /*target*/, const Projection& /*projection*/) const {
+    return 0;
+  }
+
   // A multiple of kBufferAlignment.
   [[nodiscard]] virtual size_t prepared_bytes(const Target& target, const Projection& projection) const = 0;
   // Throws, naming the tensor and the position, for a NaN or for scales that it cannot honour. Writes

@@ -121,6 +121,17 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
   }
 }
 
+TEST(Plan, TellsBlockScaledLayoutsFromFoldedOnes) {
+  const Target target{
+      {BILLFISH_CUDA, 0, "a GPU", 120, 170, 99 << 10}, BILLFISH_BF16, BILLFISH_ACTIVATIONS_FP8};
+  const Projection projection{{BILLFISH_MXFP4}, 64, 128};
+  std::set<int> variants;
+  for (const Backend* backend : backends()) {
+    if (!backend->refusal(target, projection)) variants.insert(backend->layout_variant(target, projection));
+  }
+  EXPECT_EQ(variants.size(), 2);
+}
+
 TEST(Plan, NamesEachTileOnce) {
   std::set<std::string> names;
   for (const auto list : {backends(), forced_backends()}) {
