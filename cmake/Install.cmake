@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/billfish)
-install(TARGETS billfish EXPORT billfish)
+install(TARGETS billfish EXPORT billfish COMPONENT runtime)
 install(DIRECTORY include/billfish TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 

@@ -10,6 +10,6 @@ function(billfish_add_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
-foreach(room format reference checkpoint cpu backends cuda quantize select api cli install)
+foreach(room format reference checkpoint cpu backends cuda quantize select api cli install python)
   add_subdirectory(${room})
 endforeach()

@@ -393,6 +393,37 @@ BILLFISH_API billfish_status billfish_linear_load(const billfish_checkpoint* che
 /* The router of a layer from billfish_moe_load. Its pointers live as long as the layer. */
 BILLFISH_API billfish_status billfish_layer_router(const billfish_layer* layer, billfish_router* router);
 
+/* One rank's part of a MoE layer. A count of 0 means 1. All the ranks' outputs add up to the layer's. */
+typedef struct billfish_share {
+  size_t struct_size;
+  int32_t tensor_rank; /* has a run of each expert's width; only rank 0 adds the down bias */
+  int32_t tensor_ranks;
+  int32_t expert_rank; /* has a run of the experts. The shared one's width is cut among all the ranks */
+  int32_t expert_ranks;
+} billfish_share;
+
+/* A layer as it lies in a checkpoint's files, in host memory, ready for the create and prepare calls. The
+ * library owns it, and it is valid while the checkpoint is open. What the layer lacks is NULL. */
+typedef struct billfish_source {
+  size_t struct_size;
+  const billfish_experts_shape* experts_shape;
+  const billfish_router* router; /* for the CPU, and of the whole layer */
+  const billfish_matrix* gate;   /* arrays of the experts, then the shared one; step by their struct_size */
+  const billfish_matrix* up;
+  const billfish_matrix* down;
+  const billfish_linear_shape* linear_shape;
+  const billfish_matrix* weight;
+  int32_t first_expert;        /* for routing.expert_offset */
+  int32_t power_of_two_scales; /* for the options */
+} billfish_source;
+
+/* `share` may be NULL. */
+BILLFISH_API billfish_status billfish_moe_source(const billfish_checkpoint* checkpoint, int32_t index,
+                                                 const billfish_share* share, billfish_source** source);
+BILLFISH_API billfish_status billfish_linear_source(const billfish_checkpoint* checkpoint, const char* name,
+                                                    billfish_source** source);
+BILLFISH_API void billfish_source_destroy(billfish_source* source);
+
 #ifdef __cplusplus
 }
 #endif

@@ -4,7 +4,7 @@ add_library(billfish_api_core OBJECT layer.cpp route.cpp shape_checks.cpp storag
 target_link_libraries(billfish_api_core PUBLIC billfish_layer billfish_cpu billfish_quantize)
 include(layers.cmake)
 
-billfish_add_room(api SOURCES load.cpp report.cpp
+billfish_add_room(api SOURCES load.cpp report.cpp source.cpp
   USES billfish_api_core billfish_select $<TARGET_NAME_IF_EXISTS:billfish_checkpoint> billfish_cuda billfish_runtime)
 
 # Apart from the shared library, so that the model of the GPU can go under these functions too.
@@ -21,8 +21,11 @@ target_compile_definitions(billfish PRIVATE BILLFISH_VERSION_TEXT="${PROJECT_VER
 # pull the code from under OpenMP's idle threads.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(billfish PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
-set_target_properties(billfish PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+set_target_properties(billfish PROPERTIES LINK_DEPENDS ${exports})
+# A wheel cannot hold links, and would have a copy for each name.
+if(NOT SKBUILD)
+  set_target_properties(billfish PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
 
 if(BILLFISH_CUDA)
   find_path(BILLFISH_NVTX_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)

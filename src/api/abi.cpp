@@ -4,8 +4,10 @@
 #include "api/last_error.hpp"
 #include "api/load.hpp"
 #include "api/profiler_range.hpp"
+#include "api/source.hpp"
 #include "api/struct_size.hpp"
 #include "checkpoint/checkpoint.hpp"
+#include "checkpoint/share.hpp"
 
 namespace api = billfish::api;
 
@@ -231,3 +233,25 @@ billfish_status billfish_layer_router(const billfish_layer* layer, billfish_rout
     api::write_struct("router", router, layer->router->view());
   });
 }
+
+billfish_status billfish_moe_source(const billfish_checkpoint* checkpoint, int32_t index,
+                                    const billfish_share* share, billfish_source** source) {
+  return api::guarded([&] {
+    api::require_pointer("checkpoint", checkpoint);
+    api::require_pointer("source", source);
+    const billfish_share checked = api::checked_share(api::read_optional_struct("share", share));
+    *source = new api::Source(billfish::checkpoint::part_for(checkpoint->files.moe_layer(index), checked));
+  });
+}
+
+billfish_status billfish_linear_source(const billfish_checkpoint* checkpoint, const char* name,
+                                       billfish_source** source) {
+  return api::guarded([&] {
+    api::require_pointer("checkpoint", checkpoint);
+    api::require_pointer("name", name);
+    api::require_pointer("source", source);
+    *source = new api::Source(checkpoint->files.linear(name));
+  });
+}
+
+void billfish_source_destroy(billfish_source* source) { delete static_cast<api::Source*>(source); }

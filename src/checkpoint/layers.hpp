@@ -1,6 +1,7 @@
 // Layers as a checkpoint describes them. Matrices point into its mapped files, and are valid while it lives.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -26,6 +27,9 @@ struct MoeLayer {
   RouterWeights router;
   std::vector<ExpertMatrices> experts;
   std::optional<ExpertMatrices> shared;
+  // These two are for one rank's part of a layer.
+  int first_expert = 0;
+  std::vector<std::shared_ptr<const std::vector<uint8_t>>> copied_scales;
 };
 
 struct LinearLayer {

@@ -1,0 +1,52 @@
+"""Runs the published low-precision weights of MoE models, with no conversion step."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import BadDataError, BillfishError, DeviceError, InvalidArgumentError, UnsupportedError
+
+if TYPE_CHECKING:
+    from .checkpoint import load_linear, load_moe
+    from .engines.transformers import from_pretrained
+    from .experts import Expert, Experts
+    from .linear import Linear
+    from .moe import Moe
+    from .quantizing import convert_scales, quantize, quantize_activations, requantize
+    from .router import Router
+    from .selection import Candidate, Options, plan
+    from .weight import Weight
+
+# These need torch, which the `billfish` program does not.
+_HOMES = {
+    "Candidate": "selection",
+    "Expert": "experts",
+    "Experts": "experts",
+    "Linear": "linear",
+    "Moe": "moe",
+    "Options": "selection",
+    "Router": "router",
+    "Weight": "weight",
+    "convert_scales": "quantizing",
+    "from_pretrained": "engines.transformers",
+    "load_linear": "checkpoint",
+    "load_moe": "checkpoint",
+    "plan": "selection",
+    "quantize": "quantizing",
+    "quantize_activations": "quantizing",
+    "requantize": "quantizing",
+}
+
+__all__ = [
+    "BadDataError", "BillfishError", "Candidate", "DeviceError", "Expert", "Experts", "InvalidArgumentError",
+    "Linear", "Moe", "Options", "Router", "UnsupportedError", "Weight", "convert_scales", "from_pretrained",
+    "load_linear", "load_moe", "plan", "quantize", "quantize_activations", "requantize",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("._library", __name__).version()
+    if name not in _HOMES:
+        raise AttributeError(f"module 'billfish' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]

@@ -1,0 +1,170 @@
+"""The experts of a MoE layer, with routing as an input."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+
+from . import _abi
+from ._library import call
+from ._module import PreparedModule
+from ._spec import Spec
+from ._tensors import resolved
+from .errors import InvalidArgumentError
+from .selection import Options, with_options
+from .weight import Weight
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+# Small enough that mapped files are still in the page cache when they are repacked.
+_BATCH_BYTES = 128 << 20
+
+
+class Expert(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+class Experts(PreparedModule):
+    """The weighted sum of each token's experts, plus the shared one, on `device` or else where they are.
+
+    Expert i answers to the id `first_expert` + i. Other ids add nothing. A `limit` of 0 turns the clamps off.
+    """
+
+    def __init__(
+        self,
+        experts: Sequence[Expert],
+        *,
+        shared: Expert | None = None,
+        gating: Literal["swiglu", "gpt_oss"] = "swiglu",
+        limit: float = 0.0,
+        first_expert: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        **options: "Unpack[Options]",
+    ) -> None:
+        if len(experts) == 0:
+            raise InvalidArgumentError("there are no experts")
+        gate, _, down = experts[0]
+        spec = Spec(gate.k, gate.features, gate.encoding, len(experts), gating=gating, limit=limit)
+        spec = spec._replace(gate_up_bias=gate.bias is not None, down_bias=down.bias is not None)
+        if shared is not None:
+            spec = spec._replace(shared_width=shared.gate.features, shared_encoding=shared.gate.encoding)
+        super().__init__(with_options(spec, options), resolved(device or gate.values.device), dtype)
+        self.num_experts, self.first_expert = len(experts), first_expert
+        batch = max(1, _BATCH_BYTES // self._handle.info().expert_bytes)
+        for first in range(0, len(experts), batch):
+            self.update([experts[i] for i in range(first, min(first + batch, len(experts)))], first)
+        if shared is not None:
+            self.update_shared(shared)
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`expert_map` gives each id's expert, or -1, in place of `first_expert`."""
+        rows, ids, weights = (each.reshape(-1, each.shape[-1]) for each in (input, topk_ids, topk_weights))
+        offset = self.first_expert if expert_map is None else 0
+        output = torch.ops.billfish.experts(rows, ids, weights, self.storage, self.spec, expert_map, offset)
+        return output.view(input.shape)
+
+    def update(self, experts: Sequence[Expert], first: int = 0) -> None:
+        """Replaces experts from number `first` on, in place, so that captured graphs see the new ones."""
+        self._require_expert(first)
+        self._prepare(experts, first)
+
+    def update_shared(self, shared: Expert) -> None:
+        self._prepare([shared], _abi.SHARED_EXPERT)
+
+    def export(self, expert: int) -> Expert:
+        """The published bytes, on the CPU."""
+        self._require_expert(expert)
+        return self._export(expert)
+
+    def export_shared(self) -> Expert | None:
+        return self._export(_abi.SHARED_EXPERT) if self._asked.shared_width else None
+
+    def _require_expert(self, expert: int) -> None:
+        if not 0 <= expert < self.num_experts:
+            raise InvalidArgumentError(f"there is no expert {expert} among {self.num_experts}")
+
+    def _prepare(self, experts: Sequence[Expert], first: int) -> None:
+        if not experts:
+            return
+        encoding = self._asked.shared_encoding if first == _abi.SHARED_EXPERT else self._asked.encoding
+        weights = self._reachable([weight for expert in experts for weight in expert], encoding)
+        matrices = [weight.matrix() for weight in weights]
+        arrays = [(_abi.Matrix * len(experts))(*matrices[role::3]) for role in range(3)]
+        transfer = self._transfer(weights[0].values.device)
+        call("experts_prepare", self._handle.pointer, first, len(experts), *arrays, transfer)
+
+    def _export(self, number: int) -> Expert:
+        spec = self._asked
+        routed = number != _abi.SHARED_EXPERT
+        encoding, width = (spec.encoding, spec.width) if routed else (spec.shared_encoding, spec.shared_width)
+        matrix = 3 * (number if routed else spec.experts)
+        expert = Expert(
+            self._blank(matrix, encoding, width, spec.hidden, routed and spec.gate_up_bias),
+            self._blank(matrix + 1, encoding, width, spec.hidden, routed and spec.gate_up_bias),
+            self._blank(matrix + 2, encoding, spec.hidden, width, routed and spec.down_bias),
+        )
+        destinations = [weight.destination() for weight in expert]
+        call(
+            "experts_export",
+            self._handle.pointer,
+            number,
+            1,
+            *destinations,
+            self._transfer(torch.device("cpu")),
+        )
+        return expert
+
+    def _recipe(self, device: torch.device) -> tuple["_Exports", dict[str, Any]]:
+        settings = {
+            "gating": self._asked.gating,
+            "limit": self._asked.limit,
+            "first_expert": self.first_expert,
+        }
+        return _Exports(self), settings | {"shared": self.export_shared()} | self._options(device)
+
+    def _named_weights(self) -> dict[str, Weight]:
+        experts = {str(number): expert for number, expert in enumerate(_Exports(self))}
+        if (shared := self.export_shared()) is not None:
+            experts["shared"] = shared
+        return {
+            f"{name}.{role}.": weight
+            for name, each in experts.items()
+            for role, weight in each._asdict().items()
+        }
+
+    def _update_named(self, weights: dict[str, Weight]) -> None:
+        def expert(name: object) -> Expert:
+            return Expert(*(weights[f"{name}.{role}."] for role in Expert._fields))
+
+        self.update([expert(number) for number in range(self.num_experts)])
+        if self._asked.shared_width:
+            self.update_shared(expert("shared"))
+
+
+class _Exports:
+    """A module's experts, exported as they are needed, so that moving it holds few at a time."""
+
+    def __init__(self, module: Experts) -> None:
+        self._module = module
+
+    def __len__(self) -> int:
+        return self._module.num_experts
+
+    def __getitem__(self, number: int) -> Expert:
+        return self._module.export(number)
+
+    def __iter__(self) -> Iterator[Expert]:
+        return map(self._module.export, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)

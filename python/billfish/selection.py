@@ -1,0 +1,76 @@
+"""The options that steer the choice of a backend, and the report of that choice."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+import torch
+
+from . import _abi
+from ._library import Owned
+from ._spec import Spec
+from ._tensors import number_of, resolved
+from .errors import InvalidArgumentError
+from .weight import Encoding
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+
+class Options(TypedDict, total=False):
+    activations: Literal["exact", "fp8", "int8"]
+    backend: str | None
+    batch_invariant: bool
+    allow_requantizing: bool
+    power_of_two_scales: bool
+    widen_weights: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    backend: str
+    verdict: str  # chosen, outranked, excluded, declined or failed_probe
+    reason: str  # empty for the chosen one
+    activations: str | None  # what the chosen one really multiplies by
+
+
+def with_options(spec: Spec, options: Options) -> Spec:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise InvalidArgumentError(f"'{name}' is no option; they are {', '.join(Options.__annotations__)}")
+    return spec._replace(**options)
+
+
+def read_report(first: int | None) -> list[Candidate]:
+    report = []
+    while first:
+        entry = _abi.Candidate.from_address(first)
+        verdict = _abi.VERDICTS[entry.verdict]
+        activations = _abi.ACTIVATIONS[entry.activations] if verdict == "chosen" else None
+        report.append(
+            Candidate(entry.backend.decode(), verdict, entry.reason.decode(errors="replace"), activations)
+        )
+        first = entry.next
+    return report
+
+
+def plan(
+    format: str,
+    hidden: int,
+    width: int,
+    *,
+    experts: int = 0,
+    block: tuple[int, int] = (128, 128),
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    architecture: int = 0,
+    **options: "Unpack[Options]",
+) -> list[Candidate]:
+    """The report for a layer that has no weights yet: of experts, or else linear with `width` features.
+
+    With an `architecture`, such as 120, it is for an imagined GPU.
+    """
+    number_of("format", format, _abi.FORMATS)
+    encoding = Encoding(format, *block) if format == "fp8_block" else Encoding(format)
+    spec = with_options(Spec(hidden, width, encoding, experts), options)
+    settings = spec.options(resolved("cuda:0" if architecture else device), dtype)
+    report = Owned(f"{spec.kind}_plan", "plan_destroy", spec.shape(1), settings, architecture)
+    return read_report(report.pointer.value)

@@ -1,0 +1,149 @@
+"""A weight as it is published."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _abi
+from ._tensors import address, dtype_code, require_device, require_shape, row_stride
+from .errors import InvalidArgumentError
+
+TENSORS = ("values", "scales", "global_scale", "bias")
+_TWO_CODES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+class Encoding(NamedTuple):
+    format: str
+    block_rows: int = 0
+    block_k: int = 0
+
+    def struct(self) -> _abi.Encoding:
+        return _abi.Encoding(_abi.FORMATS.index(self.format), self.block_rows, self.block_k)
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        return {"mxfp4": (1, 32), "nvfp4": (1, 16)}.get(self.format, (self.block_rows, self.block_k))
+
+    def scales_shape(self, features: int, k: int) -> tuple[int, int]:
+        return -(features // -self.block[0]), -(k // -self.block[1])
+
+    def values_like(self, k: int) -> tuple[int, torch.dtype]:
+        """The columns and dtype of the values."""
+        if self.format in ("mxfp4", "nvfp4"):
+            return k // 2, torch.uint8
+        return k, torch.bfloat16 if self.format == "bf16" else torch.float8_e4m3fn
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix of [features, k], or a stack of them. The tensors' dtypes tell the format."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    block: tuple[int, int] = (128, 128)  # block FP8 only
+    global_scale_divides: bool = False
+    name: str = "weight"  # these three are for messages
+    scales_name: str | None = None
+    global_scale_name: str | None = None
+
+    @property
+    def encoding(self) -> Encoding:
+        if self.values.dtype == torch.bfloat16 and self.scales is None:
+            return Encoding("bf16")
+        if self.scales is not None and self.values.dtype == torch.float8_e4m3fn:
+            return Encoding("fp8_block", *self.block)
+        if self.scales is not None and self.values.dtype in _TWO_CODES:
+            return Encoding("nvfp4" if self.scales.dtype == torch.float8_e4m3fn else "mxfp4")
+        scales = "no scales" if self.scales is None else f"{self.scales.dtype} scales"
+        raise InvalidArgumentError(
+            f"{self.name} has {self.values.dtype} values and {scales}, which is no format"
+        )
+
+    @property
+    def features(self) -> int:
+        return int(self.values.shape[-2])
+
+    @property
+    def k(self) -> int:
+        return int(self.values.shape[-1]) * (2 if self.values.dtype in _TWO_CODES else 1)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(self, name) for name in TENSORS if getattr(self, name) is not None}
+
+    def to(self, device: torch.device | str) -> "Weight":
+        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})
+
+    def unbind(self) -> list["Weight"]:
+        """The matrices of a stack, as views."""
+        return [
+            replace(
+                self, name=f"{self.name}[{i}]", **{name: each[i] for name, each in self.tensors().items()}
+            )
+            for i in range(len(self.values))
+        ]
+
+    def rows(self, start: int, stop: int | None = None, step: int = 1) -> "Weight":
+        """A view of some features: `rows(0, width)` of a stacked gate and up, or `rows(0, None, 2)` of gpt-oss's."""
+        start, stop, step = slice(start, stop, step).indices(self.features)
+        part: dict[str, Any] = {"values": self.values[..., start:stop:step, :]}
+        if self.bias is not None:
+            part["bias"] = self.bias[..., start:stop:step]
+        if self.scales is not None:
+            side = self.encoding.block[0]
+            if start % side != 0 or (step > 1 and side > 1):
+                raise InvalidArgumentError(
+                    f"rows from {start} in steps of {step} cut the blocks of {self.name}"
+                )
+            part["scales"] = self.scales[..., start // side : -(stop // -side) : step, :]
+        return replace(self, **part)
+
+    def _fields(self) -> dict[str, Any]:
+        """What billfish_matrix and billfish_destination share. The library cannot see a tensor's size."""
+        if self.values.dim() != 2:
+            raise InvalidArgumentError(f"{self.name} has {self.values.dim()} dimensions, but must have 2")
+        require_device(
+            self.values.device, **{f"{self.name}.{name}": each for name, each in self.tensors().items()}
+        )
+        fields: dict[str, Any] = {"features": self.features, "k": self.k}
+        if self.scales is not None:
+            if min(self.encoding.block) <= 0:
+                raise InvalidArgumentError(f"{self.name}.block is {self.block}, but must be positive")
+            require_shape(
+                f"{self.name}.scales", self.scales, *self.encoding.scales_shape(self.features, self.k)
+            )
+            fields["scales_dtype"] = dtype_code(f"{self.name}.scales", self.scales.dtype)
+        if self.bias is not None:
+            require_shape(f"{self.name}.bias", self.bias, self.features)
+            fields["bias_dtype"] = dtype_code(f"{self.name}.bias", self.bias.dtype)
+        scale = self.global_scale
+        if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
+            raise InvalidArgumentError(f"{self.name}.global_scale must be one float32")
+        for name in ("values", "scales", "bias"):
+            tensor = getattr(self, name)
+            if tensor is not None and not _has_dense_rows(tensor):
+                raise InvalidArgumentError(
+                    f"{self.name}.{name} has strides {tensor.stride()}; make it contiguous"
+                )
+            fields |= {name: address(tensor), f"{name}_stride": row_stride(tensor)}
+        return fields | {"global_scale": address(scale)}
+
+    def matrix(self) -> _abi.Matrix:
+        return _abi.Matrix(
+            name=self.name.encode(),
+            scales_name=(self.scales_name or f"{self.name}.scales").encode(),
+            global_scale_name=(self.global_scale_name or f"{self.name}.global_scale").encode(),
+            global_scale_divides=self.global_scale_divides,
+            **self._fields(),
+        )
+
+    def destination(self) -> _abi.Destination:
+        return _abi.Destination(**self._fields())
+
+
+def _has_dense_rows(tensor: torch.Tensor) -> bool:
+    dense = tensor.dim() == 1 or tensor.shape[1] == 1 or tensor.stride(1) == 1
+    return bool(dense and (len(tensor) <= 1 or tensor.stride(0) > 0))

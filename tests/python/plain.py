@@ -1,0 +1,81 @@
+"""The layers in plain float64 torch, and random packed weights."""
+
+import unittest
+from dataclasses import replace
+
+import billfish
+import torch
+
+FORMATS = ("mxfp4", "fp8_block", "nvfp4", "bf16")
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+
+needs_gpu = unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
+
+
+def decoded(weight):
+    weight = weight.to("cpu")
+    if weight.scales is None:
+        return weight.values.double()
+    if weight.values.dtype == torch.float8_e4m3fn:
+        values, (rows, columns) = weight.values.double(), weight.block
+    else:
+        codes = weight.values.view(torch.uint8).long()
+        values = E2M1[torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)]
+        rows, columns = 1, values.shape[-1] // weight.scales.shape[-1]
+    scales = weight.scales.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+    values = values * scales[..., : values.shape[-2], : values.shape[-1]]
+    return values if weight.global_scale is None else values * weight.global_scale.double()[..., None, None]
+
+
+def linear(weight, rows):
+    return rows.cpu().double() @ decoded(weight).T + (
+        0 if weight.bias is None else weight.bias.cpu().double()
+    )
+
+
+def swiglu(expert, rows):
+    return linear(expert.down, torch.nn.functional.silu(linear(expert.gate, rows)) * linear(expert.up, rows))
+
+
+def experts(routed, shared, rows, ids, weights):
+    output = torch.zeros(rows.shape, dtype=torch.float64) if shared is None else swiglu(shared, rows)
+    for number, expert in enumerate(routed):
+        output += (weights.cpu().double() * (ids.cpu() == number)).sum(-1, keepdim=True) * swiglu(
+            expert, rows
+        )
+    return output
+
+
+def random_weight(format, features, k, bias=False):
+    sizes = (torch.rand(features, k // 32) + 0.2).repeat_interleave(32, -1)
+    values = (torch.randn(features, k) * sizes / k**0.5).bfloat16()
+    weight = billfish.Weight(values) if format == "bf16" else billfish.quantize(values, format)
+    return replace(weight, bias=torch.randn(features).bfloat16()) if bias else weight
+
+
+def random_expert(format, hidden=160, width=96):
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    return billfish.Expert(*(random_weight(format, *shape) for shape in shapes))
+
+
+def as_bytes(tensor):
+    return tensor.cpu().contiguous().flatten().view(torch.uint8)
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def assert_rows_close(self, actual, expected, tolerance=1e-2):
+        self.assertEqual(actual.shape, expected.shape)
+        actual, expected = actual.cpu().double(), expected.cpu().double()
+        self.assertLessEqual(
+            ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item(), tolerance
+        )
+
+    def assert_same_bytes(self, actual, expected):
+        """Of two dicts of tensors."""
+        self.assertEqual(sorted(actual), sorted(expected))
+        for name, tensor in expected.items():
+            self.assertEqual((actual[name].dtype, actual[name].shape), (tensor.dtype, tensor.shape), name)
+            self.assertTrue(torch.equal(as_bytes(actual[name]), as_bytes(tensor)), name)

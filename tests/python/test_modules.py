@@ -1,0 +1,214 @@
+"""Linear, Experts and Router on tensors."""
+
+import copy
+import io
+from dataclasses import replace
+
+import billfish
+import plain
+import torch
+
+
+class OnCpu(plain.Case):
+    device = "cpu"
+
+    def rows(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape).to(self.device, dtype)
+
+    def routing(self, tokens, experts=4, top_k=2):
+        return torch.randint(experts, (tokens, top_k)).to(self.device), torch.rand(tokens, top_k).to(
+            self.device
+        )
+
+    def moe(self, format="mxfp4"):
+        experts = [plain.random_expert(format) for _ in range(4)]
+        router = billfish.Router(self.rows(4, 160), 2, score="sigmoid", selection_bias=torch.rand(4))
+        return billfish.Moe(
+            router, billfish.Experts(experts, shared=plain.random_expert("fp8_block"), device=self.device)
+        )
+
+    def test_linear_in_every_format_and_dtype(self):
+        for format in plain.FORMATS:
+            weight = plain.random_weight(format, 200, 160, bias=True)
+            layer = billfish.Linear(weight.to(self.device))
+            self.assert_same_bytes(layer.export().tensors(), weight.tensors())
+            for dtype in (torch.bfloat16, torch.float16):
+                rows = self.rows(2, 3, 160, dtype=dtype)
+                self.assertEqual(layer(rows).dtype, dtype)
+                self.assert_rows_close(layer(rows), plain.linear(weight, rows), 4e-3)
+
+    def test_inputs_of_any_strides_and_no_tokens(self):
+        layer = billfish.Linear(plain.random_weight("mxfp4", 40, 64), device=self.device)
+        for rows in (
+            self.rows(64, 5).T,
+            self.rows(5, 67)[:, 3:],
+            self.rows(5, 128)[:, :64],
+            self.rows(64).expand(5, 64),
+        ):
+            self.assertTrue(
+                torch.equal(layer(rows), layer(rows.clone(memory_format=torch.contiguous_format)))
+            )
+        self.assertEqual(layer(self.rows(0, 64)).shape, (0, 40))
+        self.assertEqual(self.moe()(self.rows(0, 160)).shape, (0, 160))
+
+    def test_experts_in_every_format_with_any_top_k(self):
+        for format in plain.FORMATS:
+            routed, shared = [plain.random_expert(format) for _ in range(4)], plain.random_expert("fp8_block")
+            layer = billfish.Experts(routed, shared=shared, device=self.device)
+            for top_k in (1, 3):
+                rows, (ids, weights) = self.rows(7, 160), self.routing(7, top_k=top_k)
+                ids[0, 0] = -1
+                self.assert_rows_close(
+                    layer(rows, ids, weights), plain.experts(routed, shared, rows, ids, weights)
+                )
+
+    def test_ids_through_an_offset_or_a_map(self):
+        routed = [plain.random_expert("mxfp4") for _ in range(2)]
+        layer = billfish.Experts(routed, first_expert=2, device=self.device)
+        rows, (_, weights) = self.rows(3, 160), self.routing(3)
+        ids = torch.tensor([[2, 0], [3, 2], [4, 3]], device=self.device)
+        self.assert_rows_close(layer(rows, ids, weights), plain.experts(routed, None, rows, ids - 2, weights))
+        table = torch.tensor([1, -1, 0, 0, -1], device=self.device)
+        self.assert_rows_close(
+            layer(rows, ids, weights, table), plain.experts(routed, None, rows, table[ids], weights)
+        )
+
+    def test_stacks_as_engines_keep_them(self):
+        gate_up = billfish.quantize(self.rows(3, 256, 160) / 12, "fp8_block")
+        down = billfish.quantize(self.rows(3, 160, 128) / 12, "fp8_block")
+        routed = list(
+            map(billfish.Expert, gate_up.rows(0, 128).unbind(), gate_up.rows(128).unbind(), down.unbind())
+        )
+        self.assertTrue(torch.equal(plain.decoded(routed[1].up), plain.decoded(gate_up)[1, 128:]))
+        rows, (ids, weights) = self.rows(5, 160), self.routing(5, experts=3)
+        self.assert_rows_close(
+            billfish.Experts(routed)(rows, ids, weights), plain.experts(routed, None, rows, ids, weights)
+        )
+        with self.assertRaisesRegex(ValueError, "cut the blocks"):
+            gate_up.rows(64)
+
+    def test_updates_keep_the_address_and_can_be_undone(self):
+        layer = self.moe().experts
+        arguments = self.rows(9, 160), *self.routing(9)
+        before, address, old = layer(*arguments), layer.storage.data_ptr(), layer.export(2)
+        layer.update([plain.random_expert("mxfp4")], first=2)
+        self.assertFalse(torch.equal(layer(*arguments), before))
+        layer.update([old], first=2)
+        self.assertTrue(torch.equal(layer(*arguments), before))
+        self.assertEqual(layer.storage.data_ptr(), address)
+
+    def test_the_router_agrees_with_torch(self):
+        weight, bias, rows = self.rows(16, 64) / 8, torch.rand(16), self.rows(2, 5, 64)
+        ids, weights = billfish.Router(weight, 3, score="sigmoid", scale=2.5, selection_bias=bias)(rows)
+        scores = (rows.double() @ weight.double().T).sigmoid().cpu()
+        self.assertTrue(torch.equal(ids.cpu().long(), (scores + bias).topk(3).indices))
+        chosen = scores.gather(-1, ids.cpu().long())
+        self.assert_rows_close(weights, 2.5 * chosen / chosen.sum(-1, keepdim=True), 1e-4)
+
+    def test_casting_a_model_rounds_nothing(self):
+        layer, rows = self.moe(), self.rows(4, 160)
+        before = layer(rows)
+        self.assertTrue(torch.equal(layer.half().float().bfloat16()(rows), before))
+
+    def test_only_published_bytes_are_stored(self):
+        layer, other, rows = self.moe("nvfp4"), self.moe("nvfp4"), self.rows(4, 160)
+        state = layer.state_dict()
+        self.assertEqual(state["experts.3.down.values"].shape, (160, 48))
+        self.assertNotIn("experts.storage", state)
+        other.load_state_dict(state)
+        file = io.BytesIO()
+        torch.save(layer, file)
+        self.assertNotIn(bytes(layer.experts.storage[:16].tolist()), file.getvalue())
+        file.seek(0)
+        for twin in (other, copy.deepcopy(layer), torch.load(file, weights_only=False)):
+            self.assertTrue(torch.equal(twin(rows), layer(rows)))
+        del state["experts.0.up.scales"]
+        with self.assertRaisesRegex(RuntimeError, "0.up.scales must come with"):
+            other.load_state_dict(state, strict=False)
+
+    def test_mistakes_are_named(self):
+        weight = plain.random_weight("mxfp4", 40, 64)
+        layer = billfish.Linear(weight, device=self.device)
+        nan = weight.scales.view(torch.uint8).clone().index_fill(0, torch.tensor([7]), 255)
+        for mistake, kind, words in (
+            (lambda: layer(self.rows(3, 32)), billfish.InvalidArgumentError, r"\[3, 32\]"),
+            (lambda: layer(self.rows(3, 64).float()), billfish.InvalidArgumentError, "F32"),
+            (
+                lambda: layer.update(replace(weight, scales=weight.scales[:5])),
+                ValueError,
+                r"scales has shape \[5, 2\]",
+            ),
+            (
+                lambda: layer.update(replace(weight, scales=nan, name="w")),
+                billfish.BadDataError,
+                "w.scales.*row 7",
+            ),
+            (lambda: layer.update(plain.random_weight("nvfp4", 40, 64)), ValueError, "nvfp4"),
+            (lambda: layer.update(plain.random_weight("mxfp4", 41, 64)), ValueError, "41"),
+            (lambda: billfish.Linear(replace(weight, scales=None)), ValueError, "no scales"),
+            (lambda: billfish.Linear(weight, activation="fp8"), ValueError, "'activation' is no option"),
+            (lambda: billfish.Linear(weight, backend="sm1"), billfish.UnsupportedError, "sm1"),
+            (
+                lambda: torch.ops.billfish.linear(self.rows(3, 64), layer.storage[:256], layer.spec),
+                ValueError,
+                "storage",
+            ),
+            (lambda: billfish.Router(torch.randn(4, 32), 2), ValueError, "would round"),
+        ):
+            with self.subTest(words), self.assertRaisesRegex(kind, words):
+                mistake()
+        self.assert_same_bytes(layer.export().tensors(), weight.tensors())
+
+    def test_operators_pass_torchs_checks(self):
+        moe, rows = self.moe(), self.rows(5, 160)
+        linear = billfish.Linear(plain.random_weight("mxfp4", 40, 160), device=self.device)
+        operators = torch.ops.billfish
+        for operator, arguments in (
+            (operators.linear, (rows, linear.storage, linear.spec)),
+            (operators.experts, (rows, *self.routing(5), moe.experts.storage, moe.experts.spec, None, 0)),
+            (
+                operators.route,
+                (rows, moe.router.weight, 2, "softmax", 1, 1, True, 1.0, None, None, None, None),
+            ),
+        ):
+            # The others copy the storage to wherever torch's allocator likes.
+            torch.library.opcheck(operator, arguments, test_utils=("test_autograd_registration",))
+            with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+                fakes = operator(
+                    *(mode.from_tensor(each) if torch.is_tensor(each) else each for each in arguments)
+                )
+            reals = operator(*arguments)
+            for fake, real in zip(
+                *(each if isinstance(each, tuple) else (each,) for each in (fakes, reals)), strict=True
+            ):
+                self.assertEqual((fake.shape, fake.dtype, fake.device), (real.shape, real.dtype, real.device))
+
+    def test_compiles_whole_for_any_number_of_tokens(self):
+        linear = billfish.Linear(plain.random_weight("fp8_block", 40, 160), device=self.device)
+        model = torch.nn.Sequential(self.moe(), linear)
+        compiled = torch.compile(model, fullgraph=True, dynamic=True)
+        for tokens in (3, 70):
+            rows = self.rows(tokens, 160)
+            self.assertTrue(torch.equal(compiled(rows), model(rows)))
+
+
+@plain.needs_gpu
+class OnGpu(OnCpu):
+    device = "cuda"
+
+    def test_a_graph_sees_new_inputs_and_weights(self):
+        layer, rows = self.moe(), self.rows(5, 160)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = layer(rows)
+        rows.copy_(self.rows(5, 160))
+        layer.experts.update([plain.random_expert("mxfp4") for _ in range(4)])
+        graph.replay()
+        self.assertTrue(torch.equal(output, layer(rows)))
+
+    def test_moving_prepares_again(self):
+        layer, rows = self.moe(), self.rows(5, 160)
+        before = layer(rows)
+        self.assertTrue(layer.cpu().experts.backend.startswith("cpu"))
+        self.assert_rows_close(layer(rows.cpu()), before, 2e-2)
+        self.assertTrue(torch.equal(layer.cuda()(rows), before))

@@ -1,0 +1,57 @@
+"""What holds before any layer exists."""
+
+import ctypes
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import billfish
+from billfish import _abi
+
+INCLUDE = Path(__file__).resolve().parents[2] / "include"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+class Package(unittest.TestCase):
+    def test_structs_match_the_headers(self):
+        checks = ["#include <billfish/quantize.h>"]
+        for name, struct in vars(_abi).items():
+            if isinstance(struct, type) and issubclass(struct, ctypes.Structure) and name != "Growable":
+                c_name = "billfish" + re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)
+                checks.append(f'_Static_assert(sizeof({c_name}) == {ctypes.sizeof(struct)}, "");')
+                for field, kind in struct._fields_:
+                    checks.append(
+                        f'_Static_assert(offsetof({c_name}, {field}) == {getattr(struct, field).offset}, "");'
+                    )
+                    checks.append(
+                        f'_Static_assert(sizeof((({c_name}*)0)->{field}) == {ctypes.sizeof(kind)}, "");'
+                    )
+        self.assertGreater(len(checks), 200)
+        with tempfile.NamedTemporaryFile("w", suffix=".c") as source:
+            source.write("\n".join(checks))
+            source.flush()
+            result = subprocess.run(
+                ["cc", "-fsyntax-only", "-I", INCLUDE, source.name], capture_output=True, text=True
+            )
+        self.assertEqual(result.returncode, 0, result.stderr)
+
+    def test_the_program_and_the_version_need_no_torch(self):
+        code = "import billfish, sys; print(billfish.__version__, 'torch' in sys.modules)"
+        self.assertEqual(python("-c", code).split(), [billfish.__version__, "False"])
+        self.assertIn(billfish.__version__, python("-m", "billfish", "--version"))
+
+    def test_every_public_name_exists(self):
+        for name in billfish.__all__:
+            self.assertEqual(getattr(billfish, name).__name__, name)
+
+    def test_a_plan_names_one_backend_and_a_reason_for_each_other(self):
+        report = billfish.plan("mxfp4", 4096, 2048, experts=8, device="cpu")
+        self.assertEqual([each.activations for each in report if each.verdict == "chosen"], ["exact"])
+        self.assertTrue(all(each.reason for each in report if each.verdict != "chosen"))
+        self.assertGreater(len(report), 1)

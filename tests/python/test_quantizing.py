@@ -1,0 +1,63 @@
+"""The quantising operators. Their bytes are tested in tests/quantize; this is about shapes and plumbing."""
+
+import billfish
+import plain
+import torch
+
+
+class OnCpu(plain.Case):
+    device = "cpu"
+
+    def test_each_matrix_of_a_stack_is_close_to_its_original(self):
+        stack = (torch.randn(3, 130, 160) * torch.tensor([1, 1e-2, 50])[:, None, None]).to(
+            self.device, torch.bfloat16
+        )
+        for format, tolerance in (("fp8_block", 0.04), ("mxfp4", 0.2), ("nvfp4", 0.15)):
+            self.assert_rows_close(plain.decoded(billfish.quantize(stack, format)), stack, tolerance)
+
+    def test_activations_in_every_layout(self):
+        rows = torch.randn(5, 640).to(self.device, torch.bfloat16)
+        values, grid = billfish.quantize_activations(rows, power_of_two=True)
+        largest = rows.float().view(5, 5, 128).abs().amax(-1)
+        self.assertTrue(torch.equal(grid, (largest / 448).log2().ceil().exp2()))
+        self.assertTrue(
+            torch.equal(
+                values.float(), (rows.float() / grid.repeat_interleave(128, 1)).to(values.dtype).float()
+            )
+        )
+        for layout, shape in (("sm90", (5, 5)), ("sm100", (5, 2))):
+            _, scales = billfish.quantize_activations(rows, layout=layout, power_of_two=True)
+            self.assertEqual((scales.shape, scales.stride()), (shape, (1, 8)))
+            self.assertTrue(
+                torch.equal(billfish.convert_scales(grid, 5, 640, block=(1, 128), layout=layout), scales)
+            )
+            for given in (scales, scales.contiguous()):
+                back = billfish.convert_scales(given, 5, 640, block=(1, 128), source=layout, layout="grid")
+                self.assertTrue(torch.equal(back, grid))
+
+    def test_requantising_reports_its_error(self):
+        weight = plain.random_weight("fp8_block", 200, 288).to(self.device)
+        changed, error = billfish.requantize(weight)
+        before = plain.decoded(weight)
+        self.assertEqual(changed.scales.dtype, torch.float8_e8m0fnu)
+        self.assertAlmostEqual(
+            error.item(), ((plain.decoded(changed) - before).norm() / before.norm()).item(), 5
+        )
+        self.assertEqual(billfish.requantize(changed)[1].item(), 0)
+
+    def test_compiles_whole(self):
+        def everything(rows):
+            weight, error = billfish.requantize(billfish.quantize(rows, "fp8_block"))
+            _, grid = billfish.quantize_activations(rows, layout="sm90")
+            back = billfish.convert_scales(grid, *rows.shape, block=(1, 128), source="sm90", layout="grid")
+            return weight.values.float(), error, back
+
+        compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
+        for tokens in (5, 130):
+            rows = torch.randn(tokens, 256).to(self.device, torch.bfloat16)
+            torch.testing.assert_close(compiled(rows), everything(rows), rtol=0, atol=0)
+
+
+@plain.needs_gpu
+class OnGpu(OnCpu):
+    device = "cuda"
