@@ -34,8 +34,8 @@ std::vector<Entry> entries_of(const Survey& survey) {
       }
     }
   }
-  std::ranges::stable_partition(
-      entries, [](const Entry& entry) { return entry.candidate.verdict != BILLFISH_EXCLUDED; });
+  std::stable_partition(entries.begin(), entries.end(),
+                        [](const Entry& entry) { return entry.candidate.verdict != BILLFISH_EXCLUDED; });
   return entries;
 }
 

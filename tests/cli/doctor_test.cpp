@@ -1,4 +1,6 @@
 // `billfish doctor`, and what the other commands say about selection.
+#include <fmt/core.h>
+
 #include <future>
 
 #include "cli/program_fixture.hpp"
@@ -36,7 +38,7 @@ TEST_F(Program, DoctorGivesAChoiceForEachFormatAndTypeOfActivations) {
   std::string seen;
   for (const std::string& choice : elements(json, "choices")) {
     const std::string activations = unquoted(json.at(choice + ".activations"));
-    seen += unquoted(json.at(choice + ".format")) + "/" + activations + " ";
+    seen += fmt::format("{}/{} ", unquoted(json.at(choice + ".format")), activations);
     EXPECT_TRUE(activations != "exact" || json.at(choice + ".backend").starts_with("\"cpu"));
     for (const std::string& rejected : elements(json, choice + ".rejected")) {
       EXPECT_NE(json.at(rejected + ".backend"), json.at(choice + ".backend"));

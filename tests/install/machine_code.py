@@ -2,7 +2,7 @@
 
 Usage: machine_code.py LIBRARY TOOLS ARCHITECTURE...
 
-TOOLS is the folder that scripts/install-cuobjdump fills. Without a cuobjdump there or in PATH, this is skipped.
+TOOLS is what scripts/install-cuobjdump fills. Without a cuobjdump there or in PATH, this is skipped.
 """
 
 import gzip
@@ -35,23 +35,31 @@ def kernels_by_target(symbols: str) -> Kernels:
 
 
 def gaps(kernels: Kernels, architectures: list[int]) -> list[str]:
-    runnable = {architecture: {f"{architecture}{each}" for each in ("", "f", "a")} for architecture in architectures}
+    runnable = {
+        architecture: {f"{architecture}{each}" for each in ("", "f", "a")} for architecture in architectures
+    }
     # Code for an "a" target runs on that one architecture.
-    runnable |= {card: {f"{by}", f"{by}f"} for card, by in SERVED_BY.items() if by in runnable and card not in runnable}
+    runnable |= {
+        card: {f"{by}", f"{by}f"} for card, by in SERVED_BY.items() if by in runnable and card not in runnable
+    }
     problems = []
     for architecture, targets in sorted(runnable.items()):
         present = {name for target in targets for name in kernels.get(target, ())}
         if not present:
             problems.append(f"SM{architecture} has no machine code")
         elif missing := kernels.get(str(BASELINE), set()) - present:
-            problems.append(f"SM{architecture} lacks {len(missing)} of SM{BASELINE}'s kernels, such as {min(missing)}")
+            problems.append(
+                f"SM{architecture} lacks {len(missing)} of SM{BASELINE}'s kernels, such as {min(missing)}"
+            )
     return problems
 
 
 def main() -> int:
     library, tools = Path(sys.argv[1]), Path(sys.argv[2])
     architectures = [int(name.rstrip("af")) for name in sys.argv[3:]]
-    cuobjdump = next(tools.glob("lib/*/site-packages/nvidia/*/bin/cuobjdump"), None) or shutil.which("cuobjdump")
+    cuobjdump = next(tools.glob("lib/*/site-packages/nvidia/*/bin/cuobjdump"), None) or shutil.which(
+        "cuobjdump"
+    )
     if cuobjdump is None:
         # In GoogleTest's form, for scripts/run-tests.
         print(f"{__file__}: Skipped\ncuobjdump is missing; scripts/install-cuobjdump installs it")
