@@ -160,6 +160,7 @@ int run_bench(const BenchOptions& options) {
   const Source source(options);
   const Subject subject(source.layer(), options.target.options(options.dtype), !options.model.empty());
   warn_of_requantizing(subject.info());
+  warn_of_fallback(subject.info());
   const Device& device = subject.device();
   const cuda::DeviceScope scope(device);
   const Target target{device, options.dtype, options.target.activations};
