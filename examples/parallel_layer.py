@@ -44,9 +44,7 @@ def main() -> None:
             tokens, token_ids
         ).float()
         error = ((output - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-        print(
-            f"{ranks} ranks on {part.experts.backend}; the worst row differs from the whole layer's by {error:.1e}"
-        )
+        print(f"{ranks} ranks on {part.experts.backend}; the worst row of their sum is off by {error:.1e}")
     distributed.destroy_process_group()
 
 

@@ -19,12 +19,12 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 def destination_of(convert: Convert, device: torch.device) -> torch.device:
-    """Where Module.to and its kin want tensors. They may also ask for a dtype, which packed weights ignore."""
+    """Where Module.to and its kin want tensors. Packed weights ignore a change of dtype."""
     return resolved(convert(torch.empty(0, dtype=torch.uint8, device=device)).device)
 
 
 class PreparedModule(torch.nn.Module):
-    """Holds prepared weights. They suit one backend and one version, so only published bytes ever leave it."""
+    """Holds prepared weights. They suit one backend and one version, so only published bytes leave it."""
 
     storage: torch.Tensor
 
@@ -57,7 +57,8 @@ class PreparedModule(torch.nn.Module):
     def extra_repr(self) -> str:
         spec = self._asked
         experts = f"experts={spec.experts}, " if spec.experts else ""
-        return f"{experts}{spec.hidden} x {spec.width}, {spec.encoding.format}, {spec.activations}, {self.backend}"
+        kernel = f"{spec.encoding.format}, {spec.activations}, {self.backend}"
+        return f"{experts}{spec.hidden} x {spec.width}, {kernel}"
 
     def _transfer(self, source: torch.device) -> _abi.Transfer:
         return _abi.Transfer(

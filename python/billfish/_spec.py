@@ -1,4 +1,4 @@
-"""What a layer is, as text that an operator can take: the weights are in a tensor, and nothing else has state."""
+"""What a layer is, as text that an operator can take. Its only state is the tensor of its weights."""
 
 import functools
 import json

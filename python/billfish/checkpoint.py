@@ -126,7 +126,7 @@ def load_moe(
     expert_parallel: tuple[int, int] = (0, 1),
     **options: "Unpack[Options]",
 ) -> Moe:
-    """One MoE layer. With a (rank, ranks) pair it is that rank's part, and all ranks' outputs add up to the whole."""
+    """One MoE layer, or with (rank, ranks) that rank's part. All ranks' outputs add up to the whole."""
     share = _abi.Share()
     share.tensor_rank, share.tensor_ranks = tensor_parallel
     share.expert_rank, share.expert_ranks = expert_parallel

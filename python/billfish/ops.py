@@ -166,8 +166,8 @@ define(
     lambda rows, storage, spec: rows.new_empty(rows.shape[0], parse(spec).width),
 )
 define(
-    "experts(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor storage, str spec, Tensor? expert_map, "
-    "int expert_offset) -> Tensor",
+    "experts(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor storage, str spec, "
+    "Tensor? expert_map, int expert_offset) -> Tensor",
     _experts,
     lambda rows, *_others: rows.new_empty(rows.shape),
 )

@@ -196,7 +196,7 @@ def quantize(
 def quantize_activations(
     input: Tensor, *, group: int = 128, layout: Layout = "grid", power_of_two: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and a scale for each `group` of a row. Those in the sm100 layout are always powers of two."""
+    """e4m3 values, and a scale for each `group` of a row. The sm100 layout holds only powers of two."""
     values, scales, _ = torch.ops.billfish.quantize(
         input, "fp8_block", (1, group), torch.float32, layout, power_of_two
     )

@@ -87,7 +87,7 @@ class Weight:
         ]
 
     def rows(self, start: int, stop: int | None = None, step: int = 1) -> "Weight":
-        """A view of some features: `rows(0, width)` of a stacked gate and up, or `rows(0, None, 2)` of gpt-oss's."""
+        """A view of some features, such as the gate's half of a gate and up that are stored together."""
         start, stop, step = slice(start, stop, step).indices(self.features)
         part: dict[str, Any] = {"values": self.values[..., start:stop:step, :]}
         if self.bias is not None:

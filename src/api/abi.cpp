@@ -196,7 +196,7 @@ billfish_status billfish_checkpoint_open(const char* path, billfish_checkpoint**
   return api::guarded([&] {
     api::require_pointer("path", path);
     api::require_pointer("checkpoint", checkpoint);
-    *checkpoint = new billfish_checkpoint{billfish::checkpoint::Checkpoint(path)};
+    *checkpoint = new billfish_checkpoint{billfish::checkpoint::Checkpoint(path, /*any_model=*/true)};
   });
 }
 

@@ -31,9 +31,15 @@ void check_index(const ModelConfig& config, const Layout& layout, int index) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& path) {
+Checkpoint::Checkpoint(const std::filesystem::path& path, bool any_model) {
   const ModelFiles files = find_model_files(path);
-  config_ = read_config(files);
+  try {
+    config_ = read_config(files);
+  } catch (const Failure& failure) {
+    if (!any_model || failure.status() != BILLFISH_UNSUPPORTED) throw;
+    moe_refusal_ = std::current_exception();
+    config_ = read_linear_config(files);
+  }
   tensors_ = std::make_unique<TensorStore>(files);
   layout_ = &layout_of(*config_.family, *tensors_);
 }
@@ -43,6 +49,7 @@ Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
 Checkpoint::~Checkpoint() = default;
 
 ExpertsShape Checkpoint::moe_shape(int index) const {
+  if (moe_refusal_) std::rethrow_exception(moe_refusal_);
   check_index(config_, *layout_, index);
   const RouterTensors checked_router(*this, index);
   std::vector<const Tensor*> biases;
@@ -50,6 +57,7 @@ ExpertsShape Checkpoint::moe_shape(int index) const {
 }
 
 MoeLayer Checkpoint::moe_layer(int index) const {
+  if (moe_refusal_) std::rethrow_exception(moe_refusal_);
   check_index(config_, *layout_, index);
   if (const auto gap = config_.gap()) throw Failure(BILLFISH_BAD_DATA, *gap);
   const RouterTensors router(*this, index);

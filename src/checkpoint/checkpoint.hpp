@@ -1,6 +1,7 @@
 // A model's files, as layer descriptions. Errors are thrown as Failure, and name the file or the tensor.
 #pragma once
 
+#include <exception>
 #include <filesystem>
 #include <memory>
 #include <string_view>
@@ -16,7 +17,9 @@ class TensorStore;
 class Checkpoint {
  public:
   // `path` is a model's folder, or its config, its index or a safetensors file in it.
-  explicit Checkpoint(const std::filesystem::path& path);
+  // With `any_model`, a dense model or an unknown one opens too, and is refused only when asked for a MoE
+  // layer.
+  explicit Checkpoint(const std::filesystem::path& path, bool any_model = false);
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
@@ -36,6 +39,7 @@ class Checkpoint {
 
  private:
   ModelConfig config_;
+  std::exception_ptr moe_refusal_;
   std::unique_ptr<TensorStore> tensors_;
   const Layout* layout_ = nullptr;
 };

@@ -130,6 +130,13 @@ int ModelConfig::last_moe_layer() const {
   return moe_layers.back();
 }
 
+ModelConfig read_linear_config(const ModelFiles& files) {
+  // Of the families, this one has transformers' usual names.
+  ModelConfig config{.file = Settings(files.config).file(), .family = &kQwen3Moe};
+  read_formats(files, config);
+  return config;
+}
+
 ModelConfig read_config(const ModelFiles& files) {
   const Settings settings(files.config);
   const auto [family, model_type, by_likeness] = recognise(settings);

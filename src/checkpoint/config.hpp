@@ -46,6 +46,8 @@ struct ModelConfig {
 };
 
 ModelConfig read_config(const ModelFiles& files);
+// Only what linear layers need, which any model has.
+ModelConfig read_linear_config(const ModelFiles& files);
 
 std::string_view score_name(billfish_score score);
 // "mxfp4", "fp8_block", "nvfp4" or "bf16"

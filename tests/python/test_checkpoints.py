@@ -99,7 +99,8 @@ class LayersOnCpu(plain.Case):
         v4 = folders["deepseek_v4"]
         for mistake, kind, words in (
             (lambda: billfish.load_moe(v4 / "absent", 0), (OSError, billfish.BadDataError), "absent"),
-            (lambda: billfish.load_moe(v4, 3), ValueError, "3"),
+            (lambda: billfish.load_moe(v4, 3), ValueError, "no layer 3"),
+            (lambda: billfish.load_moe(folders["qwen3"], 0), billfish.UnsupportedError, "router keys"),
             (lambda: billfish.load_moe(v4, 1, tensor_parallel=(2, 2)), ValueError, "tensor_rank is 2"),
             (
                 lambda: billfish.load_moe(v4, 1, tensor_parallel=(0, 8)),
@@ -191,7 +192,11 @@ class ModelsOnCpu(plain.Case):
                     load_file(f"{saved}/model.safetensors"), load_file(folder / "model.safetensors")
                 )
                 configs = [json.loads(Path(each, "config.json").read_text()) for each in (saved, folder)]
-                self.assertEqual(configs[0]["quantization_config"], configs[1]["quantization_config"])
+                # transformers moves V4's expert_dtype in here.
+                self.assertEqual(
+                    configs[0]["quantization_config"] | configs[1]["quantization_config"],
+                    configs[0]["quantization_config"],
+                )
 
 
 @plain.needs_gpu
