@@ -1,6 +1,10 @@
 #include "cpu/backends.hpp"
 
+#include <deque>
+#include <vector>
+
 #include "cpu/layers.hpp"
+#include "cpu/system.hpp"
 #include "layer/error.hpp"
 #include "layer/weight_faults.hpp"
 
@@ -9,24 +13,22 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const Kernel& kernel) : kernel_(kernel) {}
+  CpuBackend(const Kernel& kernel, Placement placement)
+      : kernel_(kernel),
+        placement_(placement),
+        name_(fmt::format("{}{}", kernel.name, placement == Placement::kInPlace ? "-in-place" : "")) {}
 
-  [[nodiscard]] const char* name() const override { return kernel_.name; }
+  [[nodiscard]] const char* name() const override { return name_.c_str(); }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
                                                    const Projection& /*projection*/) const override {
     if (target.device.kind != BILLFISH_CPU) return "it runs on CPUs only";
-    if (kernel_.missing_instructions != nullptr) {
-      return fmt::format("it needs {}, which this CPU lacks", kernel_.missing_instructions);
-    }
-    if (target.activations == BILLFISH_ACTIVATIONS_INT8) {
-      return "it takes exact and fp8 activations, not int8";
-    }
+    if (const char* missing = kernel_.missing()) return fmt::format("it needs {}", missing);
     return std::nullopt;
   }
 
   [[nodiscard]] size_t prepared_bytes(const Target& /*target*/, const Projection& projection) const override {
-    return PanelLayout(projection).bytes();
+    return PanelLayout(projection, placement_).bytes();
   }
 
   void check_weights(const Target& /*target*/, const Projection& projection, std::span<const PrepareJob> jobs,
@@ -36,56 +38,80 @@ class CpuBackend final : public Backend {
 
   int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
               billfish_memory /*memory*/, void* /*stream*/) const override {
-    const bool fp8 = target.activations == BILLFISH_ACTIVATIONS_FP8;
+    const PanelLayout layout(projection, placement_);
+    // The jobs are parts of one storage, in order.
+    if (!jobs.empty()) {
+      prefer_huge_pages(jobs.front().prepared, jobs.back().prepared - jobs.front().prepared + layout.bytes());
+    }
     int exact = 0;
     for (const PrepareJob& job : jobs) {
-      const Rounding rounding = fp8 ? fp8_rounding(projection, job) : Rounding::kNone;
-      pack_panels(projection, job, rounding);
-      if (fp8 && rounding == Rounding::kNone) exact += projection.gated ? 2 : 1;
+      pack_panels(layout, job, target.activations);
+      const PanelTrailer& trailer = layout.trailer(job.prepared);
+      if (trailer.rounding == Rounding::kNone && !trailer.shortcuts.int8) exact += projection.gated ? 2 : 1;
     }
-    return exact;
+    return target.activations == BILLFISH_ACTIVATIONS_EXACT ? 0 : exact;
   }
 
   void export_weights(const Target& /*target*/, const Projection& projection, std::span<const ExportJob> jobs,
                       void* /*stream*/) const override {
-    for (const ExportJob& job : jobs) unpack_panels(projection, job);
+    for (const ExportJob& job : jobs) unpack_panels({projection, placement_}, job);
   }
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const override {
-    return experts_workspace_bytes(target, shape, tokens);
+    return experts_workspace_bytes({kernel_, target, placement_}, shape, tokens);
   }
 
   void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
            const Routing& routing) const override {
-    run_experts(kernel_, target, shape, weights, call, routing);
+    run_experts({kernel_, target, placement_}, shape, weights, call, routing);
   }
 
-  [[nodiscard]] size_t workspace_bytes(const Target& /*target*/, const LinearShape& shape,
+  [[nodiscard]] size_t workspace_bytes(const Target& target, const LinearShape& shape,
                                        int64_t tokens) const override {
-    return linear_workspace_bytes(shape, tokens);
+    return linear_workspace_bytes({kernel_, target, placement_}, shape, tokens);
   }
 
   void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
            const Call& call) const override {
-    run_linear(kernel_, target.dtype, shape, weights, call);
+    run_linear({kernel_, target, placement_}, shape, weights, call);
   }
 
  private:
   Kernel kernel_;
+  Placement placement_;
+  std::string name_;
+};
+
+std::vector<Kernel> built_kernels() {
+#if defined(BILLFISH_X86)
+  return {amx_kernel(), avx512_bf16_kernel(), avx512_kernel(), avx2_kernel(), portable_kernel()};
+#elif defined(BILLFISH_ARM)
+  return {neon_kernel(), portable_kernel()};
+#else
+  return {portable_kernel()};
+#endif
+}
+
+struct BackendList {
+  explicit BackendList(Placement placement) {
+    for (const Kernel& kernel : built_kernels()) pointers.push_back(&owned.emplace_back(kernel, placement));
+  }
+  std::deque<CpuBackend> owned;
+  std::vector<const Backend*> pointers;
 };
 
 }  // namespace
 
+// Neither list is ever destroyed, since a caller's layer may outlive this library's statics.
 std::span<const Backend* const> backends() {
-  static const CpuBackend portable(portable_kernel());
-#ifdef BILLFISH_X86
-  static const CpuBackend avx2(avx2_kernel());
-  static const std::array<const Backend*, 2> all{&avx2, &portable};
-#else
-  static const std::array<const Backend*, 1> all{&portable};
-#endif
-  return all;
+  static const auto* const list = new BackendList(Placement::kCopied);
+  return list->pointers;
+}
+
+std::span<const Backend* const> in_place_backends() {
+  static const auto* const list = new BackendList(Placement::kInPlace);
+  return list->pointers;
 }
 
 }  // namespace billfish::cpu

@@ -1,10 +1,10 @@
-#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 
 #include "cpu/backends.hpp"
+#include "cpu/team.hpp"
 
 namespace billfish::cpu {
 namespace {
@@ -33,7 +33,7 @@ Device describe_device() {
   static const std::string name = model_name();
   static const size_t cache_bytes = last_cache_bytes();
   return {
-      .kind = BILLFISH_CPU, .name = name, .processors = omp_get_max_threads(), .cache_bytes = cache_bytes};
+      .kind = BILLFISH_CPU, .name = name, .processors = team_size(), .cache_bytes = cache_bytes};
 }
 
 }  // namespace billfish::cpu

@@ -1,34 +1,71 @@
-// All that differs between instruction sets: one panel times a few rows of inputs.
+// All that differs between instruction sets: a stretch of one panel times a tile of inputs, and the work on
+// rows before and after it.
 #pragma once
 
 #include <span>
-#include <tuple>
 
 #include "cpu/panels.hpp"
 
 namespace billfish::cpu {
 
-template <int kStepColumns>
-struct alignas(sizeof(PanelValues)) DecodedStep {
-  static constexpr int kColumns = kStepColumns;
-  PanelValues columns[kColumns];  // not yet scaled
-  PanelValues scales;
+inline constexpr int kTileInputs = 64;     // that share one decoding of a panel
+inline constexpr int kGroupColumns = 128;  // int8 activations that share a scale
+inline constexpr int kInputSlack = 15;     // entries that a kernel may read past a tile's last, and ignore
+// An e4m3 code's fields at the bottom of fp16's exponent mean its value over this, subnormals included.
+inline constexpr float kE4m3Unit = 256;
+
+// A run's columns are taken in the order in which its nibbles come apart: the even ones, then the odd.
+constexpr int column_at(int place) { return place % 4 * 2 + place / 4; }
+
+// Of one input. Columns past the end of the row are zero.
+struct alignas(kLineBytes) Int8Group {
+  int8_t values[kGroupColumns];               // in the order of column_at
+  uint32_t starts[kGroupColumns / kNvBlock];  // what each block's sum starts from, to cancel the weights' bias
+  uint32_t folded_start;                      // the same for a whole group of folded weights
+  float scale;                                // halved, since weights are doubled
 };
 
-// Adds each input's products to its entry of `sums`. A step is summed column by column and only then scaled,
-// so no scale overflows a weight. An input's bits must not depend on how many others there are.
-template <typename Step>
-using PanelProduct = void (*)(std::span<const Step> panel, std::span<const float* const> inputs,
-                              PanelValues* sums);
+// Likewise.
+struct alignas(kLineBytes) Bf16Group {
+  static constexpr int kColumns = 32;
+  uint16_t values[kColumns];
+};
 
+// Some steps of a panel, from the start of a group on.
+struct Stretch {
+  billfish_format format;
+  const uint8_t* steps;
+  int64_t count;
+  int64_t first_column;
+  const uint8_t* bases;
+  bool folds_to_bytes;
+  const uint8_t* ahead;  // as many bytes as the steps have are prefetched from here on
+};
+
+// Groups lie as [group][input], from the row's first column on.
+template <typename Input>
+using Multiply = void (*)(const Stretch& stretch, const Input* inputs, int count, PanelValues* sums);
+
+// Each product adds to one entry of `sums` for each input, and an input's bits do not depend on the others.
+// Sums that involve e4m3 are in units of kE4m3Unit, and int8 sums of MXFP4 in units of the row's base.
 struct Kernel {
   const char* name;
-  const char* missing_instructions;  // null if this CPU can run it
-  std::tuple<PanelProduct<Mxfp4Step>, PanelProduct<Nvfp4Step>, PanelProduct<Fp8Step>, PanelProduct<Bf16Step>>
-      products;
+  const char* (*missing)();  // what this machine lacks to run it, or null
+  Multiply<const float*> multiply_floats;
+  Multiply<Int8Group> multiply_int8;
+  Multiply<Bf16Group> multiply_bf16;  // null without instructions for it
+  // `block` is the weights'. The row's groups are `stride` entries apart.
+  void (*quantize)(std::span<const float> row, int block, Int8Group* groups, int stride);
+  // Writes kHalfRows values for each entry of `sums`, in rows that are `stride` apart.
+  void (*gate)(const Gating& gating, std::span<const PanelValues> sums, float* gated, int64_t stride);
 };
 
 Kernel portable_kernel();
-Kernel avx2_kernel();  // only built for x86
+// Each of these is built only for its architecture.
+Kernel avx2_kernel();
+Kernel avx512_kernel();
+Kernel avx512_bf16_kernel();
+Kernel amx_kernel();
+Kernel neon_kernel();
 
 }  // namespace billfish::cpu

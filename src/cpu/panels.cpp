@@ -1,89 +1,46 @@
 #include "cpu/panels.hpp"
 
-#include <bit>
+#include <algorithm>
 #include <cstring>
 
-#include "cpu/threads.hpp"
+#include "cpu/shortcuts.hpp"
+#include "cpu/steps.hpp"
+#include "cpu/team.hpp"
 
 namespace billfish::cpu {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "published bytes are read as words");
+constexpr int64_t kExportSteps = 16;
 
 uint8_t* row_at(void* rows, int64_t stride, int64_t row) {
   return static_cast<uint8_t*>(rows) + row * stride;
 }
 
-template <int kBlock>
-void pack_row(const Encoding& /*encoding*/, const Matrix& matrix, int64_t row, int lane,
-              E2m1Step<kBlock>* steps) {
-  const uint8_t* values = value_row(matrix, row);
-  const uint8_t* scales = scale_row(matrix, row);
-  int64_t word = 0;
-  for (int64_t step = 0; step < matrix.k / kBlock; ++step) {
-    for (auto& words : steps[step].words) words[lane] = load_unaligned<uint32_t>(values, word++);
-    steps[step].scales[lane] = scales[step];
+// The next three write one row's part of step number `index`.
+template <typename Step>
+void unpack_words(const Step& step, int64_t index, int lane, uint8_t* values) {
+  values += index * std::size(step.words) * sizeof(uint32_t);
+  for (const auto& words : step.words) {
+    std::memcpy(values, &words[lane], sizeof(uint32_t));
+    values += sizeof(uint32_t);
   }
 }
 
-template <int kBlock>
-void unpack_row(const Encoding& /*encoding*/, const Destination& to, int64_t row, int lane,
-                const E2m1Step<kBlock>* steps) {
-  uint8_t* values = row_at(to.values, to.values_stride, row);
-  uint8_t* scales = row_at(to.scales, to.scales_stride, row);
-  for (int64_t step = 0; step < to.k / kBlock; ++step) {
-    for (const auto& words : steps[step].words) {
-      std::memcpy(values, &words[lane], sizeof(uint32_t));
-      values += sizeof(uint32_t);
-    }
-    scales[step] = steps[step].scales[lane];
-  }
+template <typename Step>
+void unpack_step(const Encoding& /*encoding*/, const Step& step, int64_t index, int lane,
+                 const Destination& to, int64_t row) {
+  unpack_words(step, index, lane, row_at(to.values, to.values_stride, row));
+  if constexpr (requires { step.scales; }) row_at(to.scales, to.scales_stride, row)[index] = step.scales[lane];
 }
 
-void pack_row(const Encoding& encoding, const Matrix& matrix, int64_t row, int lane, Fp8Step* steps) {
-  const uint8_t* values = value_row(matrix, row);
-  for (int64_t step = 0; step < matrix.k / Fp8Step::kColumns; ++step) {
-    for (auto& column : steps[step].values) column[lane] = *values++;
-    if (lane % kHalfRows != 0) continue;
-    steps[step].scales[lane / kHalfRows] =
-        load_float(scale_row(matrix, row / encoding.block_rows), matrix.scales_dtype,
-                   step * Fp8Step::kColumns / encoding.block_k);
-  }
-}
-
-void unpack_row(const Encoding& encoding, const Destination& to, int64_t row, int lane,
-                const Fp8Step* steps) {
-  uint8_t* values = row_at(to.values, to.values_stride, row);
-  for (int64_t step = 0; step < to.k / Fp8Step::kColumns; ++step) {
-    for (const auto& column : steps[step].values) *values++ = column[lane];
-  }
-  if (row % encoding.block_rows != 0) return;
-  uint8_t* scales = row_at(to.scales, to.scales_stride, row / encoding.block_rows);
-  for (int64_t block = 0; block < scale_columns(encoding, to.k); ++block) {
-    const Fp8Step& first = steps[block * encoding.block_k / Fp8Step::kColumns];
-    restore_float(scales, to.scales_dtype, block, first.scales[lane / kHalfRows]);
-  }
-}
-
-void pack_row(const Encoding& /*encoding*/, const Matrix& matrix, int64_t row, int lane, Bf16Step* steps) {
-  const uint8_t* values = value_row(matrix, row);
-  int64_t index = 0;
-  for (int64_t step = 0; step < matrix.k / Bf16Step::kColumns; ++step) {
-    for (auto& column : steps[step].values) {
-      column[lane % kHalfRows][lane / kHalfRows] = load_unaligned<uint16_t>(values, index++);
-    }
-  }
-}
-
-void unpack_row(const Encoding& /*encoding*/, const Destination& to, int64_t row, int lane,
-                const Bf16Step* steps) {
-  uint8_t* values = row_at(to.values, to.values_stride, row);
-  for (int64_t step = 0; step < to.k / Bf16Step::kColumns; ++step) {
-    for (const auto& column : steps[step].values) {
-      std::memcpy(values, &column[lane % kHalfRows][lane / kHalfRows], sizeof(uint16_t));
-      values += sizeof(uint16_t);
-    }
-  }
+void unpack_step(const Encoding& encoding, const Fp8Step& step, int64_t index, int lane,
+                 const Destination& to, int64_t row) {
+  const int64_t first = index * Fp8Step::kColumns;
+  uint8_t* values = row_at(to.values, to.values_stride, row) + first;
+  for (const auto& column : step.values) *values++ = column[lane];
+  if (lane % kHalfRows != 0 || row % encoding.block_rows != 0) return;
+  restore_float(row_at(to.scales, to.scales_stride, row / encoding.block_rows), to.scales_dtype,
+                first / encoding.block_k, step.scales[lane / kHalfRows]);
 }
 
 // Calls visit(matrix, row, lane) for each of a panel's rows that is not padding.
@@ -95,8 +52,34 @@ void for_each_row(const PanelLayout& layout, const Job& job, int64_t panel, cons
   }
 }
 
-PanelTrailer trailer_of(const Projection& projection, const PrepareJob& job, Rounding rounding) {
-  PanelTrailer trailer{.rounding = rounding};
+template <typename Step>
+void unpack_steps(const PanelLayout& layout, const ExportJob& job, int64_t panel) {
+  Step turned[kExportSteps];
+  for (int64_t first = 0; first < layout.steps; first += kExportSteps) {
+    const int64_t count = std::min(kExportSteps, layout.steps - first);
+    const Step* steps = turned;
+    if (layout.placement == Placement::kInPlace) {
+      PanelRows(layout, layout.published(job.prepared), panel)
+          .write_steps(first, count, reinterpret_cast<uint8_t*>(turned));
+    } else {
+      steps = reinterpret_cast<const Step*>(job.prepared + panel * layout.panel_bytes) + first;
+    }
+    for_each_row(layout, job, panel, [&](const Destination& to, int64_t row, int lane) {
+      for (int64_t step = 0; step < count; ++step) {
+        unpack_step(layout.projection.encoding, steps[step], first + step, lane, to, row);
+      }
+    });
+  }
+}
+
+PublishedRows rows_of(const Encoding& encoding, const Matrix& matrix) {
+  const bool scaled = has_scales(encoding);
+  return {value_row(matrix, 0), matrix.values_stride, scaled ? scale_row(matrix, 0) : nullptr,
+          scaled ? matrix.scales_stride : 0, scaled ? matrix.scales_dtype : 0};
+}
+
+PanelTrailer trailer_of(const Projection& projection, const PrepareJob& job) {
+  PanelTrailer trailer{};
   trailer.factors.fill(1);
   if (projection.encoding.format != BILLFISH_NVFP4) return trailer;
   for (int lane = 0; lane < kPanelRows; ++lane) {
@@ -109,40 +92,56 @@ PanelTrailer trailer_of(const Projection& projection, const PrepareJob& job, Rou
 
 }  // namespace
 
-void pack_panels(const Projection& projection, const PrepareJob& job, Rounding rounding) {
-  const PanelLayout layout(projection);
-#pragma omp parallel for if (is_worth_threads(projection.features * projection.k))
+void pack_panels(const PanelLayout& layout, const PrepareJob& job, billfish_activations activations) {
+  const Projection& projection = layout.projection;
+  const Published published{rows_of(projection.encoding, job.first),
+                            rows_of(projection.encoding, projection.gated ? job.second : job.first)};
+  bool int8 = activations == BILLFISH_ACTIVATIONS_INT8;
+  bool to_bytes = true;
+  bool to_bf16 = true;
+  // Each thread is the first to touch the panels that its share of a run will start with.
+#pragma omp parallel for schedule(static) reduction(&& : int8, to_bytes, to_bf16) \
+    num_threads(threads_for(projection.features * projection.k))
   for (int64_t index = 0; index < layout.panels; ++index) {
     uint8_t* panel = job.prepared + index * layout.panel_bytes;
-    std::memset(panel, 0, layout.panel_bytes);
+    if (layout.placement == Placement::kCopied) {
+      PanelRows(layout, published, index).write_steps(0, layout.steps, panel);
+    }
+    PanelFooter footer{};
     for_each_row(layout, job, index, [&](const Matrix& matrix, int64_t row, int lane) {
-      with_step_type(layout.format, [&]<typename Step>() {
-        pack_row(projection.encoding, matrix, row, lane, reinterpret_cast<Step*>(panel));
-      });
-      store_float(panel + layout.bias_offset, BILLFISH_F32, lane, bias_at(matrix, row));
+      const RowSurvey survey = survey_row(projection.encoding, matrix, row);
+      int8 = int8 && survey.shortcuts.int8;
+      to_bytes = to_bytes && survey.shortcuts.folds_to_bytes;
+      to_bf16 = to_bf16 && survey.shortcuts.folds_to_bf16;
+      footer.bases[lane] = survey.base;
+      footer.biases[lane] = bias_at(matrix, row);
     });
+    std::memset(panel + layout.footer_offset, 0, layout.panel_bytes - layout.footer_offset);
+    std::memcpy(panel + layout.footer_offset, &footer, sizeof footer);
   }
-  const PanelTrailer trailer = trailer_of(projection, job, rounding);
+  PanelTrailer trailer = trailer_of(projection, job);
+  trailer.shortcuts = {int8, to_bytes, to_bf16};
+  if (activations == BILLFISH_ACTIVATIONS_FP8) trailer.rounding = fp8_rounding(projection, job);
   std::memset(job.prepared + layout.trailer_offset, 0, layout.bytes() - layout.trailer_offset);
   std::memcpy(job.prepared + layout.trailer_offset, &trailer, sizeof trailer);
+  if (layout.placement == Placement::kInPlace) {
+    std::memcpy(job.prepared + layout.published_offset(), &published, sizeof published);
+  }
 }
 
-void unpack_panels(const Projection& projection, const ExportJob& job) {
-  const PanelLayout layout(projection);
-#pragma omp parallel for if (is_worth_threads(projection.features * projection.k))
+void unpack_panels(const PanelLayout& layout, const ExportJob& job) {
+  const Projection& projection = layout.projection;
+#pragma omp parallel for num_threads(threads_for(projection.features * projection.k))
   for (int64_t index = 0; index < layout.panels; ++index) {
-    const uint8_t* panel = job.prepared + index * layout.panel_bytes;
+    with_step_type(layout.format(), [&]<typename Step>() { unpack_steps<Step>(layout, job, index); });
+    if (!projection.bias) continue;
     for_each_row(layout, job, index, [&](const Destination& to, int64_t row, int lane) {
-      with_step_type(layout.format, [&]<typename Step>() {
-        unpack_row(projection.encoding, to, row, lane, reinterpret_cast<const Step*>(panel));
-      });
-      if (!projection.bias) return;
       restore_float(row_at(to.bias, to.bias_stride, row), to.bias_dtype, 0,
-                    load_unaligned<float>(panel + layout.bias_offset, lane));
+                    layout.footer(job.prepared, index).biases[lane]);
     });
   }
-  if (layout.format != BILLFISH_NVFP4) return;
-  const PanelTrailer trailer = layout.trailer(job.prepared);
+  if (layout.format() != BILLFISH_NVFP4) return;
+  const PanelTrailer& trailer = layout.trailer(job.prepared);
   restore_float(job.first.global_scale, BILLFISH_F32, 0, trailer.global_scales[0]);
   if (projection.gated) restore_float(job.second.global_scale, BILLFISH_F32, 0, trailer.global_scales[1]);
 }

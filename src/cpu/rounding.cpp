@@ -9,7 +9,7 @@
 namespace billfish::cpu {
 namespace {
 
-constexpr size_t kGroupColumns = 128;
+constexpr size_t kFp8GroupColumns = 128;
 
 bool folds(const Matrix& matrix) {
   for (int64_t row = 0; row < matrix.features; ++row) {
@@ -34,7 +34,7 @@ void round_together(Rounding rounding, std::span<float> values, float significan
 }
 
 void round_row(Rounding rounding, std::span<float> row, float significand) {
-  const size_t group = rounding == Rounding::kRow ? row.size() : kGroupColumns;
+  const size_t group = rounding == Rounding::kRow ? row.size() : kFp8GroupColumns;
   for (size_t first = 0; first < row.size(); first += group) {
     round_together(rounding, row.subspan(first, std::min(group, row.size() - first)), significand);
   }

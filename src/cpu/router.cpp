@@ -5,7 +5,7 @@
 
 #include "cpu/backends.hpp"
 #include "cpu/rows.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/team.hpp"
 #include "layer/workspace.hpp"
 
 namespace billfish::cpu {
@@ -143,8 +143,8 @@ size_t route_workspace_bytes(const Router& router, int64_t tokens) {
 
 void route(const Router& router, const Call& call, const RouterChoice& choice) {
   const Scratch scratch = cut_scratch(call.workspace, router, call.tokens);
-#pragma omp parallel if (is_worth_threads(std::min(call.tokens, kPassTokens) * router.experts * \
-                                          router.hidden))
+  const int64_t pass_work = std::min(call.tokens, kPassTokens) * router.experts * router.hidden;
+#pragma omp parallel num_threads(threads_for(pass_work))
   for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
     const int64_t rows = std::min(kPassTokens, call.tokens - first);
 #pragma omp for

@@ -157,7 +157,8 @@ TEST_P(Experts, HandleOutlierChannels) {
   check(Model(shape), batch);
 }
 
-// Every gate is 32, where the sigmoid is 1 in fp32, and no sum needs more than eight bits.
+// Every gate is 32, where the sigmoid is 1 in fp32, and no sum needs more than eight bits. Int8 holds
+// integers in a group whose largest is 127, so for it one input is 127, and the first up row passes that on.
 TEST_P(Experts, AreExactOnSmallIntegers) {
   Model model(small_shape());
   for (int expert = 0; expert < 4; ++expert) {
@@ -166,14 +167,18 @@ TEST_P(Experts, AreExactOnSmallIntegers) {
         return column == 0 || (row + column + expert) % period != 0 ? 0 : scramble(row, column) % 2 * 2 - 1.0;
       };
     };
+    const auto up = [&](int64_t row, int64_t column) -> double {
+      return is_int8() && (row == 0 || column == 1) ? row == 0 && column == 1 : sparse(24)(row, column);
+    };
     model.routed[expert] = {
         matrix_of(encoding(), 32, 96, [](int64_t /*row*/, int64_t column) { return column == 0 ? 4 : 0; }),
-        matrix_of(encoding(), 32, 96, sparse(24)), matrix_of(encoding(), 96, 32, sparse(4))};
+        matrix_of(encoding(), 32, 96, up), matrix_of(encoding(), 96, 32, sparse(4))};
   }
   for (const DType dtype : kDtypes) {
     use(dtype);
     Batch batch = batch_for(model.shape, 21);
     batch.input = rows_of(21, 96, dtype, [](int64_t row, int64_t column) {
+      if (is_int8() && column == 1) return 127.0;
       return column == 0 ? 8 : scramble(row, column) % 3 - 1.0;
     });
     for (float& weight : batch.weights) weight = weight < 0.75F ? 1 : -2;

@@ -24,6 +24,7 @@ class Harness : public ::testing::WithParamInterface<Subject> {
   void finish() const;
 
   [[nodiscard]] static bool is_exact() { return GetParam().activations == BILLFISH_ACTIVATIONS_EXACT; }
+  [[nodiscard]] static bool is_int8() { return GetParam().activations == BILLFISH_ACTIVATIONS_INT8; }
   [[nodiscard]] static bool is_gpu() { return GetParam().kind == BILLFISH_CUDA; }
   [[nodiscard]] static bool is_mxfp4() { return GetParam().format == BILLFISH_MXFP4; }
   [[nodiscard]] static bool is_block_fp8() { return GetParam().format == BILLFISH_FP8_BLOCK; }

@@ -108,8 +108,10 @@ TEST_P(Linear, IsExactOnSmallIntegers) {
       rows_of(1, 136, BILLFISH_BF16, [](int64_t /*row*/, int64_t column) { return column % 7 - 3; });
   for (const DType dtype : kDtypes) {
     use(dtype);
-    check_equal(weight, rows_of(10, 160, dtype,
-                                [](int64_t row, int64_t column) { return scramble(column, row) % 5 - 2.0; }));
+    check_equal(weight, rows_of(10, 160, dtype, [](int64_t row, int64_t column) {
+                  // Int8 holds integers in a group whose largest is 127.
+                  return is_int8() && column % 128 == 5 ? 127 : scramble(column, row) % 5 - 2.0;
+                }));
   }
 }
 

@@ -250,9 +250,9 @@ BILLFISH_RUN_ON(Weights, all_subjects());
 
 class WeightsWithE8m0 : public BackendTest {
  protected:
-  // Of a matrix with ordinary scales. A GPU need not have a kernel for block FP8 with fp8 activations.
+  // Of a matrix with ordinary scales. Block FP8 needs no kernel for int8 activations, nor on a GPU for fp8.
   [[nodiscard]] int64_t usual_exact_matrices() const {
-    if (is_exact() || !is_gpu() || is_mxfp4()) return 0;
+    if (is_exact() || is_mxfp4() || (!is_gpu() && !is_int8())) return 0;
     return prepared(random_weight(40, 256)).layer.info().exact_matrices;
   }
 };

@@ -1,0 +1,63 @@
+// Any format times bf16 inputs, for instructions that multiply pairs of bf16 and sum them in fp32. Scales
+// are folded into the decoded weights, so Shortcuts::folds_to_bf16 must hold.
+#pragma once
+
+#include "cpu/loops/floats.hpp"
+
+namespace billfish::cpu {
+
+// Each word is two neighbouring columns of a row.
+struct alignas(kLineBytes) Bf16Weights {
+  uint32_t pairs[Bf16Group::kColumns / 2][kPanelRows];
+};
+
+// The layer also has add_pairs(weights, inputs, count, sums), for a few groups and all the inputs.
+template <typename Isa>
+struct Bf16Product {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+
+  static constexpr int kDecodedGroups = 8;  // 16 KiB, which stay in the first-level cache
+
+  template <typename Step>
+  BILLFISH_INLINE static void decode(const Step& step, uint32_t (*pairs)[kPanelRows]) {
+    for (int vector = 0; vector < kVectors<Isa>; ++vector) {
+      const Floats scales = FloatDecoder<Isa>::scales(step, vector);
+      for (int run = 0; run < Step::kColumns / kRunColumns; ++run) {
+        Floats places[kRunColumns];
+        FloatDecoder<Isa>::run_of(step, run, vector, places);
+        BILLFISH_UNROLL
+        for (int pair = 0; pair < 4; ++pair) {
+          // The products have no bits in their low halves.
+          store(as<Words>(places[pair] * scales) >> 16 | as<Words>(places[4 + pair] * scales),
+                &pairs[run * 4 + pair][vector * kLanes<Isa>]);
+        }
+      }
+    }
+  }
+
+  template <typename Step>
+  static void multiply_steps(const Stretch& stretch, const Bf16Group* inputs, int count, PanelValues* sums) {
+    constexpr int kStepsInGroup = Bf16Group::kColumns / Step::kColumns;
+    constexpr int kSteps = kDecodedGroups * kStepsInGroup;
+    const auto* steps = reinterpret_cast<const Step*>(stretch.steps);
+    inputs += stretch.first_column / Bf16Group::kColumns * count;
+    Bf16Weights decoded[kDecodedGroups];
+    for (int64_t first = 0; first < stretch.count; first += kSteps) {
+      const auto taken = static_cast<int>(std::min<int64_t>(kSteps, stretch.count - first));
+      const int groups = ceil_div(taken, kStepsInGroup);
+      if (taken % kStepsInGroup != 0) decoded[groups - 1] = {};
+      for (int step = 0; step < taken; ++step) {
+        prefetch<sizeof(Step)>(stretch.ahead + (first + step) * sizeof(Step));
+        decode(steps[first + step], decoded[step / kStepsInGroup].pairs + step % kStepsInGroup * Step::kColumns / 2);
+      }
+      Isa::add_pairs({decoded, static_cast<size_t>(groups)}, inputs + first / kStepsInGroup * count, count, sums);
+    }
+  }
+
+  static void multiply(const Stretch& stretch, const Bf16Group* inputs, int count, PanelValues* sums) {
+    with_step_type(stretch.format, [&]<typename Step>() { multiply_steps<Step>(stretch, inputs, count, sums); });
+  }
+};
+
+}  // namespace billfish::cpu

@@ -1,0 +1,21 @@
+// Every loop that all instruction sets have.
+#pragma once
+
+#include "cpu/loops/floats.hpp"
+#include "cpu/loops/gating.hpp"
+#include "cpu/loops/int8.hpp"
+#include "cpu/loops/quantize.hpp"
+
+namespace billfish::cpu {
+
+// Data, since a function here could use instructions that have not been checked for yet.
+template <typename Isa>
+inline constexpr Kernel kKernelOf{.name = Isa::kName,
+                                  .missing = Isa::kMissing,
+                                  .multiply_floats = FloatProduct<Isa>::multiply,
+                                  .multiply_int8 = Int8Product<Isa>::multiply,
+                                  .multiply_bf16 = nullptr,
+                                  .quantize = Quantizer<Isa>::quantize,
+                                  .gate = Gate<Isa>::apply};
+
+}  // namespace billfish::cpu
