@@ -9,7 +9,8 @@ class BillfishContender final : public Contender {
  public:
   BillfishContender(const Weights& weights, billfish_activations activations,
                     std::span<const Backend* const> candidates)
-      : target_{cpu::describe_device(), BILLFISH_BF16, activations}, layer_(weights.shape, target_, candidates) {
+      : target_{cpu::describe_device(), BILLFISH_BF16, activations},
+        layer_(weights.shape, target_, candidates) {
     std::vector<ExpertMatrices> experts;
     experts.reserve(weights.experts.size());
     for (const reference::OwnedExpert& expert : weights.experts) experts.push_back(expert.view());
@@ -38,7 +39,9 @@ class BillfishContender final : public Contender {
                {sizeof(Routing), batch_->ids.data(), batch_->weights.data(), BILLFISH_I32, BILLFISH_F32});
   }
 
-  [[nodiscard]] std::vector<double> output() const override { return reference::widen(output_, BILLFISH_BF16); }
+  [[nodiscard]] std::vector<double> output() const override {
+    return reference::widen(output_, BILLFISH_BF16);
+  }
 
  private:
   Target target_;

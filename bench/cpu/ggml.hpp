@@ -1,4 +1,5 @@
-// An installed ggml, opened at run time, so that building Billfish needs neither its headers nor its libraries.
+// An installed ggml, opened at run time, so that building Billfish needs neither its headers nor its
+// libraries.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,5 @@
 // The experts as a graph of ggml's operations: three products by expert id, SwiGLU, and the weighted sum.
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -17,14 +18,19 @@ struct ContextSettings {
 
 // In ggml the scales of 32 columns of MXFP4, or 64 of NVFP4, come before their values, and a byte holds one
 // column from each half of a block.
+template <size_t kBlock, size_t kTogether>
 void append_blocks(const reference::OwnedMatrix& matrix, std::vector<uint8_t>& bytes) {
-  const size_t block = block_k(matrix.encoding);
-  const size_t together = matrix.encoding.format == BILLFISH_MXFP4 ? 1 : 4;
-  const auto code = [&](size_t index) { return matrix.values[index / 2] >> index % 2 * 4 & 15; };
-  for (size_t index = 0; index < matrix.scales.size(); ++index) {
-    for (size_t next = 0; index % together == 0 && next < together; ++next) bytes.push_back(matrix.scales[index + next]);
-    for (size_t low = index * block; low < index * block + block / 2; ++low) {
-      bytes.push_back(code(low) | code(low + block / 2) << 4);
+  const size_t before = bytes.size();
+  bytes.resize(before + matrix.scales.size() + matrix.values.size());
+  uint8_t* to = &bytes[before];
+  const uint8_t* from = matrix.values.data();
+  for (size_t block = 0; block < matrix.scales.size(); ++block, from += kBlock / 2) {
+    if (block % kTogether == 0) to = std::copy_n(&matrix.scales[block], kTogether, to);
+    for (size_t byte = 0; byte < kBlock / 4; ++byte) {
+      const uint8_t low = from[byte];
+      const uint8_t high = from[kBlock / 4 + byte];
+      *to++ = (low & 0x0F) | high << 4;
+      *to++ = low >> 4 | (high & 0xF0);
     }
   }
 }
@@ -46,14 +52,17 @@ class GgmlContender final : public Contender {
     // It has no repacked layout for NVFP4.
     void* kind = is_mxfp4() ? ggml.repacking_buffers() : ggml.call("ggml_backend_cpu_buffer_type");
     if (kind == nullptr) throw std::runtime_error("this ggml was built without GGML_CPU_REPACK");
-    weights_buffer_ = owned(ggml.call("ggml_backend_alloc_ctx_tensors_from_buft", weights_context_.get(), kind),
-                            "ggml_backend_buffer_free");
+    weights_buffer_ =
+        owned(ggml.call("ggml_backend_alloc_ctx_tensors_from_buft", weights_context_.get(), kind),
+              "ggml_backend_buffer_free");
     // Billfish asks for these, so ggml gets them too.
     cpu::prefer_huge_pages(ggml.call<uint8_t*>("ggml_backend_buffer_get_base", weights_buffer_.get()),
                            ggml.call<size_t>("ggml_backend_buffer_get_size", weights_buffer_.get()));
+    const auto append = is_mxfp4() ? append_blocks<kMxBlock, 1> : append_blocks<kNvBlock, 4>;
     for (size_t role = 0; role < kRoles.size(); ++role) {
       std::vector<uint8_t> bytes;
-      for (const reference::OwnedExpert& expert : weights.experts) append_blocks(expert.*kRoles[role], bytes);
+      bytes.reserve(ggml.call<size_t>("ggml_nbytes", matrices_[role]));
+      for (const reference::OwnedExpert& expert : weights.experts) append(expert.*kRoles[role], bytes);
       set(matrices_[role], bytes);
     }
   }
@@ -71,7 +80,8 @@ class GgmlContender final : public Contender {
     for (size_t role = 0; !is_mxfp4() && role < kRoles.size(); ++role) {
       std::vector<float> factors;
       factors.reserve(batch.ids.size());
-      for (const int32_t id : batch.ids) factors.push_back(global_factor((weights_.experts[id].*kRoles[role]).view()));
+      for (const int32_t id : batch.ids)
+        factors.push_back(global_factor((weights_.experts[id].*kRoles[role]).view()));
       set(factors_[role], factors);
     }
   }
@@ -84,7 +94,8 @@ class GgmlContender final : public Contender {
 
   [[nodiscard]] std::vector<double> output() const override {
     std::vector<float> values(tokens_ * weights_.shape.hidden);
-    ggml_.call<void>("ggml_backend_tensor_get", output_, values.data(), size_t{0}, values.size() * sizeof(float));
+    ggml_.call<void>("ggml_backend_tensor_get", output_, values.data(), size_t{0},
+                     values.size() * sizeof(float));
     return {values.begin(), values.end()};
   }
 
@@ -99,7 +110,9 @@ class GgmlContender final : public Contender {
     if (handle == nullptr) throw std::runtime_error("ggml ran out of memory");
     return {handle, [&ggml = ggml_, release](void* released) { ggml.call<void>(release, released); }};
   }
-  [[nodiscard]] Handle new_context() const { return owned(ggml_.call("ggml_init", ContextSettings{}), "ggml_free"); }
+  [[nodiscard]] Handle new_context() const {
+    return owned(ggml_.call("ggml_init", ContextSettings{}), "ggml_free");
+  }
 
   template <typename T>
   void set(void* tensor, const std::vector<T>& values) const {
@@ -109,10 +122,14 @@ class GgmlContender final : public Contender {
   void build_graph(int64_t tokens) {
     tokens_ = tokens;
     context_ = new_context();
-    const auto make = [&](const char* name, auto... arguments) { return ggml_.call(name, context_.get(), arguments...); };
+    const auto make = [&](const char* name, auto... arguments) {
+      return ggml_.call(name, context_.get(), arguments...);
+    };
     const int64_t hidden = weights_.shape.hidden;
     const int64_t top_k = weights_.shape.top_k;
-    const auto for_each_slot = [&] { return make("ggml_new_tensor_3d", ggml_.type("f32"), int64_t{1}, top_k, tokens); };
+    const auto for_each_slot = [&] {
+      return make("ggml_new_tensor_3d", ggml_.type("f32"), int64_t{1}, top_k, tokens);
+    };
     input_ = make("ggml_new_tensor_3d", ggml_.type("f32"), hidden, int64_t{1}, tokens);
     ids_ = make("ggml_new_tensor_2d", ggml_.type("i32"), top_k, tokens);
     routing_weights_ = for_each_slot();

@@ -31,8 +31,12 @@ struct Options {
 };
 
 Weights random_weights(const Options& options) {
-  Weights weights{{.struct_size = sizeof(ExpertsShape), .hidden = 4096, .width = 2048, .experts = options.experts,
-                   .top_k = 6, .encoding = {options.format == "mxfp4" ? BILLFISH_MXFP4 : BILLFISH_NVFP4}}};
+  Weights weights{{.struct_size = sizeof(ExpertsShape),
+                   .hidden = 4096,
+                   .width = 2048,
+                   .experts = options.experts,
+                   .top_k = 6,
+                   .encoding = {options.format == "mxfp4" ? BILLFISH_MXFP4 : BILLFISH_NVFP4}}};
   if (options.format == "fp8") weights.shape.encoding = {BILLFISH_FP8_BLOCK, 128, 128};
   for (int expert = 0; expert < options.experts; ++expert) {
     weights.experts.push_back(reference::random_expert(weights.shape, expert, 1));
@@ -62,7 +66,8 @@ std::vector<double> checked_errors(const Weights& weights, const Batch& batch, c
     return reference::experts(
         shape, [&](int expert) { return weights.experts[expert].view(); },
         reference::widen(std::span(batch.input).last(shape.hidden), BILLFISH_BF16),
-        {{batch.ids.end() - shape.top_k, batch.ids.end()}, {batch.weights.end() - shape.top_k, batch.weights.end()}},
+        {{batch.ids.end() - shape.top_k, batch.ids.end()},
+         {batch.weights.end() - shape.top_k, batch.weights.end()}},
         arithmetic);
   };
   const std::vector<double> exact = expected(reference::Arithmetic::kExact);
@@ -101,13 +106,15 @@ void compare(const Options& options, const Weights& weights, int64_t tokens, con
       spent += times[index].back();
     }
   }
-  const double bytes = static_cast<double>(touched) / rounds * cli::expert_bytes(shape.encoding, shape.hidden, shape.width);
+  const double bytes =
+      static_cast<double>(touched) / rounds * cli::expert_bytes(shape.encoding, shape.hidden, shape.width);
   for (size_t index = 0; index < contenders.size(); ++index) {
     std::ranges::sort(times[index]);
     const double median = times[index][rounds / 2];
-    fmt::print("{:>6}  {:<30} {:>9.2f} {:>9.2f} {:>7.1f} {:>8} {:>8.1e}\n", tokens, contenders[index]->name(), median * 1e3,
-               times[index][0] * 1e3, bytes / median / 1e9,
-               options.ggml.empty() ? "-" : fmt::format("{:.2f}", times[0][rounds / 2] / median), errors[index]);
+    fmt::print("{:>6}  {:<30} {:>9.2f} {:>9.2f} {:>7.1f} {:>8} {:>8.1e}\n", tokens, contenders[index]->name(),
+               median * 1e3, times[index][0] * 1e3, bytes / median / 1e9,
+               options.ggml.empty() ? "-" : fmt::format("{:.2f}", times[0][rounds / 2] / median),
+               errors[index]);
   }
 }
 
@@ -128,18 +135,23 @@ void run(const Options& options) {
   Contenders contenders;
   if (!options.ggml.empty()) {
     contenders.push_back(ggml_contender(weights, ggml.emplace(options.ggml)));
-    fmt::print("ggml {}, commit {}\n", ggml->call<const char*>("ggml_version"), ggml->call<const char*>("ggml_commit"));
+    fmt::print("ggml {}, commit {}\n", ggml->call<const char*>("ggml_version"),
+               ggml->call<const char*>("ggml_commit"));
   }
   for (const std::string& name : options.activations) {
     const auto activations = name == "int8" ? BILLFISH_ACTIVATIONS_INT8 : BILLFISH_ACTIVATIONS_EXACT;
-    contenders.push_back(billfish_contender(weights, activations, candidates(options.backend, cpu::backends())));
+    contenders.push_back(
+        billfish_contender(weights, activations, candidates(options.backend, cpu::backends())));
     if (!options.in_place) continue;
-    contenders.push_back(billfish_contender(weights, activations, candidates(options.backend, cpu::in_place_backends())));
+    contenders.push_back(
+        billfish_contender(weights, activations, candidates(options.backend, cpu::in_place_backends())));
   }
   const Device device = cpu::describe_device();
-  fmt::print("{} experts in {} on {} threads of {}, which read {:.1f} GB/s\n\n", options.experts, options.format,
-             device.processors, device.name, cli::measure_cpu_ceilings(device).bytes_per_microsecond / 1e3);
-  fmt::print("{:>6}  {:<30} {:>9} {:>9} {:>7} {:>8} {:>8}\n", "tokens", "", "median ms", "least ms", "GB/s", "x ggml", "error");
+  fmt::print("{} experts in {} on {} threads of {}, which read {:.1f} GB/s\n\n", options.experts,
+             options.format, device.processors, device.name,
+             cli::measure_cpu_ceilings(device).bytes_per_microsecond / 1e3);
+  fmt::print("{:>6}  {:<30} {:>9} {:>9} {:>7} {:>8} {:>8}\n", "tokens", "", "median ms", "least ms", "GB/s",
+             "x ggml", "error");
   for (const int64_t tokens : options.tokens) compare(options, weights, tokens, contenders);
 }
 
@@ -150,7 +162,8 @@ int main(int argc, char** argv) {
   billfish::bench::Options options;
   CLI::App app("Times the CPU backends beside ggml. OMP_NUM_THREADS sets the threads of both.");
   app.option_defaults()->always_capture_default()->delimiter(',');
-  app.add_option("--ggml", options.ggml, "The folder of libggml-base.so and libggml-cpu.so")->check(CLI::ExistingDirectory);
+  app.add_option("--ggml", options.ggml, "The folder of libggml-base.so and libggml-cpu.so")
+      ->check(CLI::ExistingDirectory);
   app.add_option("--format", options.format)->check(CLI::IsMember({"mxfp4", "nvfp4", "fp8"}));
   app.add_option("--backend", options.backend, "Otherwise the fastest that this CPU has");
   app.add_option("--activations", options.activations)->check(CLI::IsMember({"int8", "exact"}));

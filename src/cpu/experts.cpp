@@ -1,5 +1,6 @@
-// The experts call. Slots are sorted by expert and cut into tiles. An item of the gate and up stage is a slice
-// of one tile's panels; an item of the down stage is a slice of the output's columns, through every tile.
+// The experts call. Slots are sorted by expert and cut into tiles. An item of the gate and up stage is a
+// slice of one tile's panels; an item of the down stage is a slice of the output's columns, through every
+// tile.
 #include <algorithm>
 #include <bitset>
 #include <new>

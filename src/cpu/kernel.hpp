@@ -19,10 +19,11 @@ constexpr int column_at(int place) { return place % 4 * 2 + place / 4; }
 
 // Of one input. Columns past the end of the row are zero.
 struct alignas(kLineBytes) Int8Group {
-  int8_t values[kGroupColumns];               // in the order of column_at
-  uint32_t starts[kGroupColumns / kNvBlock];  // what each block's sum starts from, to cancel the weights' bias
-  uint32_t folded_start;                      // the same for a whole group of folded weights
-  float scale;                                // halved, since weights are doubled
+  int8_t values[kGroupColumns];  // in the order of column_at
+  uint32_t
+      starts[kGroupColumns / kNvBlock];  // what each block's sum starts from, to cancel the weights' bias
+  uint32_t folded_start;                 // the same for a whole group of folded weights
+  float scale;                           // halved, since weights are doubled
 };
 
 // Likewise.

@@ -30,7 +30,8 @@ template <typename Step>
 void unpack_step(const Encoding& /*encoding*/, const Step& step, int64_t index, int lane,
                  const Destination& to, int64_t row) {
   unpack_words(step, index, lane, row_at(to.values, to.values_stride, row));
-  if constexpr (requires { step.scales; }) row_at(to.scales, to.scales_stride, row)[index] = step.scales[lane];
+  if constexpr (requires { step.scales; })
+    row_at(to.scales, to.scales_stride, row)[index] = step.scales[lane];
 }
 
 void unpack_step(const Encoding& encoding, const Fp8Step& step, int64_t index, int lane,
@@ -131,7 +132,7 @@ void pack_panels(const PanelLayout& layout, const PrepareJob& job, billfish_acti
 
 void unpack_panels(const PanelLayout& layout, const ExportJob& job) {
   const Projection& projection = layout.projection;
-#pragma omp parallel for num_threads(threads_for(projection.features * projection.k))
+#pragma omp parallel for num_threads(threads_for(projection.features* projection.k))
   for (int64_t index = 0; index < layout.panels; ++index) {
     with_step_type(layout.format(), [&]<typename Step>() { unpack_steps<Step>(layout, job, index); });
     if (!projection.bias) continue;

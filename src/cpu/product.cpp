@@ -15,7 +15,8 @@ void pack_bf16(std::span<const float> row, Bf16Group* groups, int stride) {
   for (size_t first = 0; first < row.size(); first += Bf16Group::kColumns, groups += stride) {
     const size_t columns = std::min<size_t>(Bf16Group::kColumns, row.size() - first);
     *groups = {};
-    for (size_t column = 0; column < columns; ++column) groups->values[column] = float_to_bf16(row[first + column]);
+    for (size_t column = 0; column < columns; ++column)
+      groups->values[column] = float_to_bf16(row[first + column]);
   }
 }
 
@@ -98,8 +99,9 @@ void TileProduct::multiply(int64_t panel, TileSums& sums) const {
   const PanelFooter& footer = layout_->footer(weights_, panel);
   const PanelTrailer& trailer = layout_->trailer(weights_);
   const uint8_t* steps = weights_ + panel * layout_->panel_bytes;
-  const Stretch whole{layout_->format(), steps, layout_->steps, 0, footer.bases, trailer.shortcuts.folds_to_bytes,
-                      steps + kPrefetchBytes};
+  const Stretch whole{
+      layout_->format(),     steps, layout_->steps, 0, footer.bases, trailer.shortcuts.folds_to_bytes,
+      steps + kPrefetchBytes};
   std::fill_n(sums.begin(), inputs(), PanelValues{});
   layout_->placement == Placement::kCopied ? add(whole, sums) : add_in_place(panel, whole, sums);
 
@@ -108,7 +110,8 @@ void TileProduct::multiply(int64_t panel, TileSums& sums) const {
   const PanelValues factors = trailer.factors;
   const PanelValues biases = footer.biases;
   for (PanelValues& sum : std::span(sums).first(inputs())) {
-    for (int row = 0; row < kPanelRows; ++row) sum[row] = sum[row] * row_units[row] * factors[row] + biases[row];
+    for (int row = 0; row < kPanelRows; ++row)
+      sum[row] = sum[row] * row_units[row] * factors[row] + biases[row];
   }
 }
 

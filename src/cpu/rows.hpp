@@ -8,7 +8,8 @@ namespace billfish::cpu {
 inline void load_input(const Call& call, DType dtype, int64_t token, int64_t columns, float* values) {
   const uint8_t* row = static_cast<const uint8_t*>(call.input) + token * call.input_stride;
   if (dtype == BILLFISH_BF16) {
-    for (int64_t column = 0; column < columns; ++column) values[column] = load_float(row, BILLFISH_BF16, column);
+    for (int64_t column = 0; column < columns; ++column)
+      values[column] = load_float(row, BILLFISH_BF16, column);
   } else {
     for (int64_t column = 0; column < columns; ++column) values[column] = load_float(row, dtype, column);
   }
@@ -16,9 +17,11 @@ inline void load_input(const Call& call, DType dtype, int64_t token, int64_t col
 
 inline void store_output(const Call& call, DType dtype, int64_t token, int64_t first_column, int64_t columns,
                          const float* values) {
-  uint8_t* row = static_cast<uint8_t*>(call.output) + token * call.output_stride + first_column * dtype_bytes(dtype);
+  uint8_t* row =
+      static_cast<uint8_t*>(call.output) + token * call.output_stride + first_column * dtype_bytes(dtype);
   if (dtype == BILLFISH_BF16) {
-    for (int64_t column = 0; column < columns; ++column) store_float(row, BILLFISH_BF16, column, values[column]);
+    for (int64_t column = 0; column < columns; ++column)
+      store_float(row, BILLFISH_BF16, column, values[column]);
   } else {
     for (int64_t column = 0; column < columns; ++column) store_float(row, dtype, column, values[column]);
   }

@@ -55,7 +55,8 @@ void transpose(const std::array<const uint8_t*, kPanelRows>& rows, int64_t first
     for (; done + kSide <= count; done += kSide) {
       Vector square[kSide];
 #pragma GCC unroll 16
-      for (size_t row = 0; row < kSide; ++row) square[row] = load_unaligned<Vector>(from[row] + done * kElement);
+      for (size_t row = 0; row < kSide; ++row)
+        square[row] = load_unaligned<Vector>(from[row] + done * kElement);
       transpose_square(square);
 #pragma GCC unroll 16
       for (size_t place = 0; place < kSide; ++place) {
@@ -74,8 +75,9 @@ template <typename Step>
 void transpose_words(const std::array<const uint8_t*, kPanelRows>& rows, int64_t first, int64_t count,
                      Step* steps) {
   constexpr size_t kWords = std::extent_v<decltype(Step::words)>;
-  transpose<FourWords>(rows, first * kWords, count * kWords,
-                       [steps](size_t word) -> uint32_t* { return steps[word / kWords].words[word % kWords]; });
+  transpose<FourWords>(rows, first * kWords, count * kWords, [steps](size_t word) -> uint32_t* {
+    return steps[word / kWords].words[word % kWords];
+  });
 }
 
 }  // namespace
@@ -101,7 +103,8 @@ PanelRows::PanelRows(const PanelLayout& layout, const Published& published, int6
 template <int kBlock>
 void PanelRows::write(int64_t first, int64_t count, E2m1Step<kBlock>* steps) const {
   transpose_words(values_, first, count, steps);
-  transpose<SixteenBytes>(scales_, first, count, [steps](size_t step) -> uint8_t* { return steps[step].scales; });
+  transpose<SixteenBytes>(scales_, first, count,
+                          [steps](size_t step) -> uint8_t* { return steps[step].scales; });
 }
 
 void PanelRows::write(int64_t first, int64_t count, Fp8Step* steps) const {
@@ -122,7 +125,8 @@ void PanelRows::write(int64_t first, int64_t count, Bf16Step* steps) const {
 }
 
 void PanelRows::write_steps(int64_t first, int64_t count, uint8_t* steps) const {
-  with_step_type(encoding_.format, [&]<typename Step>() { write(first, count, reinterpret_cast<Step*>(steps)); });
+  with_step_type(encoding_.format,
+                 [&]<typename Step>() { write(first, count, reinterpret_cast<Step*>(steps)); });
 }
 
 }  // namespace billfish::cpu

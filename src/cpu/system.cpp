@@ -18,7 +18,8 @@ std::optional<std::string> own_cgroup(const std::string& root, bool unified) {
   std::string number;
   std::string controllers;
   std::string path;
-  while (std::getline(file, number, ':') && std::getline(file, controllers, ':') && std::getline(file, path)) {
+  while (std::getline(file, number, ':') && std::getline(file, controllers, ':') &&
+         std::getline(file, path)) {
     if (unified ? controllers.empty() : lists_cpu(controllers)) return path;
   }
   return std::nullopt;

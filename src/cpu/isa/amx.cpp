@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kTileRows = 16;
 constexpr int kTileRowBytes = 64;
-constexpr int kLeastTileInputs = 8;  // fewer leave most of a tile idle
+constexpr int kLeastTileInputs = 8;                   // fewer leave most of a tile idle
 constexpr size_t kPanelStride = sizeof(PanelValues);  // of sums, and of both kinds of weights
 static_assert(kInputSlack >= kTileRows - 1 && kTileInputs % kTileRows == 0);
 
@@ -68,7 +68,8 @@ struct Amx : Avx512Layer {
 using AmxInt8 = Int8Product<Amx>;
 using TileTotals = Amx::Ints[kTileInputs][2];
 
-void multiply_group(const AmxInt8::FoldedGroup& weights, const Int8Group* inputs, int count, TileTotals& totals) {
+void multiply_group(const AmxInt8::FoldedGroup& weights, const Int8Group* inputs, int count,
+                    TileTotals& totals) {
   publish(weights);
   for (int first = 0; first < count; first += 2 * kTileRows) {
     const bool both = count - first > kTileRows;

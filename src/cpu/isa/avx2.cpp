@@ -29,6 +29,12 @@ struct Avx2 {
     return _mm256_shuffle_epi8(load<__m256i>(&table), as<__m256i>(codes));
   }
 
+  template <typename Vector>
+  BILLFISH_INLINE static Vector held(Vector vector) {
+    BILLFISH_IN_REGISTER(vector);
+    return vector;
+  }
+
   BILLFISH_INLINE static Floats multiply_add(Floats left, Floats right, Floats sum) {
     return _mm256_fmadd_ps(left, right, sum);
   }
@@ -61,9 +67,7 @@ struct Avx2 {
   BILLFISH_INLINE static Bytes doubled(Bytes codes) { return as<Bytes>(look_up(kDoubled, codes)); }
 
   BILLFISH_INLINE static Dots dot(Dots dots, Bytes weights, Bytes inputs) {
-    dots += as<Dots>(_mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs)));
-    asm("" : "+x"(dots));  // or the compiler regroups the sums, and runs out of registers
-    return dots;
+    return dots + as<Dots>(_mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs)));
   }
 
   BILLFISH_INLINE static Words multiplier(Words shifts) {

@@ -20,6 +20,12 @@ struct Avx512Layer {
 
   static constexpr auto kDoubled = doubled_table(kBias);
 
+  template <typename Vector>
+  BILLFISH_INLINE static Vector held(Vector vector) {
+    BILLFISH_IN_REGISTER(vector);
+    return vector;
+  }
+
   BILLFISH_INLINE static Floats multiply_add(Floats left, Floats right, Floats sum) {
     return _mm512_fmadd_ps(left, right, sum);
   }

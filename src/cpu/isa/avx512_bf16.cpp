@@ -20,15 +20,18 @@ struct Avx512Bf16 : Avx512Layer {
     }
     Floats halves[2 * kInputs];
     BILLFISH_UNROLL
-    for (int half = 0; half < 2 * kInputs; ++half) halves[half] = load<Floats>(&sums[half / 2][half % 2 * kHalfRows]);
+    for (int half = 0; half < 2 * kInputs; ++half)
+      halves[half] = load<Floats>(&sums[half / 2][half % 2 * kHalfRows]);
     for (size_t group = 0; group < weights.size(); ++group) {
 #pragma GCC unroll 1
       for (int pair = 0; pair < Bf16Group::kColumns / 2; ++pair) {
         BILLFISH_UNROLL
         for (int half = 0; half < 2 * kInputs; ++half) {
-          const auto values = splat<Words>(load<uint32_t>(inputs[group * stride + half / 2].values + 2 * pair));
-          halves[half] = _mm512_dpbf16_ps(
-              halves[half], load<__m512bh>(&weights[group].pairs[pair][half % 2 * kHalfRows]), as<__m512bh>(values));
+          const auto values =
+              splat<Words>(load<uint32_t>(inputs[group * stride + half / 2].values + 2 * pair));
+          halves[half] = _mm512_dpbf16_ps(halves[half],
+                                          load<__m512bh>(&weights[group].pairs[pair][half % 2 * kHalfRows]),
+                                          as<__m512bh>(values));
         }
       }
     }

@@ -52,6 +52,12 @@ struct Neon {
     return vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(bytes)));
   }
 
+  template <typename Vector>
+  BILLFISH_INLINE static Vector held(Vector vector) {
+    asm("" : "+w"(vector));
+    return vector;
+  }
+
   BILLFISH_INLINE static Floats multiply_add(Floats left, Floats right, Floats sum) {
     return as<Floats>(vfmaq_f32(as<float32x4_t>(sum), as<float32x4_t>(left), as<float32x4_t>(right)));
   }

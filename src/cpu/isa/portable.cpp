@@ -22,9 +22,18 @@ struct Portable {
   static constexpr int kInt8Inputs = 1;
   static constexpr int kBias = kDoubledLimit;
 
-  BILLFISH_INLINE static Floats multiply_add(Floats left, Floats right, Floats sum) { return left * right + sum; }
+  template <typename Vector>
+  BILLFISH_INLINE static Vector held(Vector vector) {
+    return vector;
+  }
 
-  BILLFISH_INLINE static Words widen(const uint8_t* bytes) { return Words{bytes[0], bytes[1], bytes[2], bytes[3]}; }
+  BILLFISH_INLINE static Floats multiply_add(Floats left, Floats right, Floats sum) {
+    return left * right + sum;
+  }
+
+  BILLFISH_INLINE static Words widen(const uint8_t* bytes) {
+    return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+  }
 
   // Subnormal codes are counted, since arithmetic on subnormal floats can be slow or switched off.
   BILLFISH_INLINE static Floats e4m3(const uint8_t* bytes) {

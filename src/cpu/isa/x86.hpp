@@ -12,6 +12,8 @@
 
 #include "cpu/isa/target.hpp"
 
+#define BILLFISH_IN_REGISTER(vector) asm("" : "+v"(vector))
+
 namespace billfish::cpu {
 
 // As Kernel::missing.

@@ -49,14 +49,17 @@ struct Bf16Product {
       if (taken % kStepsInGroup != 0) decoded[groups - 1] = {};
       for (int step = 0; step < taken; ++step) {
         prefetch<sizeof(Step)>(stretch.ahead + (first + step) * sizeof(Step));
-        decode(steps[first + step], decoded[step / kStepsInGroup].pairs + step % kStepsInGroup * Step::kColumns / 2);
+        decode(steps[first + step],
+               decoded[step / kStepsInGroup].pairs + step % kStepsInGroup * Step::kColumns / 2);
       }
-      Isa::add_pairs({decoded, static_cast<size_t>(groups)}, inputs + first / kStepsInGroup * count, count, sums);
+      Isa::add_pairs({decoded, static_cast<size_t>(groups)}, inputs + first / kStepsInGroup * count, count,
+                     sums);
     }
   }
 
   static void multiply(const Stretch& stretch, const Bf16Group* inputs, int count, PanelValues* sums) {
-    with_step_type(stretch.format, [&]<typename Step>() { multiply_steps<Step>(stretch, inputs, count, sums); });
+    with_step_type(stretch.format,
+                   [&]<typename Step>() { multiply_steps<Step>(stretch, inputs, count, sums); });
   }
 };
 

@@ -25,7 +25,8 @@ struct FloatDecoder {
   using Words = typename Isa::Words;
 
   template <int kBlock>
-  BILLFISH_INLINE static void weights(const E2m1Step<kBlock>& step, int run, int place, int vector, Floats* to) {
+  BILLFISH_INLINE static void weights(const E2m1Step<kBlock>& step, int run, int place, int vector,
+                                      Floats* to) {
     Isa::e2m1(load<Words>(&step.words[run][vector * kLanes<Isa>]), place / 4, to);
   }
   BILLFISH_INLINE static void weights(const Fp8Step& step, int run, int place, int vector, Floats* to) {
@@ -53,7 +54,9 @@ struct FloatDecoder {
   BILLFISH_INLINE static Floats scales(const Fp8Step& step, int vector) {
     return splat<Floats>(step.scales[vector * kLanes<Isa> / kHalfRows]);
   }
-  BILLFISH_INLINE static Floats scales(const Bf16Step& /*step*/, int /*vector*/) { return splat<Floats>(1.0F); }
+  BILLFISH_INLINE static Floats scales(const Bf16Step& /*step*/, int /*vector*/) {
+    return splat<Floats>(1.0F);
+  }
   template <int kColumns>
   BILLFISH_INLINE static Floats scales(const FloatStep<Isa, kColumns>& step, int vector) {
     return step.scales[vector];
@@ -80,16 +83,17 @@ struct FloatProduct {
                                       Floats (&sums)[kInputs][kVectors<Isa>]) {
     BILLFISH_UNROLL
     for (int first = 0; first < kRunColumns; first += kPlacesAtOnce<Step>) {
+      Floats weights[kVectors<Isa>][kPlacesAtOnce<Step>];
       BILLFISH_UNROLL
-      for (int vector = 0; vector < kVectors<Isa>; ++vector) {
-        Floats weights[kPlacesAtOnce<Step>];
-        Decoder::weights(step, run, first, vector, weights);
+      for (int place = 0; place < kPlacesAtOnce<Step>; ++place) {
         BILLFISH_UNROLL
-        for (int place = 0; place < kPlacesAtOnce<Step>; ++place) {
+        for (int vector = 0; vector < kVectors<Isa>; ++vector) {
+          if (place == 0) Decoder::weights(step, run, first, vector, weights[vector]);
+          const Floats weight = Isa::held(weights[vector][place]);
           BILLFISH_UNROLL
           for (int input = 0; input < kInputs; ++input) {
             const auto value = splat<Floats>(inputs[input][column + column_at(first + place)]);
-            sums[input][vector] = Isa::multiply_add(weights[place], value, sums[input][vector]);
+            sums[input][vector] = Isa::held(Isa::multiply_add(weight, value, sums[input][vector]));
           }
         }
       }
@@ -104,7 +108,8 @@ struct FloatProduct {
     for (const Step& step : steps) {
       Floats unscaled[kInputs][kVectors<Isa>];
       BILLFISH_UNROLL
-      for (int sum = 0; sum < kInputs * kVectors<Isa>; ++sum) unscaled[sum % kInputs][sum / kInputs] = Floats{};
+      for (int sum = 0; sum < kInputs * kVectors<Isa>; ++sum)
+        unscaled[sum % kInputs][sum / kInputs] = Floats{};
 #pragma GCC unroll 1
       for (int run = 0; run < kRuns; ++run, column += kRunColumns) {
         if constexpr (!std::is_same_v<Step, FloatStep<Isa, Step::kColumns>>) {
@@ -127,8 +132,8 @@ struct FloatProduct {
 
   // For the first kInputs of `count` inputs, or all if there are fewer.
   template <int kInputs, typename Step>
-  static void add_some(std::span<const Step> steps, const uint8_t* ahead, const float* const* inputs, int count,
-                       int64_t column, PanelValues* sums) {
+  static void add_some(std::span<const Step> steps, const uint8_t* ahead, const float* const* inputs,
+                       int count, int64_t column, PanelValues* sums) {
     if constexpr (kInputs > 1) {
       if (count < kInputs) return add_some<kInputs - 1>(steps, ahead, inputs, count, column, sums);
     }
@@ -152,7 +157,8 @@ struct FloatProduct {
   }
 
   template <typename Step>
-  static void multiply_steps(const Stretch& stretch, const float* const* inputs, int count, PanelValues* sums) {
+  static void multiply_steps(const Stretch& stretch, const float* const* inputs, int count,
+                             PanelValues* sums) {
     const std::span steps(reinterpret_cast<const Step*>(stretch.steps), stretch.count);
     if (count <= Isa::kFusedInputs) {
       return add_some<Isa::kFusedInputs>(steps, stretch.ahead, inputs, count, stretch.first_column, sums);
@@ -174,7 +180,8 @@ struct FloatProduct {
   }
 
   static void multiply(const Stretch& stretch, const float* const* inputs, int count, PanelValues* sums) {
-    with_step_type(stretch.format, [&]<typename Step>() { multiply_steps<Step>(stretch, inputs, count, sums); });
+    with_step_type(stretch.format,
+                   [&]<typename Step>() { multiply_steps<Step>(stretch, inputs, count, sums); });
   }
 };
 

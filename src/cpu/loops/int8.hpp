@@ -75,7 +75,9 @@ struct Int8Product {
     static constexpr int kColumns = kBlock;
     const Block<kColumns>* blocks;
 
-    BILLFISH_INLINE Bytes quad(int block, int index, int vector) const { return blocks[block].quads[index][vector]; }
+    BILLFISH_INLINE Bytes quad(int block, int index, int vector) const {
+      return blocks[block].quads[index][vector];
+    }
     BILLFISH_INLINE Words scales(int block, int vector) const { return blocks[block].scales[vector]; }
   };
 
@@ -89,7 +91,8 @@ struct Int8Product {
   };
 
   // Gives each doubled weight times its scale over its row's base, plus `bias`. Blocks past `count` are zero.
-  static void fold(const Mxfp4Step* steps, int count, const uint8_t* bases, uint8_t bias, FoldedGroup& folded) {
+  static void fold(const Mxfp4Step* steps, int count, const uint8_t* bases, uint8_t bias,
+                   FoldedGroup& folded) {
     constexpr int kQuads = kMxBlock / 4;
     for (int block = 0; block < count; ++block) {
       for (int vector = 0; vector < kVectors<Isa>; ++vector) {
@@ -114,27 +117,29 @@ struct Int8Product {
       Bytes values[kInputs];
       BILLFISH_UNROLL
       for (int input = 0; input < kInputs; ++input) {
-        values[input] =
-            as<Bytes>(splat<Words>(load<uint32_t>(inputs[input].values + block * Source::kColumns + 4 * quad)));
+        values[input] = as<Bytes>(
+            splat<Words>(load<uint32_t>(inputs[input].values + block * Source::kColumns + 4 * quad)));
       }
       BILLFISH_UNROLL
       for (int vector = 0; vector < kVectors<Isa>; ++vector) {
-        const Bytes weights = source.quad(block, quad, vector);
+        const Bytes weights = Isa::held(source.quad(block, quad, vector));
         BILLFISH_UNROLL
         for (int input = 0; input < kInputs; ++input) {
-          dots[input][vector] = Isa::dot(dots[input][vector], weights, values[input]);
+          dots[input][vector] = Isa::held(Isa::dot(dots[input][vector], weights, values[input]));
         }
       }
     }
   }
 
-  BILLFISH_INLINE static void add_scaled(Floats total, const Int8Group& input, PanelValues& sums, int vector) {
+  BILLFISH_INLINE static void add_scaled(Floats total, const Int8Group& input, PanelValues& sums,
+                                         int vector) {
     float* sum = sums.data() + vector * kLanes<Isa>;
     store(Isa::multiply_add(total, splat<Floats>(input.scale), load<Floats>(sum)), sum);
   }
 
   template <int kInputs, typename Source>
-  [[gnu::noinline]] static void add_group(Source source, int blocks, const Int8Group* inputs, PanelValues* sums) {
+  [[gnu::noinline]] static void add_group(Source source, int blocks, const Int8Group* inputs,
+                                          PanelValues* sums) {
     constexpr int kSums = kInputs * kVectors<Isa>;
     constexpr bool kInIntegers = Source::kColumns == kMxBlock;
     using Total = std::conditional_t<kInIntegers, Ints, Floats>;
@@ -174,7 +179,8 @@ struct Int8Product {
 
   // Nothing but dot() is left in this loop.
   template <int kInputs>
-  [[gnu::noinline]] static void add_group(Folded source, int blocks, const Int8Group* inputs, PanelValues* sums) {
+  [[gnu::noinline]] static void add_group(Folded source, int blocks, const Int8Group* inputs,
+                                          PanelValues* sums) {
     constexpr int kSums = kInputs * kVectors<Isa>;
     Dots dots[kInputs][kVectors<Isa>];
     BILLFISH_UNROLL

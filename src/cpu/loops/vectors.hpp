@@ -9,6 +9,8 @@
 //   kFloatInputs, kFusedInputs  inputs whose sums fit the registers, alone and beside decoding
 //   kInt8Inputs                 the same for int8
 //   kBias                       12 if dot() needs unsigned weights, or else 0
+//   held(vector)                itself, in a register, here. Compilers otherwise load weights again for each
+//                               input, and regroup sums into long chains or until the registers run out
 //   multiply_add(a, b, c)       a * b + c
 //   widen(bytes)                a byte for each lane
 //   e4m3(bytes)                 a code for each lane, over kE4m3Unit
