@@ -42,42 +42,45 @@ template <typename Vector, size_t kSide>
   }
 }
 
-// Copies element `first + n` of each row to column_of(n)[row], for `count` elements.
-template <typename Vector, typename ColumnOf>
-void transpose(const std::array<const uint8_t*, kPanelRows>& rows, int64_t first, size_t count,
-               ColumnOf column_of) {
-  constexpr size_t kElement = sizeof(*column_of(0));
+// Copies `count` steps' worth of each row, from step `first` on, to the member of the steps that holds one or
+// more columns of kPanelRows elements.
+template <typename Vector, typename Step, typename Columns>
+void transpose(const std::array<const uint8_t*, kPanelRows>& rows, int64_t first, size_t count, Step* steps,
+               Columns Step::*member) {
+  constexpr size_t kElement = sizeof(std::remove_all_extents_t<Columns>);
+  constexpr size_t kColumnBytes = kPanelRows * kElement;
+  constexpr size_t kColumns = sizeof(Columns) / kColumnBytes;
   constexpr size_t kSide = sizeof(Vector) / kElement;
+  constexpr size_t kSteps = ceil_div(kSide, kColumns);  // that make whole squares
   for (size_t top = 0; top < kPanelRows; top += kSide) {
     const uint8_t* from[kSide];
-    for (size_t row = 0; row < kSide; ++row) from[row] = rows[top + row] + first * kElement;
-    size_t done = 0;
-    for (; done + kSide <= count; done += kSide) {
-      Vector square[kSide];
+    for (size_t row = 0; row < kSide; ++row) from[row] = rows[top + row] + first * kColumns * kElement;
+    uint8_t* to = reinterpret_cast<uint8_t*>(&(steps->*member)) + top * kElement;
+    const auto offset_of = [](size_t column) {
+      return column / kColumns * sizeof(Step) + column % kColumns * kColumnBytes;
+    };
+    size_t step = 0;
+    for (; step + kSteps <= count; step += kSteps, to += kSteps * sizeof(Step)) {
+#pragma GCC unroll 2
+      for (size_t left = 0; left < kSteps * kColumns; left += kSide) {
+        Vector square[kSide];
 #pragma GCC unroll 16
-      for (size_t row = 0; row < kSide; ++row)
-        square[row] = load_unaligned<Vector>(from[row] + done * kElement);
-      transpose_square(square);
+        for (size_t row = 0; row < kSide; ++row) {
+          square[row] = load_unaligned<Vector>(from[row] + (step * kColumns + left) * kElement);
+        }
+        transpose_square(square);
 #pragma GCC unroll 16
-      for (size_t place = 0; place < kSide; ++place) {
-        std::memcpy(column_of(done + place) + top, &square[place], sizeof(Vector));
+        for (size_t place = 0; place < kSide; ++place)
+          std::memcpy(to + offset_of(left + place), &square[place], sizeof(Vector));
       }
     }
-    for (; done < count; ++done) {
+    for (size_t column = 0; column < (count - step) * kColumns; ++column) {
       for (size_t row = 0; row < kSide; ++row) {
-        std::memcpy(column_of(done) + top + row, from[row] + done * kElement, kElement);
+        std::memcpy(to + offset_of(column) + row * kElement,
+                    from[row] + (step * kColumns + column) * kElement, kElement);
       }
     }
   }
-}
-
-template <typename Step>
-void transpose_words(const std::array<const uint8_t*, kPanelRows>& rows, int64_t first, int64_t count,
-                     Step* steps) {
-  constexpr size_t kWords = std::extent_v<decltype(Step::words)>;
-  transpose<FourWords>(rows, first * kWords, count * kWords, [steps](size_t word) -> uint32_t* {
-    return steps[word / kWords].words[word % kWords];
-  });
 }
 
 }  // namespace
@@ -102,18 +105,14 @@ PanelRows::PanelRows(const PanelLayout& layout, const Published& published, int6
 
 template <int kBlock>
 void PanelRows::write(int64_t first, int64_t count, E2m1Step<kBlock>* steps) const {
-  transpose_words(values_, first, count, steps);
-  transpose<SixteenBytes>(scales_, first, count,
-                          [steps](size_t step) -> uint8_t* { return steps[step].scales; });
+  transpose<FourWords>(values_, first, count, steps, &E2m1Step<kBlock>::words);
+  transpose<SixteenBytes>(scales_, first, count, steps, &E2m1Step<kBlock>::scales);
 }
 
 void PanelRows::write(int64_t first, int64_t count, Fp8Step* steps) const {
-  constexpr size_t kColumns = Fp8Step::kColumns;
-  transpose<SixteenBytes>(values_, first * kColumns, count * kColumns, [steps](size_t column) -> uint8_t* {
-    return steps[column / kColumns].values[column % kColumns];
-  });
+  transpose<SixteenBytes>(values_, first, count, steps, &Fp8Step::values);
   for (int64_t step = 0; step < count; ++step) {
-    const int block = static_cast<int>((first + step) * kColumns) / encoding_.block_k;
+    const int block = static_cast<int>((first + step) * Fp8Step::kColumns) / encoding_.block_k;
     for (int half = 0; half < 2; ++half) {
       steps[step].scales[half] = load_float(scales_[half * kHalfRows], scales_dtypes_[half], block);
     }
@@ -121,7 +120,7 @@ void PanelRows::write(int64_t first, int64_t count, Fp8Step* steps) const {
 }
 
 void PanelRows::write(int64_t first, int64_t count, Bf16Step* steps) const {
-  transpose_words(values_, first, count, steps);
+  transpose<FourWords>(values_, first, count, steps, &Bf16Step::words);
 }
 
 void PanelRows::write_steps(int64_t first, int64_t count, uint8_t* steps) const {

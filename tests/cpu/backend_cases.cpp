@@ -175,6 +175,30 @@ TEST_P(CpuBackends, KeepInt8ForRowsOfZerosAndLeaveItOnePastTheWidestSpread) {
   EXPECT_EQ(linear(kMx, weight.view(), copying()).info().exact_matrices, 1);
 }
 
+// One large value in a group is the worst case for int8, whose steps it widens for all the others.
+TEST_P(CpuBackends, HoldInt8ToTheErrorOfDeepSeekV4WithLoneOutliersAtDepth) {
+  target = {target.device, BILLFISH_BF16, kInt8};
+  for (const Encoding& encoding : {kMx, kNv}) {
+    const OwnedMatrix weight = reference::random_matrix({encoding, 40, 4096}, 1);
+    const api::Linear layer = linear(encoding, weight.view(), copying());
+    for (const auto& [period, factor] : {std::pair{1, 1.0F}, {128, 100.0F}, {512, 1000.0F}}) {
+      Bits input = random_rows(64, 4096);
+      for (size_t index = 0; index < input.size(); index += period) {
+        input[index] = float_to_bf16(factor * bf16_to_float(input[index]));
+      }
+      const std::vector<double> wide = reference::widen(input, target.dtype);
+      const std::vector<double> exact = reference::linear(encoding, weight.view(), wide);
+      const auto error_of = [&](const std::vector<double>& rows) {
+        return reference::worst_row_error(rows, exact, std::ssize(exact));
+      };
+      const double ratio =
+          error_of(reference::widen(run(layer, input), target.dtype)) /
+          error_of(reference::linear(encoding, weight.view(), wide, reference::Arithmetic::kDeepSeekV4));
+      EXPECT_LE(ratio, 1.15) << format_name(encoding) << ", one channel in " << period;
+    }
+  }
+}
+
 // Deep enough for several stretches, with a ragged last one, in rows that lie at odd addresses.
 TEST_P(CpuBackends, GiveTheSameBitsWithWeightsInPlace) {
   target.dtype = BILLFISH_BF16;

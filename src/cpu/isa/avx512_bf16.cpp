@@ -9,7 +9,7 @@ namespace billfish::cpu {
 namespace {
 
 struct Avx512Bf16 : Avx512Layer {
-  static constexpr int kPairInputs = 12;
+  static constexpr int kPairInputs = 8;
 
   // For the first kInputs of `count` inputs, or all if there are fewer. Their groups are `stride` apart.
   template <int kInputs>

@@ -1,4 +1,5 @@
 // The layer for 64-bit Arm with dot products. A panel is eight vectors.
+#ifdef __aarch64__  // linters read this file on any host
 #include <arm_neon.h>
 #include <sys/auxv.h>
 
@@ -99,3 +100,4 @@ struct Neon {
 BILLFISH_END_TARGET
 
 billfish::cpu::Kernel billfish::cpu::neon_kernel() { return kKernelOf<Neon>; }
+#endif

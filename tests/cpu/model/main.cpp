@@ -1,6 +1,6 @@
 // The shared cases and the CPU's own, on the backends that run on the model. The large ones would take
 // minutes, and run only when a filter asks for them.
-#include "backends/subjects.hpp"
+#include "../../backends/subjects.hpp"
 
 bool billfish::testing::runs_on_gpu_model() { return false; }
 
