@@ -28,7 +28,7 @@ struct Quantizer {
   template <int kBlock>
   BILLFISH_INLINE static void write_starts(Int8Group& group) {
     using Element = std::remove_cvref_t<decltype(Dots{}[0])>;
-    constexpr int kParts = sizeof(uint32_t) / sizeof(Element);
+    constexpr int kParts = std::is_same_v<Element, uint16_t> ? 2 : 1;
     Element excess[kGroupColumns / 4][kParts];
     for (size_t first = 0; first < kGroupColumns; first += sizeof(Bytes)) {
       store(Isa::dot(Dots{}, splat<Bytes>(uint8_t{Isa::kBias}), load<Bytes>(group.values + first)),

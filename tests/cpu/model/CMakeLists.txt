@@ -6,7 +6,8 @@ target_include_directories(billfish_x86_model SYSTEM PRIVATE ${BILLFISH_SIMDE_DI
 target_link_libraries(billfish_x86_model PRIVATE billfish_layer)
 target_compile_options(billfish_x86_model PRIVATE -O1 -mavx2 -mfma -mf16c -ffp-contract=off -Wno-psabi)
 
-add_executable(x86_model_test main.cpp)
+add_executable(x86_model_test ${PROJECT_SOURCE_DIR}/tests/backends/main.cpp)
+target_compile_definitions(x86_model_test PRIVATE BILLFISH_ALL_SKIPPED=1)
 target_link_libraries(x86_model_test PRIVATE
   billfish_x86_model billfish_cpu_cases billfish_backend_cases billfish_api_core billfish_cuda billfish_runtime)
 # The cases that reach every loop of these kernels. The others differ only in code that all backends share.
