@@ -16,8 +16,9 @@ struct Avx2 {
 
   static constexpr const char* kName = "cpu-avx2";
   static constexpr auto kMissing = missing_for_avx2;
-  static constexpr int kFloatInputs = 3;
-  static constexpr int kFusedInputs = 2;
+  static constexpr int kFloatVectors = 2;
+  static constexpr int kFloatInputs = 6;
+  static constexpr int kFusedInputs = 5;
   static constexpr int kInt8Inputs = 2;
   static constexpr int kBias = kDoubledLimit;
 

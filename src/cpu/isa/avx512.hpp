@@ -13,8 +13,9 @@ struct Avx512Layer {
   using Bytes [[gnu::vector_size(64)]] = uint8_t;
   using Dots = Words;
 
-  static constexpr int kFloatInputs = 6;
-  static constexpr int kFusedInputs = 4;
+  static constexpr int kFloatVectors = 2;
+  static constexpr int kFloatInputs = 8;
+  static constexpr int kFusedInputs = 6;
   static constexpr int kInt8Inputs = 6;
   static constexpr int kBias = kDoubledLimit;
 

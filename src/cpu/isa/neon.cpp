@@ -36,7 +36,8 @@ struct Neon {
 
   static constexpr const char* kName = "cpu-neon";
   static constexpr auto kMissing = missing_for_neon;
-  static constexpr int kFloatInputs = 3;
+  static constexpr int kFloatVectors = 4;
+  static constexpr int kFloatInputs = 6;
   static constexpr int kFusedInputs = 2;
   static constexpr int kInt8Inputs = 2;
   static constexpr int kBias = 0;

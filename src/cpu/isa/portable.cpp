@@ -17,7 +17,8 @@ struct Portable {
 
   static constexpr const char* kName = "cpu-portable";
   static constexpr auto kMissing = missing_nothing;
-  static constexpr int kFloatInputs = 1;
+  static constexpr int kFloatVectors = 4;
+  static constexpr int kFloatInputs = 2;
   static constexpr int kFusedInputs = 1;
   static constexpr int kInt8Inputs = 1;
   static constexpr int kBias = kDoubledLimit;

@@ -78,55 +78,62 @@ struct FloatProduct {
 
   static constexpr int kDecodedColumns = 128;  // 16 KiB, which stay in the first-level cache
 
-  template <int kInputs, typename Step>
-  BILLFISH_INLINE static void add_run(const Step& step, int run, const float* const* inputs, int64_t column,
-                                      Floats (&sums)[kInputs][kVectors<Isa>]) {
+  // For kWidth of the panel's vectors, from `top` on.
+  template <int kInputs, int kWidth, typename Step>
+  BILLFISH_INLINE static void add_run(const Step& step, int run, int top, const float* const* inputs,
+                                      int64_t column, Floats (&sums)[kInputs][kWidth]) {
     BILLFISH_UNROLL
     for (int first = 0; first < kRunColumns; first += kPlacesAtOnce<Step>) {
-      Floats weights[kVectors<Isa>][kPlacesAtOnce<Step>];
+      Floats decoded[kWidth][kPlacesAtOnce<Step>];
       BILLFISH_UNROLL
       for (int place = 0; place < kPlacesAtOnce<Step>; ++place) {
         BILLFISH_UNROLL
-        for (int vector = 0; vector < kVectors<Isa>; ++vector) {
-          if (place == 0) Decoder::weights(step, run, first, vector, weights[vector]);
-          const Floats weight = Isa::held(weights[vector][place]);
+        for (int input = 0; input < kInputs; ++input) {
+          const auto value = splat<Floats>(inputs[input][column + column_at(first + place)]);
           BILLFISH_UNROLL
-          for (int input = 0; input < kInputs; ++input) {
-            const auto value = splat<Floats>(inputs[input][column + column_at(first + place)]);
-            sums[input][vector] = Isa::held(Isa::multiply_add(weight, value, sums[input][vector]));
+          for (int vector = 0; vector < kWidth; ++vector) {
+            if (input == 0 && place == 0) Decoder::weights(step, run, first, top + vector, decoded[vector]);
+            sums[input][vector] = Isa::multiply_add(decoded[vector][place], value, sums[input][vector]);
           }
         }
       }
     }
   }
 
-  // The only arithmetic, so an input's bits are the same in a group of any size, decoded first or not.
+  // The only arithmetic, so an input's bits are the same in a group of any size, decoded first or not. One
+  // input needs all the panel's vectors to hide the latency of its sums.
   template <int kInputs, typename Step>
   [[gnu::noinline]] static void add_steps(std::span<const Step> steps, const uint8_t* ahead,
                                           const float* const* inputs, int64_t column, PanelValues* sums) {
+    constexpr int kWidth = kInputs == 1 ? kVectors<Isa> : Isa::kFloatVectors;
     constexpr int kRuns = Step::kColumns / kRunColumns;
+    constexpr int kRunBytes = sizeof(Step) * kWidth / (kRuns * kVectors<Isa>);
     for (const Step& step : steps) {
-      Floats unscaled[kInputs][kVectors<Isa>];
-      BILLFISH_UNROLL
-      for (int sum = 0; sum < kInputs * kVectors<Isa>; ++sum)
-        unscaled[sum % kInputs][sum / kInputs] = Floats{};
 #pragma GCC unroll 1
-      for (int run = 0; run < kRuns; ++run, column += kRunColumns) {
-        if constexpr (!std::is_same_v<Step, FloatStep<Isa, Step::kColumns>>) {
-          prefetch<sizeof(Step) / kRuns>(ahead);
-          ahead += sizeof(Step) / kRuns;
-        }
-        add_run<kInputs>(step, run, inputs, column, unscaled);
-      }
-      BILLFISH_UNROLL
-      for (int vector = 0; vector < kVectors<Isa>; ++vector) {
-        const Floats scales = Decoder::scales(step, vector);
+      for (int top = 0; top < kVectors<Isa>; top += kWidth) {
+        Floats unscaled[kInputs][kWidth];
         BILLFISH_UNROLL
-        for (int input = 0; input < kInputs; ++input) {
-          float* sum = sums[input].data() + vector * kLanes<Isa>;
-          store(Isa::multiply_add(unscaled[input][vector], scales, load<Floats>(sum)), sum);
+        for (int sum = 0; sum < kInputs * kWidth; ++sum) unscaled[sum % kInputs][sum / kInputs] = Floats{};
+#pragma GCC unroll 1
+        for (int run = 0; run < kRuns; ++run) {
+          if constexpr (!std::is_same_v<Step, FloatStep<Isa, Step::kColumns>>) {
+            prefetch<kRunBytes>(ahead);
+            ahead += kRunBytes;
+          }
+          add_run(step, run, top, inputs, column + run * kRunColumns, unscaled);
+        }
+        BILLFISH_UNROLL
+        for (int vector = 0; vector < kWidth; ++vector) {
+          const Floats scales = Decoder::scales(step, top + vector);
+          BILLFISH_UNROLL
+          for (int input = 0; input < kInputs; ++input) {
+            float* sum = sums[input].data() + (top + vector) * kLanes<Isa>;
+            store(Isa::multiply_add(unscaled[input][vector], scales, load<Floats>(sum)), sum);
+          }
         }
       }
+      column += Step::kColumns;
+      asm volatile("" : : : "memory");  // or the compiler moves `sums` to the stack and back
     }
   }
 

@@ -6,11 +6,12 @@
 //   kName, kMissing             as in Kernel
 //   Floats, Ints, Words, Bytes  vectors of one size, with a row of the panel in each 32-bit lane
 //   Dots                        the same size, in the unsigned elements that dot() adds to
-//   kFloatInputs, kFusedInputs  inputs whose sums fit the registers, alone and beside decoding
-//   kInt8Inputs                 the same for int8
+//   kFloatVectors               how many of a panel's vectors are multiplied by several fp32 inputs at once
+//   kFloatInputs, kFusedInputs  how many inputs' sums then fit the registers, alone and beside decoding
+//   kInt8Inputs                 the same for int8, with the whole panel
 //   kBias                       12 if dot() needs unsigned weights, or else 0
 //   held(vector)                itself, in a register, here. Compilers otherwise load weights again for each
-//                               input, and regroup sums into long chains or until the registers run out
+//                               input, and regroup integer sums until the registers run out
 //   multiply_add(a, b, c)       a * b + c
 //   widen(bytes)                a byte for each lane
 //   e4m3(bytes)                 a code for each lane, over kE4m3Unit
