@@ -2,7 +2,7 @@
 
 Usage: tidy.py BUILD FILE...
 
-clang-tidy spends most of its time on library headers, so sources that share their flags are included into one
+clang-tidy spends much of its time on library headers, so sources that share their flags are included into one
 translation unit. It cannot parse CUDA 13, so kernels are read as the host model compiles them: as C++.
 """
 
@@ -85,7 +85,7 @@ def tidy(batch: Batch, *options: str) -> subprocess.CompletedProcess[str]:
     with tempfile.NamedTemporaryFile("w", suffix=".c" if batch.sources[0].suffix == ".c" else ".cpp") as unit:
         unit.writelines(f'#include "{source}"  // NOLINT\n' for source in batch.sources)
         unit.flush()
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, unit.name]
+        command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, unit.name]
         return subprocess.run([*command, "--", *batch.flags], capture_output=True, text=True, check=False)
 
 

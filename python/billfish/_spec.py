@@ -75,7 +75,7 @@ class Spec(NamedTuple):
 
 @functools.cache
 def parse(text: str) -> Spec:
-    return Spec(*(Encoding(*each) if isinstance(each, list) else each for each in json.loads(text)))
+    return Spec._make(Encoding(*each) if isinstance(each, list) else each for each in json.loads(text))
 
 
 class Handle(Owned):

@@ -35,14 +35,14 @@ def number_of(name: str, value: str, choices: Sequence[str]) -> int:
 
 def resolved(device: torch.device | str | None) -> torch.device:
     """With its index, if it is a GPU. None is the current GPU if torch has one, and otherwise the CPU."""
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cpu":
+    found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if found.type == "cpu":
         return torch.device("cpu")
-    if device.type != "cuda":
-        raise InvalidArgumentError(f"the device is {device}, but must be the CPU or a CUDA GPU")
-    if device.index is None:
+    if found.type != "cuda":
+        raise InvalidArgumentError(f"the device is {found}, but must be the CPU or a CUDA GPU")
+    if found.index is None:
         return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
-    return device
+    return found
 
 
 def device_struct(device: torch.device) -> _abi.Device:

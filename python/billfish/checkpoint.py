@@ -101,7 +101,7 @@ class Source:
     def _view(self, start: int, dtype: torch.dtype, rows: int, columns: int, stride: int = 0) -> torch.Tensor:
         step = stride // dtype.itemsize or columns
         memory = (ctypes.c_uint8 * (((rows - 1) * step + columns) * dtype.itemsize)).from_address(start)
-        memory.owners = self._owners  # type: ignore[attr-defined]
+        memory.owners = self._owners
         return torch.frombuffer(memory, dtype=dtype).as_strided((rows, columns), (step, 1))
 
 
@@ -132,7 +132,7 @@ def load_moe(
     share.expert_rank, share.expert_ranks = expert_parallel
     source = Files(path).moe(layer, share)
     device = resolved(device)
-    settings = source.experts_settings() | source.options | options
+    settings: dict[str, Any] = {**source.experts_settings(), **source.options, **options}
     experts = Experts(source.routed(), shared=source.shared(), device=device, dtype=dtype, **settings)
     return Moe(source.router().to(device), experts)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from ctypes import c_int64
 
 import torch
+from torch import Tensor
 
 from . import _abi
 from ._library import call, size_from
@@ -22,8 +23,6 @@ from ._tensors import (
     stream_of,
 )
 from .errors import InvalidArgumentError
-
-Tensor = torch.Tensor
 
 _operators = torch.library.Library("billfish", "DEF")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from . import _abi
 from ._library import call, size_from
@@ -23,7 +24,7 @@ from ._tensors import (
     stream_of,
 )
 from .errors import InvalidArgumentError
-from .ops import Tensor, define
+from .ops import define
 from .weight import Encoding, Weight
 
 Layout = Literal["grid", "sm90", "sm100"]

@@ -43,6 +43,7 @@ _SETTINGS = {
         "num_key_value_heads": 4,
         "q_lora_rank": 128,
         "kv_lora_rank": 128,
+        "qk_rope_head_dim": 128,  # transformers dequantises a ragged last block wrongly
     },
     "qwen3_moe": {
         "moe_intermediate_size": 768,

@@ -79,7 +79,7 @@ class PackedTensors:
         unused: dict[str, list[str]] = defaultdict(list)
         for key in set(self._keys[prefix]) - taken:
             unused[self._headers[key][0]].append(key)
-        tensors = {}
+        tensors: Tensors = {}
         for file, keys in unused.items():
             with safe_open(file, "pt") as opened:
                 tensors |= {key: opened.get_tensor(key).clone() for key in keys}

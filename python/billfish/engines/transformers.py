@@ -38,7 +38,7 @@ _METHOD = "billfish"
 class VisitingExperts(Experts):
     """Experts that may lie on another device than the rest of the model."""
 
-    def forward(self, input: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, input: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
         return super().forward(*(each.to(self.storage.device) for each in (input, *routing))).to(input.device)
 
 
@@ -56,7 +56,7 @@ class GroupedLinear(torch.nn.Module):
         return torch.stack([part(input[..., i, :]) for i, part in enumerate(self.parts)], dim=-2)
 
     def export(self) -> Weight:
-        parts = [part.export() for part in self.parts]
+        parts: list[Weight] = [part.export() for part in self.parts]
         by_rows = [name for name in parts[0].tensors() if name != "global_scale"]
         return replace(
             parts[0], **{name: torch.cat([getattr(part, name) for part in parts]) for name in by_rows}
@@ -119,9 +119,8 @@ class _Quantizer(HfQuantizer):
         for name, (prefix, groups) in self._linears.items():
             source = files.linear(prefix)
             weight = source.weight()
-            settings = (
-                {"device": _device_beside(model, name), "dtype": model.dtype} | source.options | options
-            )
+            settings: dict[str, Any] = {**source.options, **options}
+            settings |= {"device": _device_beside(model, name), "dtype": model.dtype}
             linear = (
                 Linear(weight, **settings) if groups is None else GroupedLinear(weight, groups, **settings)
             )
@@ -131,7 +130,7 @@ class _Quantizer(HfQuantizer):
         for name, layer in self._layers.items():
             source, prefix = files.moe(layer), self._packed.experts[layer]
             routed = source.routed()
-            settings = source.experts_settings() | source.options | options
+            settings = {**source.experts_settings(), **source.options, **options}
             experts = VisitingExperts(
                 routed, device=experts_device or _device_beside(model, name), dtype=model.dtype, **settings
             )
