@@ -21,7 +21,7 @@ set(repeated
 foreach(rows 64 128 192 256)
   list(APPEND repeated Weights.*/sm*_${rows}x*)
 endforeach()
-foreach(tile 128x16 128x32 128x112)
+foreach(tile 128x16 128x32 128x128)
   list(APPEND repeated */sm120_${tile}_* */sm89_${tile}_fp8_mxfp4)
 endforeach()
 list(JOIN repeated ":" repeated)

@@ -1,8 +1,6 @@
 // The mma.sync kernels, and their launches.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/launch.cuh"
 #include "cuda/sm80/block.cuh"
 
@@ -11,11 +9,7 @@ namespace billfish::cuda::sm80 {
 template <typename Decoder>
 constexpr TileShape shape_of(size_t tile) {
   if constexpr (kIsNarrow<typename Decoder::Slab>) {
-    TileShape shape = kNarrowTiles[tile].shape;
-    // Block FP8 needs more registers, and with its larger stages a third block would seldom fit.
-    if (kIsE4m3<typename Decoder::Slab> && shape.tokens >= 64)
-      shape.min_blocks = std::min(shape.min_blocks, 2);
-    return shape;
+    return Decoder::tile_shape(tile);
   } else {
     return std::is_same_v<typename Decoder::Slab, Bf16Slab>
                ? kPlainShapes[tile]

@@ -20,6 +20,8 @@ struct NarrowDecoder {
   static constexpr float kLastFactor = 1;
   // If so, the instruction applies the exponent of a token's scale. Its significand is the same for all of k.
   static constexpr bool kHardwareScales = false;
+
+  static constexpr TileShape tile_shape(size_t tile) { return kNarrowTiles[tile].shape; }
 };
 
 // A step of one group of tokens.

@@ -67,7 +67,7 @@ inline constexpr std::array kNarrowTiles{
     Tile{"128x16", {.strips = 2, .tokens = 16, .stages = 3, .min_blocks = 4}},
     Tile{"128x32", {.strips = 2, .tokens = 32, .stages = 3, .min_blocks = 3}},
     Tile{"128x64", {.strips = 2, .tokens = 64, .stages = 3, .min_blocks = 3}},
-    Tile{"128x112", {.strips = 2, .tokens = 112, .stages = 3, .min_blocks = 2}},
+    Tile{"128x128", {.strips = 2, .tokens = 128, .stages = 3, .min_blocks = 2}},
     Tile{"256x112", {.strips = 4, .tokens = 112, .stages = 3, .min_blocks = 1}},
 };
 static_assert(kNarrowTiles.size() == kTiles.size());

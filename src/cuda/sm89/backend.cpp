@@ -24,9 +24,11 @@ class Sm89Backend final : public SlabBackend {
 #if BILLFISH_E4M3_MMA_BUILT
     if (is_quantized(target, problem.projection)) {
       const bool mxfp4 = problem.projection.encoding.format == BILLFISH_MXFP4;
-      return sm80::narrow_kernel(
+      GemmKernel kernel = sm80::narrow_kernel(
           mxfp4 ? sm80::launch_narrow_gemm<Mxfp4Decoder> : sm80::launch_narrow_gemm<BlockDecoder>, target,
           problem, forced_tile_);
+      kernel.tile_tokens = tile_shape(kernel.tile).tokens;
+      return kernel;
     }
 #endif
     return sm80::planned_kernel(target, problem);

@@ -6,6 +6,8 @@ namespace billfish::cuda::sm89 {
 
 class Mxfp4Decoder : public sm80::NarrowDecoder<FoldedSlab>, public sm80::FoldedStep<FoldedDecoder> {
  public:
+  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm89::tile_shape(tile); }
+
   using FoldedStep::FoldedStep;
 
   template <bool kFine>
