@@ -6,7 +6,9 @@ namespace billfish::cuda::sm89 {
 
 class BlockDecoder : public sm80::NarrowDecoder<E4m3Slab> {
  public:
-  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm89::tile_shape(tile); }
+  static constexpr sm80::TileShape tile_shape(size_t tile) {
+    return sm89::tile_shape(tile, BILLFISH_FP8_BLOCK);
+  }
 
   __device__ __forceinline__ BlockDecoder(uint32_t slab, int first_panel, int lane)
       : weights_(slab, first_panel, lane) {}

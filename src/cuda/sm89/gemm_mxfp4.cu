@@ -6,7 +6,7 @@ namespace billfish::cuda::sm89 {
 
 class Mxfp4Decoder : public sm80::NarrowDecoder<FoldedSlab>, public sm80::FoldedStep<FoldedDecoder> {
  public:
-  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm89::tile_shape(tile); }
+  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm89::tile_shape(tile, BILLFISH_MXFP4); }
 
   using FoldedStep::FoldedStep;
 
