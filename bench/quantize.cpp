@@ -144,7 +144,11 @@ class Bench {
 int main(int argc, char** argv) try {
   using namespace billfish;
   std::vector<int64_t> counts;
-  for (int i = 1; i < argc; ++i) counts.push_back(std::atoll(argv[i]));
+  for (int i = 1; i < argc; ++i) {
+    char* end = nullptr;
+    const int64_t count = std::strtoll(argv[i], &end, 10);
+    counts.push_back(*end == '\0' ? count : 0);
+  }
   if (counts.empty()) counts = {16, cli::kExpertRows, 32 * cli::kExpertRows};
   if (std::ranges::min(counts) < 1 || std::ranges::max(counts) > kMaxTokens) {
     fmt::print(stderr, "usage: bench_quantize [ROWS...], each from 1 to {}\n", kMaxTokens);

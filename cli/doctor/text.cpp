@@ -135,6 +135,7 @@ Lines trials_heading_lines(const Device& device) {
 
 Lines trial_lines(const Trial& trial) {
   std::vector<std::string> notes;
+  notes.reserve(trial.timings.size());
   for (const auto& [tokens, microseconds] : trial.timings) {
     notes.push_back(fmt::format("{}: {:.1f}", tokens, microseconds));
   }

@@ -32,7 +32,7 @@ struct Quantizer {
     Element excess[kGroupColumns / 4][kParts];
     for (size_t first = 0; first < kGroupColumns; first += sizeof(Bytes)) {
       store(Isa::dot(Dots{}, splat<Bytes>(uint8_t{Isa::kBias}), load<Bytes>(group.values + first)),
-            &excess[0][0] + first / sizeof(Element));
+            &excess[0][0] + first / 4 * kParts);
     }
     for (int block = 0; block < kGroupColumns / kBlock; ++block) {
       Element start[kParts] = {};
