@@ -12,7 +12,7 @@ from ._library import call
 from ._spec import Handle, Spec
 from ._tensors import DTYPES, address, aligned_bytes, resolved, stream_of
 from .errors import InvalidArgumentError
-from .selection import Candidate, read_report
+from .selection import Candidate, Options, read_report
 from .weight import Encoding, Weight
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -112,18 +112,10 @@ class PreparedModule(torch.nn.Module):
 
     def _options(self, device: torch.device) -> dict[str, Any]:
         """For a copy of this module there."""
-        names = (
-            "activations",
-            "batch_invariant",
-            "allow_requantizing",
-            "power_of_two_scales",
-            "widen_weights",
-        )
-        backend = self._asked.backend if device.type == self.storage.device.type else None
-        return {name: getattr(self._asked, name) for name in names} | {
-            "backend": backend,
-            "dtype": self._dtype,
-        }
+        options = {name: getattr(self._asked, name) for name in Options.__annotations__}
+        if device.type != self.storage.device.type:
+            options["backend"] = None
+        return options | {"dtype": self._dtype}
 
     def _recipe(self, device: torch.device) -> tuple[Any, dict[str, Any]]:
         """The constructor's first argument and its keywords, for a copy on `device`."""

@@ -5,8 +5,6 @@
 namespace billfish::cpu {
 namespace {
 
-constexpr int kMaxByteOffset = 3;  // 12 * 2^3 is the largest such int8
-
 // Instructions for bf16 flush subnormals. Between these exponent fields, no weight comes near one.
 constexpr bool is_moderate(int exponent) { return exponent >= 127 - 64 && exponent <= 127 + 64; }
 
@@ -40,7 +38,7 @@ RowSurvey survey_row(const Encoding& encoding, const Matrix& matrix, int64_t row
   ScaleRange range = scale_range(matrix, row);
   if (range.smallest > range.largest) range = {127, 127};  // all zeros
   return {{.int8 = range.folds(),
-           .folds_to_bytes = range.largest - range.smallest <= kMaxByteOffset,
+           .folds_to_bytes = range.folds(kMaxInt8Offset),
            .folds_to_bf16 = range.folds() && is_moderate(range.smallest) && is_moderate(range.largest)},
           static_cast<uint8_t>(range.smallest)};
 }

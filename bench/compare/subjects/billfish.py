@@ -4,8 +4,8 @@ import ctypes
 
 import torch
 
-from .. import abi
 from ..job import Job
+from ..library import Library, abi
 from ..weights import Projection, Weights
 from .interface import Run
 
@@ -29,7 +29,7 @@ def _matrices(projection: Projection, first_row: int, features: int) -> "ctypes.
 class Subject:
     def __init__(self, job: Job, weights: Weights, backend: str, fp8: bool) -> None:
         shape = job.shape
-        self._library = abi.Library(job.library)
+        self._library = Library(job.library)
         self.version = self._library.version
         self._layer = ctypes.c_void_p()
         self._library.call(
@@ -39,14 +39,14 @@ class Subject:
                 width=shape.width,
                 experts=shape.experts,
                 top_k=shape.top_k,
-                gating=abi.SWIGLU_GPT_OSS if shape.gpt_oss else abi.SWIGLU,
+                gating=abi.GATINGS.index("gpt_oss" if shape.gpt_oss else "swiglu"),
                 limit=shape.limit,
                 gate_up_bias=shape.gpt_oss,
                 down_bias=shape.gpt_oss,
             ),
             abi.Options(
                 device=abi.Device(abi.CUDA if job.device == "cuda" else abi.CPU),
-                activations=abi.ACTIVATIONS_FP8 if fp8 else abi.ACTIVATIONS_EXACT,
+                activations=abi.ACTIVATIONS.index("fp8" if fp8 else "exact"),
                 backend=backend.encode(),
             ),
             ctypes.byref(self._layer),
