@@ -17,7 +17,8 @@ billfish_options TargetFlags::options(billfish_dtype dtype, Progress* progress) 
                            .progress_context = progress,
                            .batch_invariant = batch_invariant ? 1 : 0,
                            .lossy_changes = allow_requantizing ? BILLFISH_ALLOW_REQUANTIZING : 0,
-                           .widen_weights = widen_weights ? 1 : 0};
+                           .widen_weights = widen_weights ? 1 : 0,
+                           .weights_in_place = weights_in_place ? 1 : 0};
   if (progress != nullptr) {
     options.progress = [](void* context, int64_t done, int64_t total) {
       static_cast<Progress*>(context)->update(done, total);

@@ -23,7 +23,7 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// --device, --backend, --activations, --batch-invariant, --allow-requantizing and --widen-weights.
+// The flags that become a layer's options.
 struct TargetFlags {
   billfish_device device{};
   std::string backend;  // empty for the fastest
@@ -31,6 +31,7 @@ struct TargetFlags {
   bool batch_invariant = false;
   bool allow_requantizing = false;
   bool widen_weights = false;
+  bool weights_in_place = false;
 
   // The result points into these flags and to `progress`.
   [[nodiscard]] billfish_options options(billfish_dtype dtype, Progress* progress = nullptr) const;

@@ -86,6 +86,11 @@ void add_target(CLI::App& command, TargetFlags& target) {
              target.widen_weights);
 }
 
+void add_in_place(CLI::App& command, TargetFlags& target) {
+  add_switch(command, "--weights-in-place",
+             "Run on the CPU straight from the files, with no copy of the weights", target.weights_in_place);
+}
+
 std::vector<int64_t> parse_token_counts(std::string_view text) {
   std::vector<int64_t> counts;
   for (size_t start = 0; start <= text.size();) {
@@ -113,6 +118,7 @@ void describe(CLI::App& command, RunOptions& options) {
       ->required();
   add_text(command, "--output", "FILE", "Gets output, topk_ids and topk_weights", options.output)->required();
   add_target(command, options.target);
+  add_in_place(command, options.target);
   command.callback([&options] {
     if (!options.layer && options.linear.empty()) throw UsageError("run needs --layer N or --linear NAME");
   });
@@ -124,6 +130,7 @@ void describe(CLI::App& command, CheckOptions& options) {
   add_layer(command, "Check this layer alone (default: every MoE layer)", options.layer);
   add_json(command, options.json);
   add_target(command, options.target);
+  add_in_place(command, options.target);
 }
 
 void describe(CLI::App& command, BenchOptions& options) {

@@ -1,16 +1,13 @@
 #include "api/layer.hpp"
 #include "contender.hpp"
-#include "cpu/backends.hpp"
 
 namespace billfish::bench {
 namespace {
 
 class BillfishContender final : public Contender {
  public:
-  BillfishContender(const Weights& weights, billfish_activations activations,
-                    std::span<const Backend* const> candidates)
-      : target_{cpu::describe_device(), BILLFISH_BF16, activations},
-        layer_(weights.shape, target_, candidates) {
+  BillfishContender(const Weights& weights, Target target, std::span<const Backend* const> candidates)
+      : target_(std::move(target)), layer_(weights.shape, target_, candidates) {
     std::vector<ExpertMatrices> experts;
     experts.reserve(weights.experts.size());
     for (const reference::OwnedExpert& expert : weights.experts) experts.push_back(expert.view());
@@ -18,7 +15,8 @@ class BillfishContender final : public Contender {
   }
 
   [[nodiscard]] std::string name() const override {
-    return std::string(layer_.info().backend) + (is_exact() ? " exact" : " int8");
+    return std::string(layer_.info().backend) + (is_exact() ? " exact" : " int8") +
+           (target_.weights_in_place ? ", in place" : "");
   }
   [[nodiscard]] bool is_exact() const override { return target_.activations == BILLFISH_ACTIVATIONS_EXACT; }
 
@@ -53,9 +51,9 @@ class BillfishContender final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> billfish_contender(const Weights& weights, billfish_activations activations,
+std::unique_ptr<Contender> billfish_contender(const Weights& weights, const Target& target,
                                               std::span<const Backend* const> candidates) {
-  return std::make_unique<BillfishContender>(weights, activations, candidates);
+  return std::make_unique<BillfishContender>(weights, target, candidates);
 }
 
 }  // namespace billfish::bench

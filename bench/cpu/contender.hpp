@@ -36,7 +36,7 @@ class Contender {
 };
 
 // Both refer to their arguments.
-std::unique_ptr<Contender> billfish_contender(const Weights& weights, billfish_activations activations,
+std::unique_ptr<Contender> billfish_contender(const Weights& weights, const Target& target,
                                               std::span<const Backend* const> candidates);
 std::unique_ptr<Contender> ggml_contender(const Weights& weights, const Ggml& ggml);
 

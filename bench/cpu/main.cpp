@@ -118,11 +118,10 @@ void compare(const Options& options, const Weights& weights, int64_t tokens, con
   }
 }
 
-// The backend of this name, with or without the ending that says where its weights lie.
-std::vector<const Backend*> candidates(const std::string& name, std::span<const Backend* const> list) {
+std::vector<const Backend*> candidates(const std::string& name) {
   std::vector<const Backend*> found;
-  for (size_t index = 0; index < list.size(); ++index) {
-    if (name.empty() || name == cpu::backends()[index]->name()) found.push_back(list[index]);
+  for (const Backend* backend : cpu::backends()) {
+    if (name.empty() || name == backend->name()) found.push_back(backend);
   }
   if (found.empty()) throw std::runtime_error(fmt::format("there is no backend {}", name));
   return found;
@@ -138,15 +137,15 @@ void run(const Options& options) {
     fmt::print("ggml {}, commit {}\n", ggml->call<const char*>("ggml_version"),
                ggml->call<const char*>("ggml_commit"));
   }
-  for (const std::string& name : options.activations) {
-    const auto activations = name == "int8" ? BILLFISH_ACTIVATIONS_INT8 : BILLFISH_ACTIVATIONS_EXACT;
-    contenders.push_back(
-        billfish_contender(weights, activations, candidates(options.backend, cpu::backends())));
-    if (!options.in_place) continue;
-    contenders.push_back(
-        billfish_contender(weights, activations, candidates(options.backend, cpu::in_place_backends())));
-  }
   const Device device = cpu::describe_device();
+  for (const std::string& name : options.activations) {
+    Target target{device, BILLFISH_BF16,
+                  name == "int8" ? BILLFISH_ACTIVATIONS_INT8 : BILLFISH_ACTIVATIONS_EXACT};
+    contenders.push_back(billfish_contender(weights, target, candidates(options.backend)));
+    target.weights_in_place = true;
+    if (options.in_place)
+      contenders.push_back(billfish_contender(weights, target, candidates(options.backend)));
+  }
   fmt::print("{} experts in {} on {} threads of {}, which read {:.1f} GB/s\n\n", options.experts,
              options.format, device.processors, device.name,
              cli::measure_cpu_ceilings(device).bytes_per_microsecond / 1e3);

@@ -133,6 +133,9 @@ typedef struct billfish_options {
    * Loading from a checkpoint finds that out by itself. */
   int32_t power_of_two_scales;
   int32_t widen_weights; /* non-zero stores the weights as plain bf16, in 2 to 4 times the memory */
+  /* Non-zero makes no copy of the weights, and needs the CPU. The published values and scales must then stay
+   * where they are, unchanged, while they are used. A loaded layer keeps its files mapped. */
+  int64_t weights_in_place;
 } billfish_options;
 
 /* output = sum over the chosen experts of weight * down(gating(gate(x), up(x))), plus the shared expert. */
@@ -324,6 +327,10 @@ typedef struct billfish_call {
   void* workspace;     /* 256-byte aligned and overlapping nothing; its contents do not matter */
   size_t workspace_bytes;
   void* stream;
+  /* Experts only. If not NULL, the input is e4m3, with one scale for each 128 columns of a row. */
+  const float* input_scales;
+  int64_t input_scales_stride;       /* from row to row */
+  int64_t input_scales_group_stride; /* within a row */
 } billfish_call;
 
 /* A slot whose expert is not in [0, experts) adds nothing. Repeated ids each count. */
@@ -336,6 +343,11 @@ typedef struct billfish_routing {
   const int32_t* expert_map;    /* if not NULL, expert = expert_map[id] for ids in [0, expert_map_size) */
   int32_t expert_map_size;
   int32_t expert_offset; /* without a map, expert = id - expert_offset */
+  /* About how many slots have an expert, or 0 for all. It only helps to choose kernels. */
+  int32_t expected_slots;
+  /* Non-zero takes rows without an expert as padding, whose output is left as it is. It needs top_k = 1 and
+   * no shared expert. */
+  int32_t skip_padding;
 } billfish_routing;
 
 BILLFISH_API billfish_status billfish_experts_run(const billfish_layer* layer, const billfish_call* call,

@@ -14,12 +14,39 @@ inline void check_tokens(Name name, int64_t tokens) { require_range(name, tokens
 
 // Fills in the stride.
 inline Region check_input(Call& call, int64_t columns, billfish_device_kind device) {
-  const int64_t alignment = device == BILLFISH_CUDA ? kGpuLoadBytes : kActivationBytes;
-  const int64_t row_bytes = columns * kActivationBytes;
+  const int64_t value_bytes = call.input_scales == nullptr ? kActivationBytes : 1;
+  const int64_t alignment = device == BILLFISH_CUDA ? kGpuLoadBytes : value_bytes;
+  const int64_t row_bytes = columns * value_bytes;
   require_aligned("call.input", call.input, alignment);
   call.input_stride = checked_stride("call.input_stride", call.input_stride, call.tokens, row_bytes);
   require_multiple("call.input_stride", call.input_stride, alignment);
   return Region("call.input", call.input, call.tokens, row_bytes, call.input_stride);
+}
+
+inline void refuse_input_scales(const Call& call) {
+  if (call.input_scales != nullptr)
+    fail(BILLFISH_UNSUPPORTED, "call.input_scales is set, but only experts take an e4m3 input");
+}
+
+// Fills in the strides.
+inline Region check_input_scales(Call& call, int64_t columns) {
+  constexpr int64_t kBytes = sizeof(float);
+  constexpr const char* kName = "call.input_scales";
+  if (call.input_scales == nullptr) return {kName, nullptr, 0};
+  require_aligned(kName, call.input_scales, kBytes);
+  const auto checked = [](Name name, int64_t stride) {
+    require_range(name, stride, kBytes, UINT32_MAX);
+    require_multiple(name, stride, kBytes);
+  };
+  const int64_t groups = ceil_div(columns, kInputGroup);
+  int64_t& group_stride = call.input_scales_group_stride;
+  int64_t& row_stride = call.input_scales_stride;
+  if (group_stride == 0) group_stride = kBytes;
+  checked({kName, "_group_stride"}, group_stride);
+  if (row_stride == 0) row_stride = groups * group_stride;
+  checked({kName, "_stride"}, row_stride);
+  return {kName, call.input_scales,
+          static_cast<size_t>((call.tokens - 1) * row_stride + (groups - 1) * group_stride + kBytes)};
 }
 
 // Fills in the stride.

@@ -45,7 +45,14 @@ auto flattened(std::span<const Expert> experts) {
   return matrices;
 }
 
-void check_routing(const Routing& routing) {
+void check_routing(const Routing& routing, const ExpertsShape& shape) {
+  require_range("routing.expected_slots", routing.expected_slots, 0, INT32_MAX);
+  if (routing.skip_padding != 0 && (shape.top_k != 1 || shape.shared_width != 0)) {
+    fail(BILLFISH_INVALID_ARGUMENT,
+         "routing.skip_padding needs a top_k of 1 and no shared expert, but top_k is {} and shared_width is "
+         "{}",
+         shape.top_k, shape.shared_width);
+  }
   require_dtype("routing.ids_dtype", routing.ids_dtype, {BILLFISH_I32, BILLFISH_I64});
   require_dtype("routing.weights_dtype", routing.weights_dtype, {BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16});
   require_range("routing.expert_offset", routing.expert_offset, 0, INT32_MAX);
@@ -108,7 +115,7 @@ void Experts::run(const Call& call, const Routing& routing) const {
   check_tokens("call.tokens", call.tokens);
   if (call.tokens == 0) return;
   const uint8_t* base = storage_.for_run(call.storage);
-  check_routing(routing);
+  check_routing(routing, shape_);
 
   Call checked = call;
   const int64_t slots = call.tokens * shape_.top_k;
@@ -120,7 +127,7 @@ void Experts::run(const Call& call, const Routing& routing) const {
       check_array("routing.weights", routing.weights, slots, dtype_bytes(routing.weights_dtype)),
       check_optional_array("routing.expert_map", routing.expert_map, routing.expert_map_size,
                            sizeof(int32_t)),
-      Region("call.storage", base, storage_.bytes())};
+      check_input_scales(checked, shape_.hidden), Region("call.storage", base, storage_.bytes())};
   const bool in_place = checked.output == checked.input && checked.output_stride == checked.input_stride;
   if (!in_place) output.require_apart({input});
   output.require_apart({workspace});
@@ -176,6 +183,7 @@ void Linear::run(const Call& call) const {
   if (call.tokens == 0) return;
   const uint8_t* base = storage_.for_run(call.storage);
 
+  refuse_input_scales(call);
   Call checked = call;
   const Region input = check_input(checked, shape_.k, target_.device.kind);
   const Region output = check_output(checked, shape_.features);

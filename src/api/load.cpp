@@ -77,6 +77,7 @@ SelectedLayer load(const checkpoint::MoeLayer& source, billfish_options options)
   options.power_of_two_scales = has_power_of_two_scales(source) ? 1 : 0;
   const select::Selection selection = selection_for(source.shape, options);
   SelectedLayer layer = layer_on<Experts>(selection, source.shape);
+  if (options.weights_in_place != 0) layer.files = source.files;
   layer.router.emplace(source.router, selection.target);
   auto& body = std::get<Experts>(layer.body);
 
@@ -100,6 +101,7 @@ SelectedLayer load(const checkpoint::MoeLayer& source, billfish_options options)
 SelectedLayer load(const checkpoint::LinearLayer& source, billfish_options options) {
   options.power_of_two_scales = has_power_of_two_scales(source.shape.encoding, source.weight) ? 1 : 0;
   SelectedLayer layer = create(source.shape, options);
+  if (options.weights_in_place != 0) layer.files = source.files;
   report_progress(options, 0, 1);
   std::get<Linear>(layer.body).prepare(source.weight, {});
   report_progress(options, 1, 1);

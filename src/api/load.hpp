@@ -27,6 +27,7 @@ struct SelectedLayer {
   std::variant<Experts, Linear> body;
   Report report;
   std::optional<LoadedRouter> router;
+  std::shared_ptr<const void> files;  // that hold weights in place
 };
 
 // `architecture` is 0 for this machine.
@@ -36,7 +37,7 @@ Report plan(const LinearShape& shape, const billfish_options& options, int archi
 SelectedLayer create(const ExpertsShape& shape, const billfish_options& options);
 SelectedLayer create(const LinearShape& shape, const billfish_options& options);
 
-// The results own their weights. Progress counts experts, or a linear layer's one weight.
+// The results outlive their sources. Progress counts experts, or a linear layer's one weight.
 SelectedLayer load(const checkpoint::MoeLayer& source, billfish_options options);
 SelectedLayer load(const checkpoint::LinearLayer& source, billfish_options options);
 

@@ -15,6 +15,7 @@ size_t needed_workspace(const Router& router, int64_t tokens) {
 }
 
 Call checked_call(const Router& router, Call call, const RouterChoice& choice) {
+  refuse_input_scales(call);
   const bool hashed = router.hash_table != nullptr;
   const int64_t slots = call.tokens * router.top_k;
   if (router.device.kind == BILLFISH_CUDA) require_aligned("router.weight", router.weight, kGpuLoadBytes);

@@ -55,6 +55,10 @@ void check_options(const billfish_options& options) {
                 BILLFISH_ACTIVATIONS_INT8);
   require_range("options.reserved", options.reserved, 0, 0);
   require_range("options.lossy_changes", options.lossy_changes, 0, BILLFISH_ALLOW_REQUANTIZING);
+  if (options.weights_in_place != 0 && options.widen_weights != 0) {
+    fail(BILLFISH_INVALID_ARGUMENT,
+         "options.weights_in_place is set, but options.widen_weights needs a copy");
+  }
 }
 
 void check_shape(const ExpertsShape& shape) {

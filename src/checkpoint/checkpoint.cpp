@@ -40,7 +40,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path, bool any_model) {
     moe_refusal_ = std::current_exception();
     config_ = read_linear_config(files);
   }
-  tensors_ = std::make_unique<TensorStore>(files);
+  tensors_ = std::make_shared<TensorStore>(files);
   layout_ = &layout_of(*config_.family, *tensors_);
 }
 
@@ -65,6 +65,7 @@ MoeLayer Checkpoint::moe_layer(int index) const {
   MoeLayer layer = find_experts(*this, index, biases);
   for (const Tensor* bias : biases) bias->require_finite();
   layer.router = router.read();
+  layer.files = tensors_;
   return layer;
 }
 
@@ -76,6 +77,7 @@ LinearLayer Checkpoint::linear(std::string_view name) const {
          ending);
   }
   LinearLayer layer = StoredWeight(*this, stem).as_found();
+  layer.files = tensors_;
   const std::string bias_name = stem + ".bias";
   if (tensors_->lists(bias_name) && !layout_->only_selects(bias_name)) {
     const Tensor& bias = tensors_->at(bias_name);

@@ -40,7 +40,7 @@ class Checkpoint {
  private:
   ModelConfig config_;
   std::exception_ptr moe_refusal_;
-  std::unique_ptr<TensorStore> tensors_;
+  std::shared_ptr<TensorStore> tensors_;
   const Layout* layout_ = nullptr;
 };
 

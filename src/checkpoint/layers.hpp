@@ -1,4 +1,4 @@
-// Layers as a checkpoint describes them. Matrices point into its mapped files, and are valid while it lives.
+// Layers as a checkpoint describes them. Matrices point into its mapped files, which a layer keeps mapped.
 #pragma once
 
 #include <memory>
@@ -30,11 +30,13 @@ struct MoeLayer {
   // These two are for one rank's part of a layer.
   int first_expert = 0;
   std::vector<std::shared_ptr<const std::vector<uint8_t>>> copied_scales;
+  std::shared_ptr<const void> files;
 };
 
 struct LinearLayer {
   LinearShape shape{};
   Matrix weight{};
+  std::shared_ptr<const void> files;
 };
 
 }  // namespace billfish::checkpoint

@@ -11,14 +11,15 @@
 namespace billfish::cpu {
 namespace {
 
+Placement placement_of(const Target& target) {
+  return target.weights_in_place ? Placement::kInPlace : Placement::kCopied;
+}
+
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Kernel& kernel, Placement placement)
-      : kernel_(kernel),
-        placement_(placement),
-        name_(fmt::format("{}{}", kernel.name, placement == Placement::kInPlace ? "-in-place" : "")) {}
+  explicit CpuBackend(const Kernel& kernel) : kernel_(kernel) {}
 
-  [[nodiscard]] const char* name() const override { return name_.c_str(); }
+  [[nodiscard]] const char* name() const override { return kernel_.name; }
 
   [[nodiscard]] std::optional<std::string> refusal(const Target& target,
                                                    const Projection& /*projection*/) const override {
@@ -27,8 +28,12 @@ class CpuBackend final : public Backend {
     return std::nullopt;
   }
 
-  [[nodiscard]] size_t prepared_bytes(const Target& /*target*/, const Projection& projection) const override {
-    return PanelLayout(projection, placement_).bytes();
+  [[nodiscard]] int layout_variant(const Target& target, const Projection& /*projection*/) const override {
+    return static_cast<int>(placement_of(target));
+  }
+
+  [[nodiscard]] size_t prepared_bytes(const Target& target, const Projection& projection) const override {
+    return PanelLayout(projection, placement_of(target)).bytes();
   }
 
   void check_weights(const Target& /*target*/, const Projection& projection, std::span<const PrepareJob> jobs,
@@ -38,7 +43,7 @@ class CpuBackend final : public Backend {
 
   int prepare(const Target& target, const Projection& projection, std::span<const PrepareJob> jobs,
               billfish_memory /*memory*/, void* /*stream*/) const override {
-    const PanelLayout layout(projection, placement_);
+    const PanelLayout layout(projection, placement_of(target));
     // The jobs are parts of one storage, in order.
     if (!jobs.empty()) {
       prefer_huge_pages(jobs.front().prepared, jobs.back().prepared - jobs.front().prepared + layout.bytes());
@@ -52,35 +57,37 @@ class CpuBackend final : public Backend {
     return target.activations == BILLFISH_ACTIVATIONS_EXACT ? 0 : exact;
   }
 
-  void export_weights(const Target& /*target*/, const Projection& projection, std::span<const ExportJob> jobs,
+  void export_weights(const Target& target, const Projection& projection, std::span<const ExportJob> jobs,
                       void* /*stream*/) const override {
-    for (const ExportJob& job : jobs) unpack_panels({projection, placement_}, job);
+    for (const ExportJob& job : jobs) unpack_panels({projection, placement_of(target)}, job);
   }
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const override {
-    return experts_workspace_bytes({kernel_, target, placement_}, shape, tokens);
+    return experts_workspace_bytes(engine_for(target), shape, tokens);
   }
 
   void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
            const Routing& routing) const override {
-    run_experts({kernel_, target, placement_}, shape, weights, call, routing);
+    run_experts(engine_for(target), shape, weights, call, routing);
   }
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const LinearShape& shape,
                                        int64_t tokens) const override {
-    return linear_workspace_bytes({kernel_, target, placement_}, shape, tokens);
+    return linear_workspace_bytes(engine_for(target), shape, tokens);
   }
 
   void run(const Target& target, const LinearShape& shape, const uint8_t* weights,
            const Call& call) const override {
-    run_linear({kernel_, target, placement_}, shape, weights, call);
+    run_linear(engine_for(target), shape, weights, call);
   }
 
  private:
+  [[nodiscard]] Engine engine_for(const Target& target) const {
+    return {kernel_, target, placement_of(target)};
+  }
+
   Kernel kernel_;
-  Placement placement_;
-  std::string name_;
 };
 
 std::vector<Kernel> built_kernels() {
@@ -94,8 +101,8 @@ std::vector<Kernel> built_kernels() {
 }
 
 struct BackendList {
-  explicit BackendList(Placement placement) {
-    for (const Kernel& kernel : built_kernels()) pointers.push_back(&owned.emplace_back(kernel, placement));
+  BackendList() {
+    for (const Kernel& kernel : built_kernels()) pointers.push_back(&owned.emplace_back(kernel));
   }
   std::deque<CpuBackend> owned;
   std::vector<const Backend*> pointers;
@@ -103,14 +110,9 @@ struct BackendList {
 
 }  // namespace
 
-// Neither list is ever destroyed, since a caller's layer may outlive this library's statics.
+// The list is never destroyed, since a caller's layer may outlive this library's statics.
 std::span<const Backend* const> backends() {
-  static const auto* const list = new BackendList(Placement::kCopied);
-  return list->pointers;
-}
-
-std::span<const Backend* const> in_place_backends() {
-  static const auto* const list = new BackendList(Placement::kInPlace);
+  static const auto* const list = new BackendList;
   return list->pointers;
 }
 

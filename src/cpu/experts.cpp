@@ -71,10 +71,12 @@ struct ExpertLayouts {
 // Up to kPassTokens tokens of a call.
 class Pass {
  public:
-  Pass(const Engine& engine, const ExpertsShape& shape, const Call& call, int64_t first_token)
+  Pass(const Engine& engine, const ExpertsShape& shape, const Call& call, const Routing& routing,
+       int64_t first_token)
       : engine_(engine),
         shape_(shape),
         call_(call),
+        routing_(routing),
         scratch_(cut_scratch(call.workspace, engine, shape, call.tokens)),
         routed_{{gate_up_of(shape), engine.placement}, {down_of(shape), engine.placement}},
         shared_{{shared_gate_up_of(shape), engine.placement}, {shared_down_of(shape), engine.placement}},
@@ -82,8 +84,8 @@ class Pass {
         tokens_(static_cast<int32_t>(std::min(kPassTokens, call.tokens - first_token))),
         free_gated_(scratch_.gated) {}
 
-  void plan(const PreparedExperts& weights, const Routing& routing) {
-    sort_slots(routing);
+  void plan(const PreparedExperts& weights) {
+    sort_slots(routing_);
     for (int32_t expert = 0; expert < shape_.experts; ++expert) {
       const size_t offset = expert * weights.expert_bytes;
       add_tiles(routed_, weights.gate_up + offset, weights.down + offset, scratch_.ends[expert] - uses_);
@@ -168,7 +170,12 @@ class Pass {
     return scratch_.inputs + (static_cast<int64_t>(rounding) * tokens_ + token) * shape_.hidden;
   }
 
+  [[nodiscard]] bool is_padding(int32_t token) const {
+    return routing_.skip_padding != 0 && expert_of_slot(routing_, shape_.experts, first_token_ + token) < 0;
+  }
+
   void load_token(int32_t token) const {
+    if (is_padding(token)) return;
     for (int number = 0; number < kRoundings; ++number) {
       if (!roundings_[number]) continue;
       const auto rounding = static_cast<Rounding>(number);
@@ -215,6 +222,7 @@ class Pass {
       }
     }
     for (int32_t token = 0; token < tokens_; ++token) {
+      if (is_padding(token)) continue;
       store_output(call_, engine_.target.dtype, first_token_ + token, first_column, columns,
                    outputs + token * columns);
     }
@@ -223,6 +231,7 @@ class Pass {
   const Engine& engine_;
   const ExpertsShape& shape_;
   const Call& call_;
+  const Routing& routing_;
   Scratch scratch_;
   ExpertLayouts routed_;
   ExpertLayouts shared_;
@@ -244,8 +253,8 @@ size_t experts_workspace_bytes(const Engine& engine, const ExpertsShape& shape, 
 void run_experts(const Engine& engine, const ExpertsShape& shape, const PreparedExperts& weights,
                  const Call& call, const Routing& routing) {
   for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
-    Pass pass(engine, shape, call, first);
-    pass.plan(weights, routing);
+    Pass pass(engine, shape, call, routing, first);
+    pass.plan(weights);
     pass.run();
   }
 }

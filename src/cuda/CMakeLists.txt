@@ -3,7 +3,7 @@ set(host_sources
   backends.cpp prepare.cpp slab_backend.cpp sm80/backend.cpp sm80/plan.cpp sm89/backend.cpp
   sm90/backend.cpp sm90/plan.cpp sm120/backend.cpp)
 set(small_kernels_sources
-  combine.cu export.cu grouping.cu quantize.cu repack.cu router.cu
+  combine.cu export.cu grouping.cu quantize.cu repack.cu router.cu widen.cu
   convert/quantize_blocks.cu convert/requantize.cu convert/scales.cu)
 set(mma_sources
   sm80/gemm_fp8_bf16.cu sm80/gemm_fp8_f16.cu sm80/gemm_int8.cu sm80/gemm_mxfp4_bf16.cu sm80/gemm_mxfp4_f16.cu

@@ -120,6 +120,7 @@ class RowRounder {
         live_(row_ < job_.rows) {
     if (!live_ || job_.experts == 0) return;
     live_ = expert_of_slot(job_.routing, job_.experts, row_) >= 0;
+    if (!job_.weighted) return;
     significand_ =
         float_from_bits((float_bits(weight_of_slot(job_.routing, row_)) & 0x7FFFFFU) | 0x3F000000U);
   }
@@ -206,8 +207,10 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 :
     quantize_kernel(const __grid_constant__ KernelArguments kernel) {
   const bool second = block_index() >= kernel.shares[0].blocks;
   const Share& share = kernel.shares[second ? 1 : 0];
-  const RowRounder<kType> rounder(share, block_index() - (second ? kernel.shares[0].blocks : 0));
   prefetch_share(kernel.prefetch);
+  // Only a call's later kernels may read the routing early.
+  if (share.job.experts != 0 && !share.job.weighted) ptx::wait_for_predecessor();
+  const RowRounder<kType> rounder(share, block_index() - (second ? kernel.shares[0].blocks : 0));
   ptx::wait_for_predecessor();
   ptx::release_successor();
   if (has_groups(share.job.rounding)) {

@@ -47,9 +47,10 @@ struct QuantizeJob {
   const Trailer* weights;  // the first expert's
   QuantizedRows output;
   uint16_t* bf16_copy;  // [rows, k], or null
-  // If `experts` is not 0, rows are slots. They round as if weighted, as in DeepSeek-V4's reference.
+  // If `experts` is not 0, rows are slots, and those without an expert are skipped.
   Routing routing;
   int experts;
+  bool weighted;  // they round as if they carried the routing weight, as in DeepSeek-V4's reference
 };
 
 // The routed and the shared experts' inputs take one launch.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/prepare.hpp"
+#include "cuda/widen.hpp"
 #include "layer/error.hpp"
 #include "layer/workspace.hpp"
 
@@ -116,11 +117,22 @@ class Gemm {
     job.input_stride = gemm_.input_stride;
     job.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
     job.routing = gemm_.routing;
-    job.experts = gemm_.weighted ? gemm_.experts : 0;
+    job.experts = gemm_.weighted || gemm_.routing.skip_padding != 0 ? gemm_.experts : 0;
+    job.weighted = gemm_.weighted;
     gemm_.quantized = job.output;
     if (job.bf16_copy != nullptr)
       connect(job.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
     return job;
+  }
+
+  // Turns to the caller's e4m3 rows, once it is connected to them.
+  void read_e4m3(const Call& call) {
+    gemm_.quantized = {const_cast<uint8_t*>(gemm_.input),
+                       const_cast<float*>(call.input_scales),
+                       gemm_.input_stride,
+                       gemm_.k,
+                       static_cast<uint32_t>(call.input_scales_stride / sizeof(float)),
+                       static_cast<uint32_t>(call.input_scales_group_stride / sizeof(float))};
   }
 
   void launch(const Queue& queue, Dependence dependence, Prefetch prefetch = {}) {
@@ -146,24 +158,25 @@ struct FeedForward {
   Gemm gate_up;
   Gemm down;
 
-  void connect(const ExpertsShape& shape, const Call& call, uint16_t* gated, uint16_t* outputs) {
+  void connect(const ExpertsShape& shape, const Call& call, uint16_t* gated, void* outputs,
+               int64_t outputs_stride) {
     const int64_t gated_stride = int64_t{down.arguments().k} * 2;
     gate_up.connect(call.input, call.input_stride, gated, gated_stride);
     gate_up.arguments().gating = gating_of(shape);
-    down.connect(gated, gated_stride, outputs, shape.hidden * 2);
+    down.connect(gated, gated_stride, outputs, outputs_stride);
   }
 };
 
 // Returns the grouping that has to be launched, if any.
 std::optional<GroupingArguments> route_slots(FeedForward& routed, const ExpertsShape& shape,
-                                             size_t expert_bytes, const Routing& routing,
+                                             size_t expert_bytes, const Routing& routing, int slots,
                                              const Scratch& scratch) {
-  const int slots = routed.down.arguments().slots;
   const bool grouped = slots > kMaxUngroupedSlots;
   const int tile_tokens = std::min(routed.gate_up.kernel().tile_tokens, routed.down.kernel().tile_tokens);
   const int tile_count = grouped ? static_cast<int>(max_tiles(slots, shape.experts, tile_tokens)) : slots;
   int* claims = scratch.claims;
   for (GemmArguments* gemm : {&routed.gate_up.arguments(), &routed.down.arguments()}) {
+    gemm->slots = slots;
     gemm->expert_bytes = expert_bytes;
     gemm->source = grouped ? TileSource::kGrouped : TileSource::kUngrouped;
     gemm->tile_count = tile_count;
@@ -190,6 +203,11 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
     gemm->arguments().sum = sum;
   }
   return true;
+}
+
+// Whether the GEMM that would read `job`'s rows can read a caller's e4m3 instead.
+bool takes_e4m3(const QuantizeJob& job) {
+  return job.rows > 0 && job.rounding == Rounding::kGroups && job.k % kScaleGroup == 0;
 }
 
 // Tells whether there was anything to launch.
@@ -266,21 +284,38 @@ size_t SlabBackend::workspace_bytes(const Target& target, const ExpertsShape& sh
 }
 
 void SlabBackend::run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights,
-                      const Call& call, const Routing& routing) const {
-  const Queue queue{target.device, call.stream};
-  const Scratch scratch = cut_scratch(call.workspace, *this, target, shape, call.tokens);
-  const int64_t slots = call.tokens * shape.top_k;
-  FeedForward routed{{*this, target, {gate_up_of(shape), slots, shape.experts}, weights.gate_up},
-                     {*this, target, {down_of(shape), slots, shape.experts}, weights.down}};
-  routed.connect(shape, call, scratch.gated, scratch.slot_outputs);
+                      const Call& given, const Routing& routing) const {
+  const Queue queue{target.device, given.stream};
+  const Scratch scratch = cut_scratch(given.workspace, *this, target, shape, given.tokens);
+  const bool reads_e4m3 =
+      given.input_scales != nullptr && shape.shared_width == 0 && takes_e4m3(scratch.quantized_input);
+  const int64_t row_bytes = shape.hidden * 2;
+  Call call = given;
+  if (given.input_scales != nullptr && !reads_e4m3) {
+    // Nothing is written there until the input has been read.
+    launch_widen(queue, target.dtype,
+                 {given, routing, shape.experts, static_cast<int>(shape.hidden), scratch.slot_outputs});
+    call.input = scratch.slot_outputs;
+    call.input_stride = row_bytes;
+  }
+
+  const auto slots = static_cast<int>(call.tokens * shape.top_k);
+  const int expected = routing.expected_slots > 0 ? std::min(routing.expected_slots, slots) : slots;
+  FeedForward routed{{*this, target, {gate_up_of(shape), expected, shape.experts}, weights.gate_up},
+                     {*this, target, {down_of(shape), expected, shape.experts}, weights.down}};
+  // A row with padding beside it has one slot, and so nothing to sum.
+  const bool has_sum = routing.skip_padding == 0;
+  routed.connect(shape, call, scratch.gated, has_sum ? scratch.slot_outputs : call.output,
+                 has_sum ? row_bytes : call.output_stride);
+  if (reads_e4m3) routed.gate_up.read_e4m3(call);
   std::optional<FeedForward> shared;
   if (shape.shared_width > 0) {
     shared = FeedForward{{*this, target, {shared_gate_up_of(shape), call.tokens, 1}, weights.shared_gate_up},
                          {*this, target, {shared_down_of(shape), call.tokens, 1}, weights.shared_down}};
-    shared->connect(shape, call, scratch.shared_gated, scratch.shared_outputs);
+    shared->connect(shape, call, scratch.shared_gated, scratch.shared_outputs, row_bytes);
   }
   std::optional<GroupingArguments> grouping =
-      route_slots(routed, shape, weights.expert_bytes, routing, scratch);
+      route_slots(routed, shape, weights.expert_bytes, routing, slots, scratch);
   const CombineArguments sum{routing,
                              shape.experts,
                              static_cast<int>(call.tokens),
@@ -290,12 +325,13 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
                              scratch.shared_outputs,
                              static_cast<uint8_t*>(call.output),
                              call.output_stride};
-  const bool sum_is_fused = fuse_sum(routed, shared, sum, scratch.arrivals);
+  const bool combines = has_sum && !fuse_sum(routed, shared, sum, scratch.arrivals);
 
   // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
   const Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
   const bool quantized = quantize(
-      queue, target.dtype, routed.gate_up.read_quantized(scratch.quantized_input),
+      queue, target.dtype,
+      routed.gate_up.read_quantized(reads_e4m3 ? QuantizeJob{} : scratch.quantized_input),
       shared ? shared->gate_up.read_quantized(scratch.quantized_shared_input) : QuantizeJob{}, prefetch);
   if (grouping) {
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
@@ -307,7 +343,7 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
   quantize(queue, BILLFISH_BF16, routed.down.read_quantized(scratch.quantized_gated),
            shared ? shared->down.read_quantized(scratch.quantized_shared_gated) : QuantizeJob{});
   launch_pair(queue, routed.down, shared ? &shared->down : nullptr, Dependence::kInput);
-  if (!sum_is_fused) launch_combine(queue, target.dtype, sum);
+  if (combines) launch_combine(queue, target.dtype, sum);
 }
 
 size_t SlabBackend::workspace_bytes(const Target& target, const LinearShape& shape, int64_t tokens) const {

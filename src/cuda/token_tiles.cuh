@@ -21,7 +21,8 @@ class TileFinder {
       int low = expert_of(lane_index());
       const int high = expert_of(lane_index() + kWarp);
       // Some block has to write the sum even if no slot has an expert. The sum ignores this one's work.
-      if (__ballot_sync(kAllLanes, max(low, high) >= 0) == 0 && lane_index() == 0) low = 0;
+      if (__ballot_sync(kAllLanes, max(low, high) >= 0) == 0 && lane_index() == 0 && gemm.arrivals != nullptr)
+        low = 0;
       const int expert = __shfl_sync(kAllLanes, index < kWarp ? low : high, index % kWarp);
       const uint64_t same = ballot_64(low == expert, high == expert);
       members_ = same >> index << index;

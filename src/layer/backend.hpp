@@ -17,7 +17,8 @@ struct Target {
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   bool batch_invariant = false;
   bool may_requantize = false;
-  bool widen_weights = false;  // a backend is then shown plain bf16, and need not know
+  bool widen_weights = false;     // a backend is then shown plain bf16, and need not know
+  bool weights_in_place = false;  // prepared weights then refer to the published ones
 };
 
 // What a backend asks of published weights, beyond the layout that it gives them itself. Preparation

@@ -33,6 +33,12 @@ BILLFISH_HOST_DEVICE float weight_of_slot(const Routing& routing, int64_t slot) 
   return routing.weights_dtype == BILLFISH_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
 }
 
+inline constexpr int kInputGroup = 128;  // columns of an e4m3 input that share a scale
+
+BILLFISH_HOST_DEVICE float input_scale(const Call& call, int64_t token, int64_t group) {
+  return call.input_scales[(token * call.input_scales_stride + group * call.input_scales_group_stride) / 4];
+}
+
 struct RouterChoice {
   const int64_t* token_ids;  // an input, for hash tables
   int32_t* ids;

@@ -203,7 +203,12 @@ Probe run_probe(const Backend& backend, const Target& target, const Projection& 
 }
 
 Probe ProbeCache::operator()(const Backend& backend, const Target& target, const Projection& projection) {
-  const Key key{&backend, target.dtype, target.activations, target.batch_invariant, probe_kind(projection)};
+  const Key key{&backend,
+                target.dtype,
+                target.activations,
+                target.batch_invariant,
+                target.weights_in_place,
+                probe_kind(projection)};
   Shelf& shelf = shelf_of(target.device);
   const std::lock_guard lock(shelf.mutex);
   if (const auto found = shelf.probes.find(key); found != shelf.probes.end()) return found->second;

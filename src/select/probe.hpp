@@ -31,7 +31,7 @@ class ProbeCache {
   Probe operator()(const Backend& backend, const Target& target, const Projection& projection);
 
  private:
-  using Key = std::tuple<const Backend*, DType, billfish_activations, bool, ProbeKind>;
+  using Key = std::tuple<const Backend*, DType, billfish_activations, bool, bool, ProbeKind>;
 
   struct Shelf {
     std::mutex mutex;  // held during a probe, so that a fault on the device has one suspect

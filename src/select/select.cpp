@@ -93,7 +93,8 @@ class Selector {
                         .activations = options_.activations,
                         .batch_invariant = options_.batch_invariant != 0,
                         .may_requantize = (options_.lossy_changes & BILLFISH_ALLOW_REQUANTIZING) != 0,
-                        .widen_weights = options_.widen_weights != 0};
+                        .widen_weights = options_.widen_weights != 0,
+                        .weights_in_place = options_.weights_in_place != 0};
     for (const Backend* backend : backends) {
       if (selection_.report.emplace_back(judge(*backend, target)).verdict != BILLFISH_CHOSEN) continue;
       selection_.target = target;
@@ -206,7 +207,7 @@ Selection choose(const Machine& machine, const billfish_options& options,
   Selection selection = plan(machine, options, projections);
   if (selection.backend != nullptr) return selection;
   billfish_options widening = options;
-  widening.widen_weights = 1;
+  widening.widen_weights = options.weights_in_place == 0 ? 1 : 0;
   const Backend* wide = plan(machine, widening, projections).backend;
   fail(BILLFISH_UNSUPPORTED, "no backend can run this layer: {}{}", reasons_of(selection),
        wide == nullptr ? ""

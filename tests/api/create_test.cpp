@@ -70,6 +70,7 @@ TEST(Create, RefusesWrongOptions) {
       {[](auto& o) { o.activations = billfish_activations{9}; }, "options.activations is 9, but must be"},
       {[](auto& o) { o.device.index = 1; }, "options.device.index is 1, but must be 0"},
       {[](auto& o) { o.lossy_changes = 2; }, "options.lossy_changes is 2, but must be from 0 to 1"},
+      {[](auto& o) { o.weights_in_place = o.widen_weights = 1; }, "options.widen_weights needs a copy"},
       {[](auto& o) { o.reserved = 1; }, "options.reserved is 1, but must be 0"}};
   for (const auto& [spoil, message] : faults) {
     billfish_options options = kOnCpu;

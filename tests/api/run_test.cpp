@@ -36,6 +36,14 @@ TEST(Running, AWrongCallIsRefusedBeforeAnyOutputIsWritten) {
       {[](auto& a) { a.routing.ids_dtype = BILLFISH_BF16; },
        "routing.ids_dtype is BF16, but must be I32 or I64"},
       {[](auto& a) { a.routing.expert_map = &kTopK; }, "routing.expert_map_size is 0, but must be from 1"},
+      {[](auto& a) { a.routing.expected_slots = -1; }, "routing.expected_slots is -1"},
+      {[](auto& a) { a.routing.skip_padding = 1; }, "but top_k is 2 and shared_width is 128"},
+      {[](auto& a) { a.call.input_scales = a.output.template data<float>(); },
+       "call.output overlaps call.input_scales"},
+      {[](auto& a) {
+         a.call.input_scales = a.weights.template data<float>(), a.call.input_scales_stride = 6;
+       },
+       "call.input_scales_stride is 6, but must be a multiple of 4"},
       {[](auto& a) { a.routing.expert_map_size = 8; }, "routing.expert_map is null"}};
   for (const auto& [spoil, message] : experts_faults) {
     Arguments a(experts, 4);
@@ -51,6 +59,17 @@ TEST(Running, RefusesTheWrongKindOfLayer) {
   billfish_router router{.struct_size = sizeof router};
   EXPECT_TRUE(refused(billfish_experts_run(linear.get(), &a.call, &a.routing), "layer is a linear layer"));
   EXPECT_TRUE(refused(billfish_layer_router(linear.get(), &router), "layer has no router"));
+}
+
+TEST(Running, OnlyExpertsTakeAnE4m3Input) {
+  const Layer linear = random_linear();
+  Arguments a(linear, 1);
+  a.call.input_scales = a.weights.data<float>();
+  const RandomRouter router({});
+  EXPECT_TRUE(refused(billfish_linear_run(linear.get(), &a.call), "only experts", BILLFISH_UNSUPPORTED));
+  EXPECT_TRUE(
+      refused(billfish_route(&router.view, &a.call, nullptr, a.ids.data<int32_t>(), a.output.data<float>()),
+              "only experts", BILLFISH_UNSUPPORTED));
 }
 
 TEST(Running, NoTokensNeedNoBuffers) {

@@ -119,4 +119,17 @@ Bits ExpertsRig::run(const Bits& input, const Routing& routing, const Placing& p
               [&](const Call& arguments) { layer.run(arguments, routing); });
 }
 
+Bits ExpertsRig::run_e4m3(const Call& e4m3, const Routing& routing) const {
+  const billfish_layer_info info = layer.info();
+  return call(info, layer.workspace_bytes(e4m3.tokens), Bits(e4m3.tokens * info.inputs), {},
+              [&](Call arguments) {
+                arguments.input = e4m3.input;
+                arguments.input_stride = e4m3.input_stride;
+                arguments.input_scales = e4m3.input_scales;
+                arguments.input_scales_stride = e4m3.input_scales_stride;
+                arguments.input_scales_group_stride = e4m3.input_scales_group_stride;
+                layer.run(arguments, routing);
+              });
+}
+
 }  // namespace billfish::testing

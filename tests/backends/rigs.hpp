@@ -92,6 +92,8 @@ class ExpertsRig : public Rig {
                billfish_memory memory = BILLFISH_HOST_MEMORY);
   [[nodiscard]] Bits run(const Batch& batch, const Placing& placing = {}) const;
   [[nodiscard]] Bits run(const Bits& input, const Routing& routing, const Placing& placing = {}) const;
+  // With the input fields of `e4m3`.
+  [[nodiscard]] Bits run_e4m3(const Call& e4m3, const Routing& routing) const;
 
   api::Experts layer;
 };

@@ -80,6 +80,18 @@ TEST_F(RunCommand, GivesTheOraclesAnswerInEveryLayout) {
   }
 }
 
+// The command closes the checkpoint before it runs the layer.
+TEST_F(RunCommand, GivesTheSameBytesWithWeightsInPlace) {
+  make_input(5);
+  write_tensors(scratch_ / "in", tensors_);
+  const auto output_with = [&](const std::string& flag) {
+    EXPECT_TRUE(ends_with_code(
+        billfish({"run", "model", "--layer", "1", "--input", "in", "--output", "out", flag}), 0));
+    return SafetensorsFile(scratch_ / "out").at("output").floats();
+  };
+  EXPECT_EQ(output_with("--weights-in-place"), output_with("--device=cpu"));
+}
+
 TEST_F(RunCommand, AnswersInTheInputsDtype) {
   for (const DType dtype : {BILLFISH_F16, BILLFISH_F32}) {
     make_input(5, dtype);

@@ -22,20 +22,24 @@ constexpr auto kInt8 = BILLFISH_ACTIVATIONS_INT8;
 class CpuBackends : public ::testing::TestWithParam<size_t> {
  protected:
   void SetUp() override {
-    if (const auto reason = copying()[0]->refusal(target, {kBlock, 32, 32})) GTEST_SKIP() << *reason;
+    if (const auto reason = backend()[0]->refusal(target, {kBlock, 32, 32})) GTEST_SKIP() << *reason;
   }
 
-  using Candidates = std::span<const Backend* const>;
-  static Candidates copying() { return backends().subspan(GetParam(), 1); }
-  static Candidates in_place() { return in_place_backends().subspan(GetParam(), 1); }
+  static std::span<const Backend* const> backend() { return backends().subspan(GetParam(), 1); }
+  [[nodiscard]] Target in_place() const {
+    Target changed = target;
+    changed.weights_in_place = true;
+    return changed;
+  }
 
   [[nodiscard]] Bits random_rows(int64_t tokens, int64_t k) const {
     return reference::random_normal(tokens * k, target.dtype, 1);
   }
 
-  [[nodiscard]] api::Linear linear(const Encoding& encoding, const Matrix& weight, Candidates backend) const {
+  [[nodiscard]] static api::Linear linear(const Encoding& encoding, const Matrix& weight,
+                                          const Target& where) {
     api::Linear layer({sizeof(LinearShape), weight.features, weight.k, encoding, weight.bias != nullptr},
-                      target, backend);
+                      where, backend());
     layer.prepare(weight, {});
     return layer;
   }
@@ -49,9 +53,9 @@ class CpuBackends : public ::testing::TestWithParam<size_t> {
   }
 
   // The layer has three experts and a shared one, and a token names one twice or none now and then.
-  [[nodiscard]] RowsOf experts(const Encoding& encoding, Candidates backend) const {
+  [[nodiscard]] RowsOf experts(const Encoding& encoding, const Target& where) const {
     const ExpertsShape shape{sizeof shape, kHidden, 96, 32, 3, 3, encoding, kBlock};
-    const auto layer = std::make_shared<api::Experts>(shape, target, backend);
+    const auto layer = std::make_shared<api::Experts>(shape, where, backend());
     const auto published = std::make_shared<std::vector<reference::OwnedExpert>>();
     for (int expert = BILLFISH_SHARED_EXPERT; expert < shape.experts; ++expert) {
       layer->prepare(
@@ -71,7 +75,7 @@ class CpuBackends : public ::testing::TestWithParam<size_t> {
 
   // With few inputs and with many, each result is the oracle's, rounded once.
   void expect_exact(const OwnedMatrix& weight, const Bits& input) const {
-    const api::Linear layer = linear(weight.encoding, weight.view(), copying());
+    const api::Linear layer = linear(weight.encoding, weight.view(), target);
     ASSERT_EQ(layer.info().exact_matrices, 0);
     const std::vector<double> exact =
         reference::linear(weight.encoding, weight.view(), reference::widen(input, target.dtype));
@@ -91,7 +95,7 @@ class CpuBackends : public ::testing::TestWithParam<size_t> {
 TEST_P(CpuBackends, GiveExpertsTheSameBitsOnAnyThreadsAndInAnyBatch) {
   for (const auto activations : {kExact, kFp8, kInt8}) {
     target.activations = activations;
-    const RowsOf rows = experts(kMx, copying());
+    const RowsOf rows = experts(kMx, target);
     expect_independent_of_threads(rows);
     expect_independent_of_tokens(rows);
   }
@@ -106,8 +110,8 @@ TEST_P(CpuBackends, GiveALinearLayerTheSameBitsOnAnyThreadsAndInAnyBatch) {
                                               {kMx, kInt8},
                                               {kNv, kInt8}}) {
     target.activations = activations;
-    const api::Linear layer = linear(
-        encoding, reference::random_matrix({encoding, 201, kHidden, false, true}, 1).view(), copying());
+    const api::Linear layer =
+        linear(encoding, reference::random_matrix({encoding, 201, kHidden, false, true}, 1).view(), target);
     const RowsOf rows = [&](int64_t first, int64_t count) {
       return run(layer, std::span(input).subspan(first * kHidden, count * kHidden));
     };
@@ -119,9 +123,9 @@ TEST_P(CpuBackends, GiveALinearLayerTheSameBitsOnAnyThreadsAndInAnyBatch) {
 // Some backends multiply a batch of them in another way than a single token.
 TEST_P(CpuBackends, GiveBf16TokensTheSameBitsOnAnyThreadsAndOnRequestInAnyBatch) {
   target.dtype = BILLFISH_BF16;
-  expect_independent_of_threads(experts(kMx, copying()));
+  expect_independent_of_threads(experts(kMx, target));
   target.batch_invariant = true;
-  expect_independent_of_tokens(experts(kMx, copying()));
+  expect_independent_of_tokens(experts(kMx, target));
 }
 
 TEST_P(CpuBackends, RoundInt8ToTheNearestOf127StepsInEachGroup) {
@@ -139,7 +143,7 @@ TEST_P(CpuBackends, RoundInt8ToTheNearestOf127StepsInEachGroup) {
     input[column] = float_to_f16(steps * step);
     expected[column] = std::nearbyint(steps) * step;
   }
-  EXPECT_EQ(reference::widen(run(linear(kMx, identity.view(), copying()), input), target.dtype), expected);
+  EXPECT_EQ(reference::widen(run(linear(kMx, identity.view(), target), input), target.dtype), expected);
 }
 
 // Every product has the largest size, so that a sum which is too narrow overflows.
@@ -172,7 +176,7 @@ TEST_P(CpuBackends, KeepInt8ForRowsOfZerosAndLeaveItOnePastTheWidestSpread) {
   weight.scales = {0, 254, 120, 131};
   expect_exact(weight, Bits(size_t{9} * 64, float_to_bf16(127)));
   ++weight.scales.back();
-  EXPECT_EQ(linear(kMx, weight.view(), copying()).info().exact_matrices, 1);
+  EXPECT_EQ(linear(kMx, weight.view(), target).info().exact_matrices, 1);
 }
 
 // One large value in a group is the worst case for int8, whose steps it widens for all the others.
@@ -180,7 +184,7 @@ TEST_P(CpuBackends, HoldInt8ToTheErrorOfDeepSeekV4WithLoneOutliersAtDepth) {
   target = {target.device, BILLFISH_BF16, kInt8};
   for (const Encoding& encoding : {kMx, kNv}) {
     const OwnedMatrix weight = reference::random_matrix({encoding, 40, 4096}, 1);
-    const api::Linear layer = linear(encoding, weight.view(), copying());
+    const api::Linear layer = linear(encoding, weight.view(), target);
     for (const auto& [period, factor] : {std::pair{1, 1.0F}, {128, 100.0F}, {512, 1000.0F}}) {
       Bits input = random_rows(64, 4096);
       for (size_t index = 0; index < input.size(); index += period) {
@@ -210,7 +214,7 @@ TEST_P(CpuBackends, GiveTheSameBitsWithWeightsInPlace) {
     if (has_scales(encoding)) weight.values = value_row(weight, 0) + 1;
     for (const auto activations : {kExact, kFp8, kInt8}) {
       target.activations = activations;
-      const api::Linear copied = linear(encoding, weight, copying());
+      const api::Linear copied = linear(encoding, weight, target);
       const api::Linear left = linear(encoding, weight, in_place());
       EXPECT_EQ(left.info().exact_matrices, copied.info().exact_matrices);
       for (const int64_t tokens : {1, 9}) {
@@ -218,7 +222,7 @@ TEST_P(CpuBackends, GiveTheSameBitsWithWeightsInPlace) {
         EXPECT_TRUE(run(left, input) == run(copied, input)) << format_name(encoding) << ", " << activations;
       }
     }
-    EXPECT_TRUE(experts(encoding, in_place())(0, 20) == experts(encoding, copying())(0, 20))
+    EXPECT_TRUE(experts(encoding, in_place())(0, 20) == experts(encoding, target)(0, 20))
         << format_name(encoding);
   }
 }
@@ -243,15 +247,15 @@ TEST_P(CpuBackends, ExportWeightsThatAreInPlace) {
 }
 
 TEST_P(CpuBackends, RefuseAGpu) {
-  EXPECT_EQ(copying()[0]->refusal({{.kind = BILLFISH_CUDA}}, {kBlock, 32, 32}), "it runs on CPUs only");
+  EXPECT_EQ(backend()[0]->refusal({{.kind = BILLFISH_CUDA}}, {kBlock, 32, 32}), "it runs on CPUs only");
 }
 
 TEST_P(CpuBackends, KeepWeightsPacked) {
   constexpr double kWeights = 2048 * 4096;
-  EXPECT_LE(copying()[0]->prepared_bytes(target, {kMx, 2048, 4096}), 1.01 * kWeights * 4.25 / 8);
-  EXPECT_LE(copying()[0]->prepared_bytes(target, {kNv, 2048, 4096}), 1.01 * kWeights * 4.5 / 8);
-  EXPECT_LE(copying()[0]->prepared_bytes(target, {kBlock, 2048, 4096}), 1.02 * kWeights);
-  EXPECT_LE(in_place()[0]->prepared_bytes(target, {kMx, 2048, 4096}), 0.01 * kWeights * 4.25 / 8);
+  EXPECT_LE(backend()[0]->prepared_bytes(target, {kMx, 2048, 4096}), 1.01 * kWeights * 4.25 / 8);
+  EXPECT_LE(backend()[0]->prepared_bytes(target, {kNv, 2048, 4096}), 1.01 * kWeights * 4.5 / 8);
+  EXPECT_LE(backend()[0]->prepared_bytes(target, {kBlock, 2048, 4096}), 1.02 * kWeights);
+  EXPECT_LE(backend()[0]->prepared_bytes(in_place(), {kMx, 2048, 4096}), 0.01 * kWeights * 4.25 / 8);
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuBackends, ::testing::Range(size_t{0}, backends().size()),
