@@ -8,7 +8,6 @@
 namespace billfish::cli {
 namespace {
 
-using checkpoint::Checkpoint;
 using checkpoint::ModelConfig;
 
 constexpr std::array kRankCounts{1, 2, 4, 8};
@@ -42,7 +41,7 @@ std::string number_or_unknown(const std::optional<float>& number) {
   return number ? fmt::format("{}", *number) : "unknown";
 }
 
-void print_text(const Checkpoint& files, const Inventory& inventory) {
+void print_text(const checkpoint::Checkpoint& files, const Inventory& inventory) {
   const ModelConfig& config = files.config();
   const int hashed = std::min(config.hash_layers.value_or(0), config.layers);
   print_field("Family", config.by_likeness ? fmt::format("{}, by its keys; the model_type {} is not known",
@@ -86,7 +85,7 @@ void print_text(const Checkpoint& files, const Inventory& inventory) {
   }
 }
 
-void print_json(const Checkpoint& files, const Inventory& inventory) {
+void print_json(const checkpoint::Checkpoint& files, const Inventory& inventory) {
   const ModelConfig& config = files.config();
   std::vector<JsonObject> groups;
   for (const auto& [key, size] : inventory.groups) {
@@ -144,7 +143,7 @@ void print_some(std::string_view prefix, const std::vector<std::string>& message
 }  // namespace
 
 int run_inspect(const InspectOptions& options) {
-  const Checkpoint files(options.checkpoint);
+  const checkpoint::Checkpoint files(options.checkpoint);
   const Inventory inventory = take_inventory(files);
   (options.json ? print_json : print_text)(files, inventory);
   if (const auto gap = files.config().gap()) print_message(*gap);

@@ -10,7 +10,6 @@
 namespace billfish::cli {
 namespace {
 
-using checkpoint::Checkpoint;
 using checkpoint::Layout;
 using checkpoint::Tensor;
 
@@ -26,7 +25,7 @@ std::optional<std::string> with_ending(std::string_view name, std::string_view f
 }
 
 // DeepSeek-V3 numbers its draft layer after the last real one.
-bool is_draft(const Checkpoint& files, std::string_view name) {
+bool is_draft(const checkpoint::Checkpoint& files, std::string_view name) {
   if (name.starts_with("mtp.")) return true;
   if (!name.starts_with(files.layout().layers)) return false;
   int layer = 0;
@@ -34,7 +33,7 @@ bool is_draft(const Checkpoint& files, std::string_view name) {
   return layer >= files.config().layers;
 }
 
-const char* role_of(const Checkpoint& files, std::string_view name) {
+const char* role_of(const checkpoint::Checkpoint& files, std::string_view name) {
   const Layout& layout = files.layout();
   if (is_draft(files, name)) return "draft layers";
   if (contains(name, "attn.")) return "attention";
@@ -61,7 +60,7 @@ const char* role_of(const Checkpoint& files, std::string_view name) {
 // The format of the weight that a tensor is a part of, or else the tensor's dtype.
 class Formats {
  public:
-  explicit Formats(const Checkpoint& files) : files_(files) {}
+  explicit Formats(const checkpoint::Checkpoint& files) : files_(files) {}
 
   std::string of(const Tensor& tensor) {
     for (const auto& [own, other] : {std::pair{"blocks", "scales"}, {"scales", "blocks"}}) {
@@ -85,7 +84,7 @@ class Formats {
     }
   }
 
-  const Checkpoint& files_;
+  const checkpoint::Checkpoint& files_;
   std::unordered_map<std::string, std::string> known_;
 };
 
@@ -109,7 +108,7 @@ TensorsByName read_headers(const checkpoint::TensorStore& store, Inventory& inve
   return tensors;
 }
 
-void check_layers(const Checkpoint& files, Inventory& inventory) {
+void check_layers(const checkpoint::Checkpoint& files, Inventory& inventory) {
   for (const int layer : files.config().moe_layers) {
     try {
       static_cast<void>(files.moe_shape(layer));
@@ -134,7 +133,7 @@ int64_t matrix_bytes(const checkpoint::ModelConfig& config, billfish_format form
          scale_rows(encoding, features) * scale_columns(encoding, k);
 }
 
-int64_t estimate_routed_bytes(const Checkpoint& files, billfish_format format) {
+int64_t estimate_routed_bytes(const checkpoint::Checkpoint& files, billfish_format format) {
   const checkpoint::ModelConfig& config = files.config();
   const int64_t bias_bytes = files.layout().stacked() ? 2 * (2 * config.width + config.hidden) : 0;
   const int64_t expert_bytes = 2 * matrix_bytes(config, format, config.width, config.hidden) +
@@ -166,7 +165,7 @@ std::optional<billfish_format> commonest_expert_format(const Inventory& inventor
 
 }  // namespace
 
-Inventory take_inventory(const Checkpoint& files) {
+Inventory take_inventory(const checkpoint::Checkpoint& files) {
   const checkpoint::ModelConfig& config = files.config();
   Inventory inventory;
   Formats formats(files);

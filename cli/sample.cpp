@@ -24,8 +24,8 @@ constexpr int64_t kKeyValueWidth = 512;
 constexpr int64_t kVocabulary = 129280;
 constexpr int kTopK = 6;
 constexpr int kHashLayers = 3;
-constexpr Encoding kMxfp4{BILLFISH_MXFP4};
-constexpr Encoding kFp8{BILLFISH_FP8_BLOCK, 128, 128};
+constexpr Encoding kRoutedEncoding{BILLFISH_MXFP4};
+constexpr Encoding kDenseEncoding{BILLFISH_FP8_BLOCK, 128, 128};
 
 constexpr int kExpertsInAShard = 64;
 
@@ -90,8 +90,9 @@ Shard resident_shard(const SampleOptions& options, int layer) {
     writer.write(
         reference::random_normal(experts * kHidden, BILLFISH_BF16, seed, 1 / std::sqrt(float{kHidden})));
   });
-  shard.add_expert(prefix + std::string(kLayout.separate.shared), kFp8);
-  shard.add_weight(fmt::format("{}{}.attn.wkv", kLayout.layers, layer), kFp8, kKeyValueWidth, kHidden);
+  shard.add_expert(prefix + std::string(kLayout.separate.shared), kDenseEncoding);
+  shard.add_weight(fmt::format("{}{}.attn.wkv", kLayout.layers, layer), kDenseEncoding, kKeyValueWidth,
+                   kHidden);
   return shard;
 }
 
@@ -100,7 +101,7 @@ std::vector<Shard> layer_shards(const SampleOptions& options, int layer) {
   for (int expert = 0; expert < options.experts; ++expert) {
     if (expert % kExpertsInAShard == 0) shards.emplace_back();
     shards.back().add_expert(
-        fmt::format("{}{}{}.", kLayout.moe_prefix(layer), kLayout.separate.routed, expert), kMxfp4);
+        fmt::format("{}{}{}.", kLayout.moe_prefix(layer), kLayout.separate.routed, expert), kRoutedEncoding);
   }
   return shards;
 }
@@ -130,9 +131,10 @@ JsonObject config_of(const SampleOptions& options) {
       .add("routed_scaling_factor", 1.5)
       .add("swiglu_limit", 10)
       .add("expert_dtype", "fp4")
-      .add("quantization_config", JsonObject()
-                                      .add("quant_method", "fp8")
-                                      .add("weight_block_size", std::vector{kFp8.block_rows, kFp8.block_k}));
+      .add("quantization_config",
+           JsonObject()
+               .add("quant_method", "fp8")
+               .add("weight_block_size", std::vector{kDenseEncoding.block_rows, kDenseEncoding.block_k}));
   return config;
 }
 

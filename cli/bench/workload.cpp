@@ -8,6 +8,7 @@
 #include <set>
 
 #include "bench/stopwatch.hpp"
+#include "comparison.hpp"
 #include "reference/random_weights.hpp"
 
 namespace billfish::cli {
@@ -152,7 +153,6 @@ Measurement Workload::measure(const Run& run, size_t workspace_bytes, bool with_
     result.error = reference::worst_row_error(sampled, exact, hidden);
     result.tolerance = reference::kLayerTolerance;
   } else {
-    constexpr double kNarrowAllowance = 1.15;
     const auto& published = expected(with_shared_expert, reference::Arithmetic::kDeepSeekV4);
     result.error = reference::worst_row_error(sampled, exact, std::ssize(exact));
     result.tolerance = kNarrowAllowance * reference::worst_row_error(published, exact, std::ssize(exact));

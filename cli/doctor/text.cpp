@@ -31,9 +31,9 @@ std::string device_line(const Survey& survey) {
 
 void add_table(const Survey& survey, Lines& lines) {
   const auto add_cell = [&](std::string_view cell) {
-    constexpr size_t kWidth = 20;
+    constexpr size_t kColumnWidth = 20;
     std::string& line = lines.back();
-    if (!line.empty()) line.resize(round_up(line.size() + 1, kWidth), ' ');
+    if (!line.empty()) line.resize(round_up(line.size() + 1, kColumnWidth), ' ');
     line += cell;
   };
   lines.emplace_back("Activations:");

@@ -11,7 +11,7 @@
 namespace billfish::cpu {
 namespace {
 
-constexpr int64_t kPassTokens = 64;  // whose inputs stay in the cache while the weights go by
+constexpr int64_t kRoutedTokens = 64;  // whose inputs stay in the cache while the weights go by
 
 // An expert, or a group of them.
 struct Candidate {
@@ -31,7 +31,7 @@ std::span<Candidate> best_of(std::span<Candidate> all, int count) {
   return all.first(count);
 }
 
-struct Scratch {
+struct RouterScratch {
   float* inputs;
   float* logits;
   Candidate* experts;
@@ -39,8 +39,8 @@ struct Scratch {
   size_t bytes;
 };
 
-Scratch cut_scratch(void* workspace, const Router& router, int64_t all_tokens) {
-  const int64_t tokens = std::min(all_tokens, kPassTokens);
+RouterScratch cut_router_scratch(void* workspace, const Router& router, int64_t all_tokens) {
+  const int64_t tokens = std::min(all_tokens, kRoutedTokens);
   WorkspaceCutter cutter(workspace);
   return {.inputs = cutter.take<float>(tokens * router.hidden),
           .logits = cutter.take<float>(tokens * router.experts),
@@ -113,7 +113,7 @@ void weigh(const Router& router, std::span<const float> scores, std::span<const 
 }
 
 // `row` is the token's place in the scratch.
-void choose(const Router& router, const Scratch& scratch, int64_t row, int64_t token,
+void choose(const Router& router, const RouterScratch& scratch, int64_t row, int64_t token,
             const RouterChoice& choice) {
   const std::span scores(scratch.logits + row * router.experts, router.experts);
   const std::span experts(scratch.experts + row * router.experts, router.experts);
@@ -138,15 +138,15 @@ void choose(const Router& router, const Scratch& scratch, int64_t row, int64_t t
 }  // namespace
 
 size_t route_workspace_bytes(const Router& router, int64_t tokens) {
-  return cut_scratch(nullptr, router, tokens).bytes;
+  return cut_router_scratch(nullptr, router, tokens).bytes;
 }
 
 void route(const Router& router, const Call& call, const RouterChoice& choice) {
-  const Scratch scratch = cut_scratch(call.workspace, router, call.tokens);
-  const int64_t pass_work = std::min(call.tokens, kPassTokens) * router.experts * router.hidden;
+  const RouterScratch scratch = cut_router_scratch(call.workspace, router, call.tokens);
+  const int64_t pass_work = std::min(call.tokens, kRoutedTokens) * router.experts * router.hidden;
 #pragma omp parallel num_threads(threads_for(pass_work))
-  for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
-    const int64_t rows = std::min(kPassTokens, call.tokens - first);
+  for (int64_t first = 0; first < call.tokens; first += kRoutedTokens) {
+    const int64_t rows = std::min(kRoutedTokens, call.tokens - first);
 #pragma omp for
     for (int64_t row = 0; row < rows; ++row) {
       load_input(call, router.dtype, first + row, router.hidden, scratch.inputs + row * router.hidden);

@@ -10,7 +10,6 @@ namespace billfish::reference {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Sign, exponent and mantissa, with subnormals and no special values.
 double finite_value(int bits, int exponent_bits, int mantissa_bits) {

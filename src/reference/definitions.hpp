@@ -5,8 +5,11 @@
 #include <billfish/billfish.h>
 
 #include <cstdint>
+#include <limits>
 
 namespace billfish::reference {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 double e2m1_value(int code);
 double e4m3_value(int byte);

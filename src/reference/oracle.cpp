@@ -13,7 +13,6 @@
 namespace billfish::reference {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kRowsAtOnce = 8;          // decoded together, so that a token is read once for all of them
 constexpr int64_t kThreadedWork = 1 << 22;  // products below which threads cost more than they save
 constexpr size_t kActivationGroup = 128;    // channels that share a scale in V4's arithmetic

@@ -11,7 +11,6 @@ namespace {
 using Quantize = OnDevice;
 BILLFISH_ON_EACH_DEVICE(Quantize);
 
-const Scales kE8m0{BILLFISH_E8M0};
 const Scales kE4m3{BILLFISH_E4M3};
 
 Bytes leading(const Bytes& bytes, size_t count) { return {bytes.data(), bytes.data() + count}; }

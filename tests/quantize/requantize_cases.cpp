@@ -12,7 +12,6 @@ using Requantize = OnDevice;
 BILLFISH_ON_EACH_DEVICE(Requantize);
 
 constexpr uint8_t kOne = 0x38;
-const Scales kE8m0{BILLFISH_E8M0};
 
 // Any finite codes up to a limit for each block, under scales of either sign. One in five is a power of two.
 Tensor random_tensor(const Shape& shape, int lowest_exponent, int highest_exponent) {

@@ -56,6 +56,8 @@ struct Scales {
   Bytes bytes;
 };
 
+inline const Scales kE8m0{BILLFISH_E8M0};
+
 struct Tensor {
   bool operator==(const Tensor&) const = default;
 

@@ -20,8 +20,8 @@ struct TeamArguments {
 };
 
 // 16 values of 16 bits.
-struct Piece {
-  __device__ __forceinline__ static Piece load(const Quantization& job, Place place) {
+struct SourcePiece {
+  __device__ __forceinline__ static SourcePiece load(const Quantization& job, Place place) {
     const uint8_t* from = job.from.at(place.row, place.k * 2);
     return {{Packet<4>::load(from), Packet<4>::load(from + sizeof(Packet<4>))}};
   }
@@ -40,7 +40,7 @@ struct Piece {
 };
 
 template <DType kType>
-__device__ __forceinline__ Packet<4> fp8_codes(const Piece& piece, const Divisor& scale) {
+__device__ __forceinline__ Packet<4> fp8_codes(const SourcePiece& piece, const Divisor& scale) {
   Packet<4> codes{};
 #pragma unroll
   for (int i = 0; i < kPiece / 2; ++i) {
@@ -59,22 +59,22 @@ __global__ void __launch_bounds__(kConvertThreads, 4)
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
-  Piece kept[kKeptPieces] = {};
-  member.for_kept([&](int i, Place place) { kept[i] = Piece::load(job, place); });
+  SourcePiece kept[kKeptPieces] = {};
+  member.for_kept([&](int i, Place place) { kept[i] = SourcePiece::load(job, place); });
   uint32_t largest = 0;
 #pragma unroll
-  for (const Piece& piece : kept) largest = max(largest, piece.largest_bits());
-  member.for_rest([&](Place place) { largest = max(largest, Piece::load(job, place).largest_bits()); });
+  for (const SourcePiece& piece : kept) largest = max(largest, piece.largest_bits());
+  member.for_rest([&](Place place) { largest = max(largest, SourcePiece::load(job, place).largest_bits()); });
   const float amax = ptx::widen_half<kType>(team_max(member.threads(), largest), 0);
   const float scale = fp8_scale(amax, job.power_of_two);
   if (member.leads()) job.scales.store(member.cell(), scale);
 
   const Divisor divisor(scale);
-  const auto store = [&](Place place, const Piece& piece) {
+  const auto store = [&](Place place, const SourcePiece& piece) {
     fp8_codes<kType>(piece, divisor).store(job.to.at(place.row, place.k));
   };
   member.for_kept([&](int i, Place place) { store(place, kept[i]); });
-  member.for_rest([&](Place place) { store(place, Piece::load(job, place)); });
+  member.for_rest([&](Place place) { store(place, SourcePiece::load(job, place)); });
 }
 
 // The codes of the eight values in a packet. `divide` takes a magnitude.
@@ -104,11 +104,11 @@ __global__ void __launch_bounds__(kConvertThreads)
   if (index >= job.blocks.count()) return;
 
   const Block block = job.blocks.at(index);
-  Piece pieces[kPieces];
+  SourcePiece pieces[kPieces];
   uint32_t largest = 0;
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
-    pieces[i] = Piece::load(job, {block.first_row, block.first_k + i * kPiece});
+    pieces[i] = SourcePiece::load(job, {block.first_row, block.first_k + i * kPiece});
     largest = max(largest, pieces[i].largest_bits());
   }
   const float amax = ptx::widen_half<kType>(largest, 0);
@@ -142,11 +142,11 @@ __global__ void __launch_bounds__(kConvertThreads, 4)
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
-  Piece kept[kKeptPieces] = {};
-  member.for_kept([&](int i, Place place) { kept[i] = Piece::load(job, place); });
+  SourcePiece kept[kKeptPieces] = {};
+  member.for_kept([&](int i, Place place) { kept[i] = SourcePiece::load(job, place); });
   uint32_t largest = 0;
 #pragma unroll
-  for (const Piece& piece : kept) largest = max(largest, piece.largest_bits());
+  for (const SourcePiece& piece : kept) largest = max(largest, piece.largest_bits());
   const float amax = ptx::widen_half<kType>(team_max(member.threads(), largest), 0);
   if (member.leads()) {
     atomicMax(reinterpret_cast<uint32_t*>(job.global_scales + member.cell().matrix),

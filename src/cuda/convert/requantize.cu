@@ -10,11 +10,11 @@ namespace billfish::cuda {
 namespace {
 
 using Codes = Packet<kPiece / 4>;
-constexpr int kKeptPieces = kKeptBytes / sizeof(Codes);
+constexpr int kKeptCodes = kKeptBytes / sizeof(Codes);
 
 struct RequantizeArguments {
   Requantization job;
-  Teams<kKeptPieces> teams;
+  Teams<kKeptCodes> teams;
 };
 
 __device__ __forceinline__ uint32_t largest_code(const Codes& codes) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kConvertThreads, 3)
   ptx::wait_for_predecessor();
   ptx::release_successor();
 
-  Codes kept[kKeptPieces] = {};
+  Codes kept[kKeptCodes] = {};
   member.for_kept([&](int i, Place place) { kept[i] = load(place); });
   const float old_scale = member.has_block() ? job.from_scales.load(member.cell()) : 1;
   uint32_t largest = 0;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kConvertThreads)
 }  // namespace
 
 void convert(const Queue& queue, const Requantization& job) {
-  const Teams<kKeptPieces> teams(queue.device, job.blocks);
+  const Teams<kKeptCodes> teams(queue.device, job.blocks);
   launch<requantize_kernel>(queue, teams.grid(job.blocks), RequantizeArguments{job, teams});
   if (job.loss == nullptr) return;
   for (LossRound round{job.block_losses, job.blocks.count(), 1, job.loss};; round = round.next()) {
