@@ -10,6 +10,12 @@ function(billfish_add_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
+# One CTest test that runs many of a GoogleTest program's cases in one process. The other arguments are the command.
+# It leaves a report, from which scripts/count_tests.py counts each case.
+function(billfish_add_batch name)
+  add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1 --gtest_output=xml:${PROJECT_BINARY_DIR}/batches/${name}.xml)
+endfunction()
+
 foreach(room format reference checkpoint cpu backends cuda quantize select api cli install python)
   add_subdirectory(${room})
 endforeach()

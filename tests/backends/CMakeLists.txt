@@ -12,7 +12,8 @@ set(all_skipped 77)
 add_executable(backends_test main.cpp)
 target_compile_definitions(backends_test PRIVATE BILLFISH_ALL_SKIPPED=${all_skipped})
 target_link_libraries(backends_test PRIVATE billfish_backend_cases billfish_api_core billfish_cuda billfish_runtime)
-gtest_discover_tests(backends_test TEST_FILTER */cpu* DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
-# The GPU's many cases share one process, so that CUDA starts once and the oracle's results are reused.
-add_test(NAME backends_on_gpu COMMAND backends_test --gtest_filter=-*/cpu* --gtest_brief=1)
-set_tests_properties(backends_on_gpu PROPERTIES SKIP_RETURN_CODE ${all_skipped})
+# Cases share a process, so that CUDA starts once and the oracle's results are reused.
+billfish_add_batch(backends_on_cpu backends_test --gtest_filter=*/cpu*-Large*)
+billfish_add_batch(backends_on_cpu_large backends_test --gtest_filter=Large*/cpu*)
+billfish_add_batch(backends_on_gpu backends_test --gtest_filter=-*/cpu*)
+set_tests_properties(backends_on_cpu backends_on_cpu_large backends_on_gpu PROPERTIES SKIP_RETURN_CODE ${all_skipped})

@@ -14,6 +14,6 @@ endif()
 add_executable(quantize_model_test model_main.cpp)
 target_link_libraries(quantize_model_test PRIVATE billfish_quantize_cases billfish_quantize_abi billfish_gpu_model)
 foreach(device sm86 sm90)
-  add_test(NAME quantize_on_host_model_not_hardware_${device}
-    COMMAND quantize_model_test ${device} --gtest_filter=*/gpu-*4GiB* --gtest_brief=1)
+  billfish_add_batch(quantize_on_host_model_not_hardware_${device}
+    quantize_model_test ${device} --gtest_filter=*/gpu-*4GiB*)
 endforeach()
