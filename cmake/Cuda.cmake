@@ -1,6 +1,7 @@
 # Finds the CUDA toolkit, and sets BILLFISH_CUDA to whether GPU code is built.
 set(BILLFISH_WITH_CUDA AUTO CACHE STRING "Build GPU code: AUTO, ON or OFF")
 set(BILLFISH_ARCHITECTURES "80;86;89;90;100;120;121" CACHE STRING "GPUs to build machine code for")
+option(BILLFISH_MERGE_KERNELS "Compile each family of kernels as one source: less work, on fewer cores" OFF)
 set(minimum_toolkit 12.9)
 
 set(BILLFISH_CUDA OFF)
@@ -26,3 +27,21 @@ elseif(BILLFISH_WITH_CUDA)
 else()
   message(NOTICE "Billfish: CUDA is switched off, so this build is for the CPU alone")
 endif()
+
+# Sets `result` to nvcc's flags for kernels that tell apart the given versions of PTX, which must be in order. Each
+# architecture is assembled from the last that suits it, or is left out, since making PTX is slow.
+function(billfish_code_flags result)
+  set(flags)
+  foreach(architecture IN LISTS BILLFISH_ARCHITECTURES)
+    set(flag)
+    foreach(version IN LISTS ARGN)
+      if(version STREQUAL "${architecture}a")
+        set(flag --generate-code=arch=compute_${version},code=sm_${version})
+      elseif(NOT version MATCHES "a$" AND version LESS_EQUAL architecture)
+        set(flag --generate-code=arch=compute_${version},code=sm_${architecture})
+      endif()
+    endforeach()
+    list(APPEND flags ${flag})
+  endforeach()
+  set(${result} ${flags} PARENT_SCOPE)
+endfunction()

@@ -18,6 +18,10 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+# Headers and their templates cost far more to compile than a source's own code does.
+option(CMAKE_UNITY_BUILD "Compile the C++ sources of each target as one" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 add_library(billfish_settings INTERFACE)
 target_include_directories(billfish_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(billfish_settings INTERFACE BILLFISH_CUDA_BUILT=$<BOOL:${BILLFISH_CUDA}>)

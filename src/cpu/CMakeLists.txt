@@ -12,3 +12,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$" AND CMAKE_SYSTEM_NAME 
   target_sources(billfish_cpu PRIVATE isa/neon.cpp)
   target_compile_definitions(billfish_cpu PRIVATE BILLFISH_ARM)
 endif()
+# Each of these compiles cpu/loops for its own instructions.
+get_target_property(kernels billfish_cpu SOURCES)
+list(FILTER kernels INCLUDE REGEX ^isa/)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -5,6 +5,7 @@ target_include_directories(billfish_x86_model BEFORE PRIVATE ${CMAKE_CURRENT_SOU
 target_include_directories(billfish_x86_model SYSTEM PRIVATE ${BILLFISH_SIMDE_DIR})
 target_link_libraries(billfish_x86_model PRIVATE billfish_layer)
 target_compile_options(billfish_x86_model PRIVATE -O1 -mavx2 -mfma -mf16c -ffp-contract=off -Wno-psabi)
+set_target_properties(billfish_x86_model PROPERTIES UNITY_BUILD OFF)
 
 add_executable(x86_model_test ${PROJECT_SOURCE_DIR}/tests/backends/main.cpp)
 target_compile_definitions(x86_model_test PRIVATE BILLFISH_ALL_SKIPPED=1)
@@ -14,4 +15,4 @@ target_link_libraries(x86_model_test PRIVATE
 string(JOIN ":" cases Linear*/cpu_avx512*_mxfp4 Linear*/cpu_amx_* Nvfp4.*/cpu_amx_* PlainBf16.*/cpu_amx_*
   SixteenColumns.*Linear*/cpu_amx_* Experts.TakeCounts*/cpu_amx_* Experts.Follow*/cpu_amx_*
   CpuBackends.*Int8*/cpu_avx512 CpuBackends.*Int8*/cpu_amx CpuBackends.*InPlace/cpu_amx)
-add_test(NAME backends_on_x86_model COMMAND x86_model_test --gtest_brief=1 --gtest_filter=${cases}-*_fp8_*)
+billfish_add_batch(backends_on_x86_model x86_model_test --gtest_filter=${cases}-*_fp8_*)
