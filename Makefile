@@ -4,32 +4,38 @@ CMAKE_ARGS ?=
 PRODUCERS ?= ON
 override export CHECKPOINT := $(value CHECKPOINT)
 
-.PHONY: program run test lint
-.NOTPARALLEL:
+.PHONY: program run test lint checkpoint-exists test-packages producers configured built
 
-program:
+program: checkpoint-exists
 	@scripts/install-packages build
 	cmake --preset release -B "$(BUILD)" $(CMAKE_ARGS)
 	cmake --build "$(BUILD)" --target billfish billfish_program
 
-run: checkpoint-exists program
+run: program
 	@scripts/check-and-time "$(BUILD)" "$$CHECKPOINT"
 
+test: producers built
+	@scripts/run-tests "$(BUILD)"
+
+lint: configured
+	@scripts/install-packages lint
+	@scripts/lint "$(BUILD)"
+
 # Before the build, which takes minutes.
-.PHONY: checkpoint-exists
 checkpoint-exists:
 	@[ -z "$$CHECKPOINT" ] || [ -e "$$CHECKPOINT" ] || \
 	  { printf 'CHECKPOINT is %s, which does not exist\n' "$$CHECKPOINT" >&2; exit 1; }
 
-test:
+# The steps of test and lint. Under --jobs, downloads, the build and the linters overlap.
+test-packages:
 	@scripts/install-packages build test
+
+producers: test-packages
 	@[ "$(PRODUCERS)" = OFF ] || scripts/install-producers "$(BUILD)"
+
+configured: test-packages
 	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)
+
+built: configured
 	@scripts/install-cuobjdump "$(BUILD)"
 	cmake --build "$(BUILD)"
-	@scripts/run-tests "$(BUILD)"
-
-lint:
-	@scripts/install-packages build test lint
-	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)
-	@scripts/lint "$(BUILD)"
