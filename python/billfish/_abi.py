@@ -52,6 +52,7 @@ class Options(Growable):
         lossy_changes=c_int64,
         power_of_two_scales=c_int32,
         widen_weights=c_int32,
+        weights_in_place=c_int64,
     )
 
 
@@ -170,6 +171,9 @@ class Call(Growable):
         workspace=c_void_p,
         workspace_bytes=c_size_t,
         stream=c_void_p,
+        input_scales=c_void_p,
+        input_scales_stride=c_int64,
+        input_scales_group_stride=c_int64,
     )
 
 
@@ -182,6 +186,8 @@ class Routing(Growable):
         expert_map=c_void_p,
         expert_map_size=c_int32,
         expert_offset=c_int32,
+        expected_slots=c_int32,
+        skip_padding=c_int32,
     )
 
 

@@ -34,6 +34,8 @@ class PreparedModule(torch.nn.Module):
         self._handle = Handle(spec, device, dtype)
         self._records: Sequence[_abi.Record] | None = None
         self.spec = spec._replace(backend=self.backend).text()
+        # The shared expert comes last in the storage, so what is before it is a layer without one.
+        self._routed_spec = spec._replace(backend=self.backend, shared_width=0).text()
         self.register_buffer("storage", aligned_bytes(self._handle.storage_bytes, device), persistent=False)
 
     @property
@@ -134,7 +136,7 @@ class PreparedModule(torch.nn.Module):
             weights, keywords = self._recipe(device)
             moved = type(self)(weights, device=device, **keywords)
             self._asked, self._handle, self._records = moved._asked, moved._handle, None
-            self.spec, self.storage = moved.spec, moved.storage
+            self.spec, self._routed_spec, self.storage = moved.spec, moved._routed_spec, moved.storage
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

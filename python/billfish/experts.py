@@ -9,7 +9,7 @@ from . import _abi
 from ._library import call
 from ._module import PreparedModule
 from ._spec import Spec
-from ._tensors import resolved
+from ._tensors import require_shape, resolved
 from .errors import InvalidArgumentError
 from .selection import Options, with_options
 from .weight import Weight
@@ -25,6 +25,10 @@ class Expert(NamedTuple):
     gate: Weight
     up: Weight
     down: Weight
+
+
+def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 class Experts(PreparedModule):
@@ -66,12 +70,62 @@ class Experts(PreparedModule):
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         expert_map: torch.Tensor | None = None,
+        *,
+        input_scales: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`expert_map` gives each id's expert, or -1, in place of `first_expert`."""
-        rows, ids, weights = (each.reshape(-1, each.shape[-1]) for each in (input, topk_ids, topk_weights))
+        """`expert_map` gives each id's expert, or -1, in place of `first_expert`.
+
+        An e4m3 input has `input_scales`, a float32 for each 128 columns, and gives the module's `dtype`.
+        """
+        rows, ids, weights = (_as_rows(each) for each in (input, topk_ids, topk_weights))
         offset = self.first_expert if expert_map is None else 0
-        output = torch.ops.billfish.experts(rows, ids, weights, self.storage, self.spec, expert_map, offset)
+        scales = None if input_scales is None else _as_rows(input_scales)
+        output = torch.ops.billfish.experts(
+            rows, ids, weights, self.storage, self.spec, expert_map, offset, scales, self._dtype
+        )
         return output.view(input.shape)
+
+    def run_contiguous(
+        self,
+        input: torch.Tensor,
+        row_experts: torch.Tensor,
+        *,
+        input_scales: torch.Tensor | None = None,
+        expected_rows: int = 0,
+    ) -> torch.Tensor:
+        """Each row through one routed expert, numbered from 0 on this rank, and not weighted.
+
+        Rows of expert -1 are padding, and their output is not written. `expected_rows` is about how many
+        are not, or 0 for all. It affects only the speed.
+        """
+        require_shape("row_experts", row_experts, *input.shape[:-1])
+        ids = row_experts.reshape(-1, 1)
+        weights = torch.ones(ids.shape, dtype=torch.float32, device=ids.device)
+        scales = None if input_scales is None else _as_rows(input_scales)
+        output = torch.ops.billfish.experts(
+            _as_rows(input), ids, weights, self.storage, self._routed_spec, None, 0, scales, self._dtype,
+            True, expected_rows,
+        )  # fmt: skip
+        return output.view(input.shape)
+
+    def run_masked(
+        self,
+        input: torch.Tensor,
+        counts: torch.Tensor,
+        *,
+        input_scales: torch.Tensor | None = None,
+        expected_count: int = 0,
+    ) -> torch.Tensor:
+        """As `run_contiguous`, for [experts, capacity, hidden] in which expert e has `counts[e]` rows."""
+        if input.dim() != 3 or input.shape[0] != self.num_experts:
+            raise InvalidArgumentError(
+                f"input has shape {list(input.shape)}, but must have [{self.num_experts}, capacity, hidden]"
+            )
+        require_shape("counts", counts, self.num_experts)
+        experts, places = (torch.arange(n, dtype=torch.int32, device=counts.device) for n in input.shape[:2])
+        row_experts = torch.where(places < counts[:, None], experts[:, None], -1)
+        expected = expected_count * self.num_experts
+        return self.run_contiguous(input, row_experts, input_scales=input_scales, expected_rows=expected)
 
     def update(self, experts: Sequence[Expert], first: int = 0) -> None:
         """Replaces experts from number `first` on, in place, so that captured graphs see the new ones."""

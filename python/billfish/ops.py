@@ -50,22 +50,61 @@ def _call_struct(
     )
 
 
-def _run(name: str, handle: Handle, rows: Tensor, storage: Tensor, columns: int, *more: object) -> Tensor:
+def _run(
+    name: str,
+    handle: Handle,
+    rows: Tensor,
+    scales: Tensor | None,
+    storage: Tensor,
+    output: Tensor,
+    *more: object,
+) -> Tensor:
     require_device(storage.device, input=rows)
-    if storage.dtype != torch.uint8 or not storage.is_contiguous() or storage.numel() < handle.storage_bytes:
+    if not storage.is_contiguous() or storage.nbytes < handle.storage_bytes:
         raise InvalidArgumentError(f"storage must be {handle.storage_bytes} contiguous bytes")
     rows = readable_rows(rows)
-    output = rows.new_empty(len(rows), columns)
     workspace = aligned_bytes(handle.workspace_bytes(len(rows)), rows.device)
-    call(name, handle.pointer, _call_struct(rows, workspace, output, storage), *more)
+    struct = _call_struct(rows, workspace, output, storage)
+    if scales is not None:
+        # To the library, a stride of 0 means dense.
+        scales = scales.contiguous() if 0 in scales.stride() else scales
+        struct.input_scales = address(scales)
+        struct.input_scales_stride, struct.input_scales_group_stride = (4 * each for each in scales.stride())
+    call(name, handle.pointer, struct, *more)
     return output
 
 
 def _linear(rows: Tensor, storage: Tensor, spec: str) -> Tensor:
     require_shape("input", rows, len(rows), parse(spec).hidden)
-    return _run(
-        "linear_run", running_handle(spec, storage.device, rows.dtype, 1), rows, storage, parse(spec).width
-    )
+    handle = running_handle(spec, storage.device, rows.dtype, 1)
+    return _run("linear_run", handle, rows, None, storage, rows.new_empty(len(rows), parse(spec).width))
+
+
+def _no_output(
+    rows: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    storage: Tensor,
+    spec: str,
+    expert_map: Tensor | None,
+    expert_offset: int,
+    scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *_padding: object,
+) -> Tensor:
+    return rows.new_empty(rows.shape, dtype=rows.dtype if scales is None else dtype or torch.bfloat16)
+
+
+def _check_scales(rows: Tensor, scales: Tensor | None) -> None:
+    if scales is None:
+        if rows.dtype == torch.float8_e4m3fn:
+            raise InvalidArgumentError("an e4m3 input needs input_scales")
+        return
+    if (rows.dtype, scales.dtype) != (torch.float8_e4m3fn, torch.float32):
+        raise InvalidArgumentError(
+            f"the input is {rows.dtype} with {scales.dtype} scales, but must be float8_e4m3fn with float32"
+        )
+    require_shape("input_scales", scales, len(rows), -(rows.shape[1] // -128))
 
 
 def _experts(
@@ -76,12 +115,19 @@ def _experts(
     spec: str,
     expert_map: Tensor | None,
     expert_offset: int,
+    scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    skip_padding: bool = False,
+    expected_slots: int = 0,
 ) -> Tensor:
     hidden, top_k = parse(spec).hidden, ids.shape[-1]
     require_shape("input", rows, len(rows), hidden)
     require_shape("topk_ids", ids, len(rows), top_k)
     require_shape("topk_weights", weights, len(rows), top_k)
-    require_device(storage.device, topk_ids=ids, topk_weights=weights, expert_map=expert_map)
+    require_device(
+        storage.device, topk_ids=ids, topk_weights=weights, expert_map=expert_map, input_scales=scales
+    )
+    _check_scales(rows, scales)
     ids, weights = ids.contiguous(), weights.contiguous()
     if expert_map is not None:
         expert_map = expert_map.to(torch.int32).contiguous()
@@ -93,10 +139,12 @@ def _experts(
         expert_map=address(expert_map),
         expert_map_size=0 if expert_map is None else expert_map.numel(),
         expert_offset=expert_offset,
+        expected_slots=min(expected_slots, ids.numel()),
+        skip_padding=skip_padding,
     )
-    return _run(
-        "experts_run", running_handle(spec, storage.device, rows.dtype, top_k), rows, storage, hidden, routing
-    )
+    output = _no_output(rows, ids, weights, storage, spec, expert_map, expert_offset, scales, dtype)
+    handle = running_handle(spec, storage.device, output.dtype, top_k)
+    return _run("experts_run", handle, rows, scales, storage, output, routing)
 
 
 def _typed(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor | None:
@@ -166,9 +214,10 @@ define(
 )
 define(
     "experts(Tensor input, Tensor topk_ids, Tensor topk_weights, Tensor storage, str spec, "
-    "Tensor? expert_map, int expert_offset) -> Tensor",
+    "Tensor? expert_map, int expert_offset, Tensor? input_scales=None, ScalarType? dtype=None, "
+    "bool skip_padding=False, int expected_slots=0) -> Tensor",
     _experts,
-    lambda rows, *_others: rows.new_empty(rows.shape),
+    _no_output,
 )
 define(
     "route(Tensor input, Tensor weight, int top_k, str score, int groups, int groups_kept, bool normalize, "

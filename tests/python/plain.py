@@ -1,5 +1,6 @@
 """The layers in plain float64 torch, and random packed weights."""
 
+import math
 import unittest
 from dataclasses import replace
 
@@ -33,16 +34,17 @@ def linear(weight, rows):
     )
 
 
-def swiglu(expert, rows):
-    return linear(expert.down, torch.nn.functional.silu(linear(expert.gate, rows)) * linear(expert.up, rows))
+def swiglu(expert, rows, limit=math.inf, gpt_oss=False):
+    gate, up = linear(expert.gate, rows).clamp(max=limit), linear(expert.up, rows).clamp(-limit, limit)
+    gated = gate * (1.702 * gate).sigmoid() * (up + 1) if gpt_oss else gate * gate.sigmoid() * up
+    return linear(expert.down, gated)
 
 
-def experts(routed, shared, rows, ids, weights):
+def experts(routed, shared, rows, ids, weights, **gating):
     output = torch.zeros(rows.shape, dtype=torch.float64) if shared is None else swiglu(shared, rows)
     for number, expert in enumerate(routed):
-        output += (weights.cpu().double() * (ids.cpu() == number)).sum(-1, keepdim=True) * swiglu(
-            expert, rows
-        )
+        share = (weights.cpu().double() * (ids.cpu() == number)).sum(-1, keepdim=True)
+        output += share * swiglu(expert, rows, **gating)
     return output
 
 
@@ -53,9 +55,9 @@ def random_weight(format, features, k, bias=False):
     return replace(weight, bias=torch.randn(features).bfloat16()) if bias else weight
 
 
-def random_expert(format, hidden=160, width=96):
+def random_expert(format, hidden=160, width=96, bias=False):
     shapes = (width, hidden), (width, hidden), (hidden, width)
-    return billfish.Expert(*(random_weight(format, *shape) for shape in shapes))
+    return billfish.Expert(*(random_weight(format, *shape, bias) for shape in shapes))
 
 
 def as_bytes(tensor):
