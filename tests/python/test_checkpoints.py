@@ -74,7 +74,8 @@ class LayersOnCpu(plain.Case):
     def test_the_ranks_add_up_to_the_whole(self):
         rows, token_ids = self.inputs()
         splits = (1, 8), (2, 1), (4, 1), (6, 1), (2, 3)
-        cases = [*itertools.product(("deepseek_v4", "deepseek_v3", "gpt_oss"), splits), ("qwen3_moe", (8, 1))]
+        cases = [*itertools.product(("deepseek_v4", "deepseek_v3", "gpt_oss"), splits)]
+        cases += [("deepseek_v4", (8, 1)), ("qwen3_moe", (8, 1))]
         for model_type, (tensor_ranks, expert_ranks) in cases:
             with self.subTest(model_type, tensor_ranks=tensor_ranks, expert_ranks=expert_ranks):
                 parts = [
@@ -103,7 +104,7 @@ class LayersOnCpu(plain.Case):
             (lambda: billfish.load_moe(folders["qwen3"], 0), billfish.UnsupportedError, "router keys"),
             (lambda: billfish.load_moe(v4, 1, tensor_parallel=(2, 2)), ValueError, "tensor_rank is 2"),
             (
-                lambda: billfish.load_moe(v4, 1, tensor_parallel=(0, 8)),
+                lambda: billfish.load_moe(folders["gpt_oss"], 1, tensor_parallel=(0, 8)),
                 ValueError,
                 "leaves the last rank nothing",
             ),
@@ -160,24 +161,20 @@ class ModelsOnCpu(plain.Case):
         tokens = torch.randint(128, (4, 12))
         for model_type in tiny_models.MODEL_TYPES:
             with self.subTest(model_type), torch.no_grad():
-                reference = dequantised(model_type)
-                expected = reference(tokens).logits
-
-                # A median, since rounding to bf16 sends a few tokens to other experts.
-                def error(logits, expected=expected):
-                    return (
-                        ((logits.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1))
-                        .median()
-                        .item()
-                    )
-
                 model = self.load(folders[model_type])
-                ours = error(model(tokens.to(self.device)).logits)
-                self.assertLess(ours, 3e-2)
-                prompt = tokens[:1].to(self.device)
-                self.assertEqual(
-                    model.generate(prompt, min_new_tokens=5, max_new_tokens=5, do_sample=False).shape, (1, 17)
-                )
+                prompts = tokens.to(self.device)
+                generated = model.generate(
+                    prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=5, eos_token_id=None,
+                    do_sample=False, output_logits=True, return_dict_in_generate=True,
+                )  # fmt: skip
+                expected = dequantised(model_type)(generated.sequences.cpu()).logits
+                for ours, theirs in (
+                    (model(prompts).logits, expected[:, :12]),
+                    (torch.stack(generated.logits, dim=1), expected[:, 11:16]),
+                ):
+                    errors = (ours.float().cpu() - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+                    # A median, since rounding to bf16 sends a few tokens to other experts.
+                    self.assertLess(errors.median().item(), 3e-2)
 
     def test_weights_stay_packed_and_are_saved_as_published(self):
         for model_type in tiny_models.MODEL_TYPES:

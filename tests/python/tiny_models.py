@@ -12,7 +12,7 @@ HIDDEN = 256
 _COMMON = {"vocab_size": 128, "hidden_size": HIDDEN, "num_hidden_layers": 3, "num_attention_heads": 4}
 _SETTINGS = {
     "deepseek_v4": {
-        "moe_intermediate_size": 384,
+        "moe_intermediate_size": 768,
         "n_routed_experts": 8,
         "num_experts_per_tok": 2,
         "head_dim": 128,

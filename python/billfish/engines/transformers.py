@@ -38,8 +38,9 @@ _METHOD = "billfish"
 class VisitingExperts(Experts):
     """Experts that may lie on another device than the rest of the model."""
 
-    def forward(self, input: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
-        return super().forward(*(each.to(self.storage.device) for each in (input, *routing))).to(input.device)
+    def forward(self, input: torch.Tensor, *routing: torch.Tensor, **keywords: Any) -> torch.Tensor:
+        visitors = (each.to(self.storage.device) for each in (input, *routing))
+        return super().forward(*visitors, **keywords).to(input.device)
 
 
 class GroupedLinear(torch.nn.Module):
@@ -192,6 +193,10 @@ def _device_beside(model: Any, name: str) -> torch.device:
             return resolved(parameter.device)
 
 
+def _in_own_dtype(module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].to(module.weight.dtype)
+
+
 def _summary(model: Any) -> str:
     def count(kind: type, label: str) -> str:
         modules = [module for module in model.modules() if isinstance(module, kind)]
@@ -234,6 +239,10 @@ def from_pretrained(
     if "device_map" not in loading:
         model.to(resolved(device))
     model.hf_quantizer.fill(model, None if experts_device is None else resolved(experts_device), options)
+
+    # In some releases of transformers, DeepSeek-V4's last norm gives float32, which its head refuses.
+    if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        head.register_forward_pre_hook(_in_own_dtype)
 
     del model.config.quantization_config
     if published is not None:
