@@ -1,0 +1,166 @@
+"""Implementations of LMDeploy's operators, and the hooks that hand them its layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lmdeploy.pytorch.backends.blockedf8_modules import LinearBlockedF8BuildSpec
+from lmdeploy.pytorch.backends.cuda import CudaOpsBackend
+from lmdeploy.pytorch.backends.cuda.blockedf8_modules import CudaLinearBlockedF8Impl
+from lmdeploy.pytorch.backends.moe import FusedMoEBlockedF8BuildSpec, FusedMoEV4FP4BuildSpec
+from lmdeploy.pytorch.nn.linear.blocked_fp8 import BlockedF8Linear
+from lmdeploy.pytorch.nn.moe.blocked_fp8 import FusedMoEBlockedF8
+from lmdeploy.pytorch.nn.moe.v4_fp4 import FusedMoEV4FP4
+from torch import Tensor
+
+from ...errors import InvalidArgumentError, UnsupportedError
+from .. import announce_once, takes
+from ..packing import ExpertsPacking, LinearPacking, Packing, Parameters
+
+_ENGINE = "LMDeploy"
+
+
+class _Operator:
+    """It reads its layer's parameters, and not those that `forward` is given, which are the same."""
+
+    def __init__(self, spec: Any, batch_invariant: bool) -> None:
+        self._spec, self._batch_invariant = spec, batch_invariant
+        self._layer: Any = None
+        self._packing: Any = None
+
+    def pack(self, layer: torch.nn.Module) -> None:
+        if self._layer is None:
+            self._layer, self._packing = layer, self._adopt(layer)
+        self._packing.pack(layer)
+        # An update has no first step: it just calls the loaders.
+        for parameter in layer.parameters():
+            if not isinstance(parameter.weight_loader, _UnpackingLoader):
+                parameter.weight_loader = _UnpackingLoader(self.unpack, parameter.weight_loader)
+
+    def unpack(self) -> None:
+        if self._layer is not None:
+            self._packing.unpack(self._layer)
+
+    def _run(self, *arguments: Tensor) -> Tensor:
+        if self._layer is None:
+            raise InvalidArgumentError(
+                "the layer has no weights yet; the last update must have finished=True"
+            )
+        self._packing.pack(self._layer)  # LMDeploy may run a request between the parts of an update
+        return self._packing.run(self._layer, *arguments)
+
+    def _adopt(self, layer: Any) -> Packing:
+        raise NotImplementedError
+
+
+class _UnpackingLoader:
+    def __init__(self, unpack: Callable[[], None], loader: Callable[..., object]) -> None:
+        self._unpack, self._loader = unpack, loader
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        self._unpack()
+        return self._loader(*arguments, **keywords)
+
+
+class Fp4Experts(_Operator):
+    def forward(self, input: Tensor, weights: Tensor, ids: Tensor, *_parameters: Tensor) -> Tensor:
+        return self._run(input, ids, weights)
+
+    def _adopt(self, layer: Any) -> Packing:
+        stacks = [Parameters(f"{name}.weight", f"{name}.scale") for name in ("gate_up", "down")]
+        settings = {"limit": max(self._spec.swiglu_limit, 0.0), "batch_invariant": self._batch_invariant}
+        return ExpertsPacking(_ENGINE, layer, stacks, (1, 32), torch.bfloat16, **settings)
+
+
+class Fp8Experts(_Operator):
+    def forward(
+        self, input: Tensor, weights: Tensor, ids: Tensor, *_parameters: Tensor, **_more: Any
+    ) -> Tensor:
+        if self._spec.renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return self._run(input, ids, weights)
+
+    def pack(self, layer: Any) -> None:
+        # With more ranks than blocks of width some get nothing, and their layer answers by itself.
+        if layer.ffn_dim > 0:
+            super().pack(layer)
+
+    def _adopt(self, layer: Any) -> Packing:
+        if layer.down.bias is not None:
+            raise UnsupportedError(
+                "LMDeploy rounds these experts' biases to e4m3; set BILLFISH_LAYERS=linear"
+            )
+        stacks = [Parameters(f"{name}.weight", f"{name}.weight_scale_inv") for name in ("gate_up", "down")]
+        block = [self._spec.block_size] * 2
+        return ExpertsPacking(
+            _ENGINE, layer, stacks, block, layer.dtype, batch_invariant=self._batch_invariant
+        )
+
+
+class Fp8Linear(_Operator, CudaLinearBlockedF8Impl):
+    """LMDeploy's half of it adds the bias and reduces."""
+
+    def _gemm(self, input: Tensor, *_parameters: Tensor) -> Tensor:
+        return self._run(input)
+
+    def _adopt(self, layer: Any) -> Packing:
+        matrix, block = Parameters("weight", "weight_scale_inv"), [self._spec.block_size] * 2
+        return LinearPacking(
+            _ENGINE, layer, [matrix], block, layer.dtype, batch_invariant=self._batch_invariant
+        )
+
+
+_OPERATORS: dict[type, tuple[str, type[_Operator]]] = {
+    FusedMoEV4FP4BuildSpec: ("experts", Fp4Experts),
+    FusedMoEBlockedF8BuildSpec: ("experts", Fp8Experts),
+    LinearBlockedF8BuildSpec: ("linear", Fp8Linear),
+}
+
+
+def _obstacle(spec: Any) -> str | None:
+    if getattr(spec, "ep_size", 1) > 1:
+        return "experts under expert parallelism"
+    if getattr(spec, "custom_gateup_act", False):
+        return "experts with an activation of their own"
+    if getattr(spec, "fp8_dtype", torch.float8_e4m3fn) != torch.float8_e4m3fn:
+        return f"layers in {spec.fp8_dtype}"
+    if getattr(spec, "in_features", 0) % 32 != 0:
+        return f"linear layers with {spec.in_features} inputs"
+    return None
+
+
+def _build_op(stock: Any, backend: type, spec: Any, *, enable_deterministic: bool = False) -> Any:
+    if type(spec) in _OPERATORS and takes(_OPERATORS[type(spec)][0]):
+        if (obstacle := _obstacle(spec)) is None:
+            return _OPERATORS[type(spec)][1](spec, enable_deterministic)
+        announce_once(f"{obstacle} stay on LMDeploy's kernels")
+    return stock(backend, spec, enable_deterministic=enable_deterministic)
+
+
+def _update_weights(layer: Any, stock: Any) -> None:
+    if isinstance(layer.impl, _Operator):
+        layer.impl.pack(layer)
+    else:
+        stock(layer)
+
+
+def _get_unquantized_weight(layer: Any, stock: Any, out_dtype: torch.dtype) -> Tensor:
+    """Latent attention folds one of its projections into others, after every load."""
+    if not isinstance(layer.impl, _Operator) or layer.weight.dim() == 2:
+        return stock(layer, out_dtype)
+    layer.impl.unpack()
+    weight = stock(layer, out_dtype)
+    layer.impl.pack(layer)
+    return weight
+
+
+@functools.cache
+def enable() -> None:
+    """For the layers that this process builds from now on."""
+    CudaOpsBackend.build_op = classmethod(functools.partial(_build_op, CudaOpsBackend.build_op.__func__))
+    for kind in (FusedMoEV4FP4, FusedMoEBlockedF8, BlockedF8Linear):
+        kind.update_weights = functools.partialmethod(_update_weights, kind.update_weights)
+    BlockedF8Linear.get_unquantized_weight = functools.partialmethod(
+        _get_unquantized_weight, BlockedF8Linear.get_unquantized_weight
+    )

@@ -1,0 +1,229 @@
+"""Keeps prepared weights in an engine's own parameters, which it may then move, offload and reload.
+
+A layer's parameters share one allocation, and are in one of two states. Unpacked, they have the engine's
+shapes and hold published bytes, so its loaders can write them. Packed, the first is the whole allocation, as
+a vector of prepared bytes, and the others are empty: code that takes them for matrices fails, and does not
+compute nonsense. The address never changes, so captured graphs survive an update.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _abi, ops  # noqa: F401 (importing ops defines them)
+from .._library import call
+from .._spec import Handle, Spec
+from .._tensors import address, aligned_bytes, number_of, resolved, stream_of
+from ..errors import InvalidArgumentError
+from ..selection import read_report
+from ..weight import Weight
+from . import announce_once
+
+
+class Parameters(NamedTuple):
+    """Where a layer has one matrix, or one stack of them. Names may have dots."""
+
+    values: str
+    scales: str
+    bias: str | None = None
+
+
+def _mode_of(parameter: Tensor) -> Any:
+    """A parameter that was made in inference mode breaks if it is given data that was not."""
+    return torch.inference_mode(parameter.is_inference())
+
+
+class Packing:
+    def __init__(
+        self,
+        engine: str,
+        layer: torch.nn.Module,
+        matrices: Sequence[Parameters],
+        block: Sequence[int],
+        dtype: torch.dtype,
+        **settings: Any,
+    ) -> None:
+        """Chooses the backend, so a layer that cannot run is refused before any weight is read."""
+        self._matrices, self._block = matrices, (block[0], block[1])
+        self._names = [name for matrix in matrices for name in matrix if name is not None]
+        tensors = self._tensors(layer)
+        self._layouts = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        self._offsets = [0]
+        for tensor in tensors:
+            self._offsets.append(self._offsets[-1] + -(tensor.nbytes // -16) * 16)
+        self._device = resolved(None if tensors[0].is_meta else tensors[0].device)
+
+        activations = os.environ.get("BILLFISH_ACTIVATIONS") or "exact"
+        number_of("BILLFISH_ACTIVATIONS", activations, _abi.ACTIVATIONS)
+        spec = self._shape(self._weights(tensors))._replace(
+            activations=activations, power_of_two_scales=tensors[1].element_size() == 1, **settings
+        )
+        self._handle = Handle(spec, self._device, dtype)
+        self._bytes = max(self._handle.storage_bytes, self._offsets[-1])
+        chosen = next(each for each in read_report(self._handle.info().report) if each.verdict == "chosen")
+        self._spec = spec._replace(backend=chosen.backend).text()
+        announce_once(
+            f"{engine}'s {spec.encoding.format} {'experts' if spec.experts else 'linear layers'} run on "
+            f"{chosen.backend} with {chosen.activations} activations"
+        )
+        # Now, while what this frees can serve the next layer. Memory pools may never give it back later.
+        if not tensors[0].is_meta:
+            with _mode_of(tensors[0]):
+                self._lay_out(tensors, aligned_bytes(self._bytes, self._device), tensors)
+
+    def is_packed(self, layer: torch.nn.Module) -> bool:
+        return bool(self._storage(layer).dim() == 1)
+
+    def pack(self, layer: torch.nn.Module) -> None:
+        """It needs spare memory for one layer. If the weights are refused, they stay as they were."""
+        if self.is_packed(layer):
+            return
+        tensors = self._tensors(layer)
+        with _mode_of(tensors[0]):
+            storage = self._allocation(tensors[0])
+            if storage is None:  # the engine has made new parameters, or moved them one by one
+                storage, sources = aligned_bytes(self._bytes, self._device), tensors
+            else:
+                sources = [tensor.data.clone() for tensor in tensors]
+            self._convert("prepare", Weight.matrix, sources, storage)
+            for tensor, offset in zip(tensors[1:], self._offsets[1:], strict=False):
+                tensor.data = storage[offset:offset].view(tensor.dtype)
+            tensors[0].data = storage.view(tensors[0].dtype)
+
+    def unpack(self, layer: torch.nn.Module) -> None:
+        """Gives back every published byte, since an update may replace only some."""
+        if not self.is_packed(layer):
+            return
+        tensors = self._tensors(layer)
+        with _mode_of(tensors[0]):
+            storage = self._allocation(tensors[0])
+            if storage is None:
+                raise InvalidArgumentError(f"{self._names[0]} is packed, but has been cut or misaligned")
+            published = [storage.new_empty(shape, dtype=dtype) for shape, dtype in self._layouts]
+            self._convert("export", Weight.destination, published, storage)
+            self._lay_out(tensors, storage, published)
+
+    def _shape(self, weights: list[Weight]) -> Spec:
+        raise NotImplementedError
+
+    def _split(self, weights: list[Weight]) -> list[Weight]:
+        """Single matrices, in the order that `_call` takes them."""
+        raise NotImplementedError
+
+    def _call(self, verb: str, structs: list[Any], transfer: _abi.Transfer) -> None:
+        raise NotImplementedError
+
+    def _convert(
+        self, verb: str, describe: Callable[[Weight], object], published: list[Tensor], storage: Tensor
+    ) -> None:
+        transfer = _abi.Transfer(
+            storage=address(storage),
+            storage_bytes=len(storage),
+            stream=stream_of(storage.device),
+            source_memory=_abi.HOST_MEMORY if storage.is_cpu else _abi.DEVICE_MEMORY,
+        )
+        self._call(verb, [*map(describe, self._split(self._weights(published)))], transfer)
+
+    def _tensors(self, layer: torch.nn.Module) -> list[Tensor]:
+        return list(attrgetter(*self._names)(layer))
+
+    def _storage(self, layer: Any) -> Tensor:
+        # torch.compile cannot trace attrgetter on a module.
+        for name in self._names[0].split("."):
+            layer = getattr(layer, name)
+        return layer
+
+    def _packed_storage(self, layer: torch.nn.Module) -> Tensor:
+        if not self.is_packed(layer):
+            raise InvalidArgumentError("the layer's weights are still being loaded or updated")
+        return self._storage(layer)
+
+    def _weights(self, tensors: Sequence[Tensor]) -> list[Weight]:
+        named: dict[str | None, Tensor] = {
+            name: tensor.data for name, tensor in zip(self._names, tensors, strict=True)
+        }
+        return [
+            Weight(named[values], named[scales], None, named.get(bias), self._block, name=values)
+            for values, scales, bias in self._matrices
+        ]
+
+    def _allocation(self, first: Tensor) -> Tensor | None:
+        """The bytes from the first parameter on, if they can hold the layer."""
+        if first.device != self._device:
+            raise InvalidArgumentError(
+                f"{self._names[0]} is on {first.device}; bring it back to {self._device} before updating it"
+            )
+        memory, start = first.untyped_storage(), first.storage_offset()
+        if memory.nbytes() - start < self._bytes or first.data_ptr() % _abi.ALIGNMENT != 0:
+            return None
+        return torch.empty(0, dtype=torch.uint8, device=self._device).set_(memory, start, (self._bytes,))
+
+    def _lay_out(self, tensors: Sequence[Tensor], storage: Tensor, contents: Sequence[Tensor]) -> None:
+        for tensor, content, offset in zip(tensors, contents, self._offsets, strict=False):
+            place = storage[offset : offset + content.nbytes].view(content.dtype).view(content.shape)
+            tensor.data = place.copy_(content.data)
+
+
+class LinearPacking(Packing):
+    """Of one matrix. The bias stays the engine's, which may add it on one rank or in a later kernel."""
+
+    def run(self, layer: torch.nn.Module, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = torch.ops.billfish.linear(
+            input.reshape(-1, input.shape[-1]), self._packed_storage(layer), self._spec
+        )
+        output = output.view(*input.shape[:-1], output.shape[-1])
+        return output if bias is None else output.add_(bias)
+
+    def _shape(self, weights: list[Weight]) -> Spec:
+        return Spec(weights[0].k, weights[0].features, weights[0].encoding)
+
+    def _split(self, weights: list[Weight]) -> list[Weight]:
+        return weights
+
+    def _call(self, verb: str, structs: list[Any], transfer: _abi.Transfer) -> None:
+        call(f"linear_{verb}", self._handle.pointer, structs[0], transfer)
+
+
+class ExpertsPacking(Packing):
+    """Of two stacks: the gates with the ups, and the downs."""
+
+    def __init__(self, *arguments: Any, interleaved: bool = False, **settings: Any) -> None:
+        """Gates come first, or with `interleaved` on the even rows."""
+        self._interleaved = interleaved
+        super().__init__(*arguments, **settings)
+
+    def run(
+        self,
+        layer: torch.nn.Module,
+        input: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        expert_map: Tensor | None = None,
+    ) -> Tensor:
+        rows, ids, weights = (each.reshape(-1, each.shape[-1]) for each in (input, ids, weights))
+        output = torch.ops.billfish.experts(
+            rows, ids, weights, self._packed_storage(layer), self._spec, expert_map, 0
+        )
+        return output.view(input.shape)
+
+    def _shape(self, weights: list[Weight]) -> Spec:
+        gate_up, down = weights
+        spec = Spec(gate_up.k, down.k, gate_up.encoding, len(gate_up.values))
+        return spec._replace(gate_up_bias=gate_up.bias is not None, down_bias=down.bias is not None)
+
+    def _split(self, weights: list[Weight]) -> list[Weight]:
+        gate_up, down = weights
+        if self._interleaved:
+            gate, up = gate_up.rows(0, step=2), gate_up.rows(1, step=2)
+        else:
+            gate, up = gate_up.rows(0, down.k), gate_up.rows(down.k)
+        return [*gate.unbind(), *up.unbind(), *down.unbind()]
+
+    def _call(self, verb: str, structs: list[Any], transfer: _abi.Transfer) -> None:
+        count = len(structs) // 3
+        arrays = [(type(structs[0]) * count)(*structs[i * count : (i + 1) * count]) for i in range(3)]
+        call(f"experts_{verb}", self._handle.pointer, 0, count, *arrays, transfer)

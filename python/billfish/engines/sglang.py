@@ -1,0 +1,174 @@
+"""Runs SGLang's MXFP4 experts and block-FP8 linear layers."""
+
+import functools
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import WEIGHT_LOADER_V2_SUPPORTED
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.quantization.utils import is_layer_skipped
+from sglang.srt.layers.utils.common import set_weight_attrs
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec, get_lora
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from . import announce_once, takes
+from .packing import ExpertsPacking, LinearPacking, Packing, Parameters
+
+_ENGINE = "SGLang"
+# Attention multiplies by these in kernels of its own.
+_READ_DIRECTLY = (".wo_a", ".kv_b_proj")
+
+
+def _batch_invariant() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
+
+
+class _Reloading:
+    _packing: Packing
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._packing.pack(layer)
+
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        self._packing.unpack(layer)
+
+
+class BillfishExpertsMethod(_Reloading, FusedMoEMethodBase):
+    _packing: ExpertsPacking
+
+    def __init__(self, scales: str, values_dtype: torch.dtype, scales_dtype: torch.dtype) -> None:
+        """Each model's loader expects its own name and dtypes, and converts numbers to them, not bits."""
+        self._scales, self._values_dtype, self._scales_dtype = scales, values_dtype, scales_dtype
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        with_bias: bool = False,
+        **attributes: Any,
+    ) -> None:
+        def add(name: str, dtype: torch.dtype, *shape: int, **more: str) -> str:
+            zeros = torch.zeros(num_experts, *shape[:-1], shape[-1] * dtype.itemsize, dtype=torch.uint8)
+            layer.register_parameter(name, torch.nn.Parameter(zeros.view(dtype), requires_grad=False))
+            set_weight_attrs(getattr(layer, name), attributes | more)
+            return name
+
+        # The loaders cut a rank's width in whole groups.
+        width = -(intermediate_size_per_partition // -32) * 32
+        stacks = [
+            Parameters(
+                add(f"{name}_weight", self._values_dtype, features, k // 2),
+                add(f"{name}_{self._scales}", self._scales_dtype, features, k // 32, quant_method="block"),
+                add(f"{name}_weight_bias", torch.bfloat16, features) if with_bias else None,
+            )
+            for name, features, k in (("w13", 2 * width, hidden_size), ("w2", hidden_size, width))
+        ]
+        settings = {"batch_invariant": _batch_invariant(), **(_gating(layer.moe_runner_config) or {})}
+        self._packing = ExpertsPacking(_ENGINE, layer, stacks, (1, 32), params_dtype, **settings)
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        """With no runner, SGLang delivers plain top-k ids, numbered within this rank."""
+        self.runner = None
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        ids, weights = dispatch_output.topk_output.topk_ids, dispatch_output.topk_output.topk_weights
+        # Models leave this factor to a runner that has not asked for it in the top-k, as Triton's has not.
+        if (factor := layer.moe_runner_config.routed_scaling_factor) not in (None, 1):
+            weights = weights * factor
+        return StandardCombineInput(self._packing.run(layer, dispatch_output.hidden_states, ids, weights))
+
+
+class BillfishLinearMethod(_Reloading, LinearMethodBase):
+    """No Fp8LinearMethod, since SGLang's fused kernels read the weights of those directly."""
+
+    _packing: LinearPacking
+
+    def __init__(self, stock: Any) -> None:
+        self._stock, self.quant_config = stock, stock.quant_config
+
+    def create_weights(self, layer: Any, *arguments: Any, **settings: Any) -> None:
+        self._stock.create_weights(layer, *arguments, **settings)
+        matrix, block = Parameters("weight", "weight_scale_inv"), self.quant_config.weight_block_size
+        self._packing = LinearPacking(
+            _ENGINE, layer, [matrix], block, layer.orig_dtype, batch_invariant=_batch_invariant()
+        )
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise UnsupportedError(
+                "this model quantises a linear layer's input itself; set BILLFISH_LAYERS=experts"
+            )
+        return self._packing.run(layer, x, bias)
+
+
+def _gating(config: Any) -> dict[str, Any] | None:
+    if config.activation != "silu" or not config.is_gated:
+        return None
+    if config.gemm1_alpha is None and config.gemm1_clamp_limit is None:
+        return {"limit": max(config.swiglu_limit or 0.0, 0.0)}
+    if config.gemm1_alpha == 1.702 and config.gemm1_beta in (None, 1) and config.gemm1_clamp_limit:
+        return {
+            "gating": "gpt_oss",
+            "limit": config.gemm1_clamp_limit,
+            "interleaved": config.gate_up_interleaved,
+        }
+    return None
+
+
+def _takes_experts(layer: Any) -> bool:
+    if not isinstance(layer, FusedMoE) or not takes("experts"):
+        return False
+    config = layer.moe_runner_config
+    for present, words in (
+        (_gating(config) is None, f"this {config.activation} activation"),
+        (not get_moe_a2a_backend().is_none(), "all-to-all dispatch"),
+        (get_exec().moe.enable_eplb, "load balancing"),
+        (get_exec().moe.enable_paged_experts, "paging"),
+        (get_lora().enable_lora or get_lora().lora_paths, "LoRA"),
+        (config.apply_router_weight_on_input, "routing weights on their input"),
+        (config.no_combine, "outputs that are not summed"),
+    ):
+        if present:
+            announce_once(f"experts with {words} stay on SGLang's kernels")
+            return False
+    return True
+
+
+def _fp8_method(stock: Any, config: Any, layer: Any, prefix: str) -> Any:
+    skipped = is_layer_skipped(prefix, config.ignored_layers, fused_mapping=config.packed_modules_mapping)
+    if config.is_fp4_experts and not config.dequant_fp4_to_fp8 and not skipped and _takes_experts(layer):
+        return BillfishExpertsMethod("weight_scale_inv", torch.int8, torch.float8_e8m0fnu)
+    method = stock(config, layer, prefix)
+    if type(method) is not Fp8LinearMethod or config.use_mxfp8 or config.weight_block_size is None:
+        return method
+    if not takes("linear") or prefix.endswith(_READ_DIRECTLY):
+        return method
+    if any(size % 32 != 0 for size in (layer.input_size, *config.weight_block_size)):
+        announce_once(f"{prefix} stays on SGLang's kernels, since its sizes are no multiples of 32")
+        return method
+    return BillfishLinearMethod(method)
+
+
+def _mxfp4_method(stock: Any, config: Any, layer: Any, prefix: str) -> Any:
+    if config.is_checkpoint_mxfp4_serialized and _takes_experts(layer):
+        return BillfishExpertsMethod("weight_scale", torch.uint8, torch.uint8)
+    return stock(config, layer, prefix)
+
+
+@functools.cache
+def enable() -> None:
+    """SGLang applies the hooks once it has loaded every plugin."""
+    for config, hook in (("fp8.Fp8Config", _fp8_method), ("mxfp4.Mxfp4Config", _mxfp4_method)):
+        HookRegistry.register(
+            f"sglang.srt.layers.quantization.{config}.get_quant_method", hook, HookType.AROUND
+        )
+    WEIGHT_LOADER_V2_SUPPORTED.append(BillfishLinearMethod.__name__)

@@ -1,0 +1,171 @@
+"""Runs vLLM's MXFP4 experts and block-FP8 linear layers."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod, Mxfp4MoEMethod
+from vllm.model_executor.layers.quantization.online.requantization import (
+    is_requantization_source,
+    skip_checkpoint_backend_selection,
+)
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.parameter import BlockQuantScaleParameter
+
+from .._library import version
+from . import announce_once, takes
+from .packing import ExpertsPacking, LinearPacking, Parameters
+
+_ENGINE = "vLLM"
+
+
+class BillfishExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, stock: Any, settings: dict[str, Any]) -> None:
+        super().__init__(stock.moe)
+        self._stock, self._settings = stock, settings
+        self.weight_dtype = stock.weight_dtype  # gpt-oss chooses its loader by this
+
+    def maybe_roundup_sizes(self, hidden: int, width: int, *_others: object) -> tuple[int, int]:
+        # The loaders cut a rank's width in whole groups.
+        return hidden, -(width // -32) * 32
+
+    def create_weights(self, layer: Any, **settings: Any) -> None:
+        self._stock.create_weights(layer, **settings)
+        stacks = [
+            Parameters(
+                f"{name}_weight", f"{name}_weight_scale", f"{name}_bias" if self.moe.has_bias else None
+            )
+            for name in ("w13", "w2")
+        ]
+        self._packing = ExpertsPacking(
+            _ENGINE,
+            layer,
+            stacks,
+            (1, 32),
+            self.moe.in_dtype,
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            **self._settings,
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._packing.pack(layer)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's modular kernels need one."""
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_shared_experts: object
+    ) -> Tensor:
+        return self._packing.run(layer, x, topk_ids, topk_weights, layer.expert_map)
+
+
+class BillfishLinearMethod(LinearMethodBase):
+    """No Fp8LinearMethod, since vLLM reads the weights of those directly."""
+
+    def __init__(self, stock: Any) -> None:
+        self._block = stock.weight_block_size
+        self._scales_dtype = torch.float8_e8m0fnu if stock.is_scale_e8m0 else None
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        k, parts, loader = input_size_per_partition, output_partition_sizes, attributes["weight_loader"]
+        layer.input_size_per_partition, layer.weight_block_size = k, self._block
+        fp8_utils.validate_fp8_block_shape(layer, input_size, output_size, k, parts, self._block)
+        layer.weight = fp8_utils.create_fp8_weight_parameter(sum(parts), k, loader)
+        layer.weight_scale_inv = fp8_utils.create_fp8_scale_parameter(
+            BlockQuantScaleParameter, parts, k, self._block, loader, scale_dtype=self._scales_dtype
+        )
+        self._packing = LinearPacking(
+            _ENGINE,
+            layer,
+            [Parameters("weight", "weight_scale_inv")],
+            self._block,
+            params_dtype,
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._packing.pack(layer)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._packing.run(layer, x, bias)
+
+
+def _gating(layer: Any) -> dict[str, Any] | None:
+    activation, alpha, beta = layer.activation.value, layer.swiglu_alpha, layer.swiglu_beta
+    if activation == "silu" and alpha in (None, 1) and beta in (None, 0):
+        return {"limit": max(layer.swiglu_limit or 0.0, 0.0)}
+    if activation == "swigluoai" and alpha in (None, 1.702) and beta in (None, 1):
+        return {"gating": "gpt_oss", "limit": layer.swiglu_limit or 7.0, "interleaved": True}
+    return None
+
+
+def _obstacle(layer: Any) -> str | None:
+    parallel = layer.moe_config.moe_parallel_config
+    for present, words in (
+        (_gating(layer) is None, f"this {layer.activation.value} activation"),
+        (parallel.use_all2all_kernels, "all-to-all dispatch"),
+        (parallel.enable_eplb, "load balancing"),
+        (layer.moe_config.is_lora_enabled, "LoRA"),
+        (layer.apply_router_weight_on_input, "routing weights on their input"),
+    ):
+        if present:
+            return words
+    return None
+
+
+def _experts_method(layer: Any, stock: Any, *arguments: Any, **keywords: Any) -> Any:
+    if takes("experts"):
+        # Only to learn the format. Choosing one of vLLM's kernels would log it as in use, or fail.
+        with skip_checkpoint_backend_selection():
+            method = stock(layer, *arguments, **keywords)
+        if isinstance(method, Mxfp4MoEMethod | GptOssMxfp4MoEMethod):
+            if (obstacle := _obstacle(layer)) is None:
+                return BillfishExpertsMethod(method, _gating(layer) or {})
+            announce_once(f"experts with {obstacle} stay on vLLM's kernels")
+    return stock(layer, *arguments, **keywords)
+
+
+def _linear_method(config: Any, stock: Any, layer: Any, prefix: str) -> Any:
+    method = stock(config, layer, prefix)
+    if type(method) is not Fp8LinearMethod or not method.block_quant or not takes("linear"):
+        return method
+    # DeepSeek-V4's attention multiplies by wo_a in a kernel of its own.
+    if prefix.endswith(".wo_a") or is_requantization_source():
+        return method
+    if any(size % 32 != 0 for size in (layer.input_size, *method.weight_block_size)):
+        announce_once(f"{prefix} stays on vLLM's kernels, since its sizes are no multiples of 32")
+        return method
+    return BillfishLinearMethod(method)
+
+
+def _compile_factor() -> str:
+    settings = ("LAYERS", "ACTIVATIONS", "BACKEND", "DISABLE")
+    return " ".join([version(), *(os.environ.get(f"BILLFISH_{name}", "") for name in settings)])
+
+
+@functools.cache
+def enable() -> None:
+    """For the layers that this process builds from now on."""
+    # Each MXFP4 config has a subclass for some platform or model, but all their methods pass through here.
+    RoutedExperts._get_quant_method = functools.partialmethod(
+        _experts_method, RoutedExperts._get_quant_method
+    )
+    Fp8Config.get_quant_method = functools.partialmethod(_linear_method, Fp8Config.get_quant_method)
+    register_weight_loader_v2_supported_method(BillfishLinearMethod)
+    # vLLM keeps compiled graphs on disk under a hash of these, and ours name a backend and its options.
+    envs.environment_variables["BILLFISH"] = _compile_factor

@@ -1,0 +1,290 @@
+"""LMDeploy's own layers, loaders and engine."""
+
+import copy
+import multiprocessing
+import unittest
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import billfish
+import contract
+import lmdeploy
+import plain
+import tiny_models
+import tokenizers
+import torch
+import transformers
+from billfish.engines.lmdeploy import enable, module_map
+from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
+from lmdeploy.pytorch.config import DistConfig, MiscConfig, ModelConfig
+from lmdeploy.pytorch.distributed import DistContext, DistGroup, get_dist_manager
+from lmdeploy.pytorch.kernels.cuda.moe import v4_fp4_grouped_gemm as behind_deepep
+from lmdeploy.pytorch.models.patch import BuildModelContext, build_patched_model, update_custom_module_map
+from lmdeploy.pytorch.nn.linear.blocked_fp8 import MergedBlockedF8Linear
+from lmdeploy.pytorch.nn.moe.blocked_fp8 import FusedMoEBlockedF8
+from lmdeploy.pytorch.nn.moe.v4_fp4 import FusedMoEV4FP4
+from lmdeploy.pytorch.weight_loader.model_weight_loader import (
+    load_model_weights,
+    load_weight,
+    process_weights_after_loading,
+)
+
+
+def setUpModule():
+    contract.require_release("lmdeploy", "0.18.0")
+    enable()
+
+
+class InLmdeploy:
+    def update(self, layer, weights):
+        self.write(layer, weights)
+        process_weights_after_loading(layer)
+
+    load = update
+
+    @plain.needs_gpu
+    def test_it_matches_lmdeploys_kernel(self):
+        weights, inputs = self.random(), self.inputs(64)
+        with contract.settings(LAYERS=self.other_layers):
+            stock = self.loaded(weights)
+        self.assertTrue(type(stock.impl).__module__.startswith("lmdeploy."))
+        theirs, expected = self.run_layer(stock, *inputs), self.expected(weights, *inputs)
+        for activations in ("exact", "fp8"):
+            with contract.settings(ACTIVATIONS=activations):
+                ours = self.run_layer(self.loaded(weights), *inputs)
+            errors = [((each.cpu() - expected).norm() / expected.norm()).item() for each in (ours, theirs)]
+            print(f"{activations}: off float64 by {errors[0]:.4f}, and LMDeploy by {errors[1]:.4f}")
+            # LMDeploy rounds activations to e4m3, which is nearly all of the difference.
+            self.assert_rows_close(ours, theirs, 0.15)
+            self.assertLess(errors[0], errors[1] * (0.2 if activations == "exact" else 1.15))
+
+    @plain.needs_gpu
+    def test_it_sleeps_on_the_cpu_and_wakes(self):
+        a, b, inputs = self.random(), self.random(), self.inputs(9)
+        layer = self.loaded(a)
+        before = self.run_layer(layer, *inputs)
+        layer.to("cpu")
+        with self.assertRaisesRegex(ValueError, "bring it back"):
+            self.update(layer, b)
+        layer.to(DEVICE)
+        self.assertTrue(torch.equal(self.run_layer(layer, *inputs), before))
+        self.update(layer, b)
+        self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(b, *inputs))
+
+    def test_finishing_twice_changes_nothing(self):
+        layer, inputs = self.loaded(self.random()), self.inputs(9)
+        before = self.run_layer(layer, *inputs)
+        process_weights_after_loading(layer)
+        self.assertTrue(torch.equal(self.run_layer(layer, *inputs), before))
+
+    def test_an_update_may_cover_only_a_part(self):
+        a, b, inputs = self.random(), self.random(), self.inputs(40)
+        layer = self.loaded(a)
+        self.write(layer, b[:1])
+        for _ in ("before it is finished", "after"):
+            self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(b[:1] + a[1:], *inputs))
+            process_weights_after_loading(layer)
+
+    def test_running_before_loading_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "no weights yet"):
+            self.run_layer(self.build(), *self.inputs(1))
+
+
+class ExpertsInLmdeploy(InLmdeploy):
+    other_layers = "linear"
+
+    def write(self, layer, experts):
+        for number, expert in enumerate(experts):
+            for role, weight in expert._asdict().items():
+                stack = layer.down if role == "down" else layer.gate_up
+                for name, tensor in (("weight", weight.values), (self.scales, weight.scales)):
+                    load_weight(getattr(stack, name), tensor, expert_id=number, shard_id=role)
+
+    def run_layer(self, layer, rows, ids, weights):
+        return layer(rows, weights, ids)
+
+
+class Fp4Experts(ExpertsInLmdeploy, contract.Experts):
+    scales = "scale"
+
+    def build(self):
+        return FusedMoEV4FP4(HIDDEN, WIDTH, EXPERTS, TOP_K, swiglu_limit=10.0, device=torch.device(DEVICE))
+
+    def test_tensor_ranks_add_up(self):
+        experts, (rows, ids, weights) = self.random(), self.inputs(9)
+        total = 0
+        for rank in range(2):
+            context = DistContext(rank, moe_tp_group=DistGroup(rank), dist_config=DistConfig(tp=2))
+            with get_dist_manager().context(context):
+                # The layer itself would go on to reduce.
+                total += self.loaded(experts).impl.forward(rows, weights, ids).float()
+        self.assert_rows_close(total, self.expected(experts, rows, ids, weights))
+
+    def test_a_bad_update_is_named_and_can_be_mended(self):
+        a, inputs = self.random(), self.inputs(9)
+        layer = self.loaded(a)
+        nan = torch.full_like(a[0].down.scales.view(torch.uint8), 255).view(torch.float8_e8m0fnu)
+        with self.assertRaisesRegex(billfish.BadDataError, r"down.weight\[0\].*NaN"):
+            self.update(layer, [a[0]._replace(down=replace(a[0].down, scales=nan))])
+        self.update(layer, a[:1])
+        self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(a, *inputs))
+
+
+class Fp8Experts(ExpertsInLmdeploy, contract.Experts):
+    format, gating, scales, renormalize = "fp8_block", {}, "weight_scale_inv", False
+
+    def build(self, **more):
+        more |= {"renormalize": self.renormalize, "dtype": torch.bfloat16}
+        return FusedMoEBlockedF8(HIDDEN, WIDTH, EXPERTS, TOP_K, device=torch.device(DEVICE), **more)
+
+    def test_biases_are_refused(self):
+        with self.assertRaisesRegex(billfish.UnsupportedError, "biases"):
+            self.load(self.build(bias=True), self.random())
+
+    def test_another_activation_stays_with_lmdeploy(self):
+        contract.announce_once.cache_clear()
+        with self.assertLogs("billfish") as logs:
+            layer = self.build(act_func=torch.relu)
+        self.assertIn("stay on LMDeploy's kernels", logs.output[0])
+        self.load(layer, self.random())
+        self.assertEqual(layer.down.weight.shape, (EXPERTS, HIDDEN, WIDTH))
+
+
+class Fp8ExpertsThatRenormalise(Fp8Experts):
+    renormalize = True
+
+    def expected(self, experts, rows, ids, weights):
+        return super().expected(experts, rows, ids, weights / weights.sum(-1, keepdim=True))
+
+
+class Fp8Linear(InLmdeploy, contract.Linear):
+    other_layers = "experts"
+
+    def build(self):
+        return MergedBlockedF8Linear(
+            HIDDEN, [WIDTH] * 2, True, dtype=torch.bfloat16, device=torch.device(DEVICE)
+        )
+
+    def write(self, layer, parts):
+        for number, part in enumerate(parts):
+            load_weight(layer.weight, part.values, shard_id=number)
+            load_weight(layer.weight_scale_inv, part.scales, shard_id=number)
+            load_weight(layer.bias, part.bias, shard_id=number)
+
+    def run_layer(self, layer, rows):
+        return layer(rows)
+
+    def test_latent_attention_can_read_the_weight(self):
+        parts, inputs = self.random(), self.inputs(3)
+        layer = self.loaded(parts)
+        self.assert_rows_close(
+            layer.get_unquantized_weight(torch.float32), torch.cat([*map(plain.decoded, parts)]), 1e-6
+        )
+        self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(parts, *inputs))
+
+
+@plain.needs_gpu
+class DispatchedRows(plain.Case):
+    """Billfish's two layouts beside the kernels that LMDeploy puts behind DeepEP."""
+
+    def setUp(self):
+        super().setUp()
+        routed = [plain.random_expert("mxfp4", HIDDEN, WIDTH) for _ in range(4)]
+        self.layer = billfish.Experts(routed, limit=10, device=DEVICE)
+        self.stacks = [
+            torch.stack(
+                [torch.cat([getattr(each[i], part).view(torch.int8) for i in roles]) for each in routed]
+            )
+            .view(dtype)
+            .to(DEVICE)
+            for roles in ((0, 1), (2,))
+            for part, dtype in (("values", torch.int8), ("scales", torch.float8_e8m0fnu))
+        ]
+        self.counts = torch.tensor([128, 0, 1, 37], dtype=torch.int32, device=DEVICE)
+
+    def test_contiguous(self):
+        rows = torch.randn(166, HIDDEN).to(DEVICE, torch.bfloat16)
+        theirs = behind_deepep.fused_moe_v4_fp4_ep_normal(
+            rows, None, None, self.counts, *self.stacks, 4, 0, 10.0
+        )
+        self.assert_rows_close(
+            self.layer.run_contiguous(rows, torch.repeat_interleave(self.counts)), theirs, 0.1
+        )
+
+    def test_masked(self):
+        rows = torch.randn(4, 128, HIDDEN).to(DEVICE, torch.bfloat16)
+        values, scales = billfish.quantize_activations(rows, layout="sm90")
+        ours = self.layer.run_masked(values, self.counts, input_scales=scales, expected_count=40)
+        theirs = behind_deepep.fused_moe_v4_fp4_ep_low_latency(
+            (values, scales), self.counts, 40, *self.stacks, 10.0
+        )
+        real = torch.arange(128, device=DEVICE) < self.counts[:, None]
+        self.assert_rows_close(ours[real], theirs[real], 0.1)
+
+
+def kernel_of_a_new_layer(_config=None):
+    return type(FusedMoEV4FP4(HIDDEN, WIDTH, EXPERTS, TOP_K).impl).__module__.partition(".")[0]
+
+
+class Models(plain.Case):
+    @classmethod
+    def setUpClass(cls):
+        cls.folder = str(contract.tiny_model("qwen3_moe"))
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(128)}, "0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1").save_pretrained(
+            cls.folder
+        )
+
+    def test_the_option_reaches_a_new_process(self):
+        option = copy.deepcopy(lmdeploy.PytorchEngineConfig(custom_module_map=module_map()))
+        update_custom_module_map(option.custom_module_map)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            self.assertEqual(worker.submit(kernel_of_a_new_layer).result(), "lmdeploy")
+            sent = MiscConfig.from_engine_config(option)
+            self.assertEqual(worker.submit(kernel_of_a_new_layer, sent).result(), "billfish")
+
+    def test_its_loader_packs_every_quantised_layer(self):
+        config = ModelConfig.from_pretrained(self.folder, dtype="float16", device_type=DEVICE)
+        model = build_patched_model(
+            config, torch.device(DEVICE), BuildModelContext(quant_config=config.quant_config)
+        )
+        load_model_weights(model, self.folder, device=torch.device(DEVICE))
+        packed = [each.dim() == 1 for each in model.parameters() if each.dtype == torch.float8_e4m3fn]
+        self.assertEqual(packed, [True] * 3 * 4)
+        rows = torch.randn(5, tiny_models.HIDDEN).to(DEVICE, torch.float16)
+        ours = billfish.load_moe(self.folder, 1, device=DEVICE)
+        ids, weights = ours.router(rows)
+        self.assert_rows_close(model.model.layers[1].mlp.experts(rows, weights, ids), ours(rows))
+
+    @plain.needs_gpu
+    def test_the_engine_agrees_with_transformers(self):
+        """With attention, its cache and captured graphs."""
+        prompts = torch.randint(2, 128, (8, 12))
+        config = lmdeploy.PytorchEngineConfig(
+            custom_module_map=module_map(), max_batch_size=8, session_len=64, cache_max_entry_count=0.01,
+            max_prefill_token_num=128,
+        )  # fmt: skip
+        generation = lmdeploy.GenerationConfig(max_new_tokens=8, ignore_eos=True)
+        contract.announce_once.cache_clear()
+        with self.assertLogs("billfish") as logs:
+            pipeline = lmdeploy.pipeline(self.folder, backend_config=config)
+        self.addCleanup(pipeline.close)
+        self.assertEqual(len(logs.output), 2)
+        texts = [" ".join(map(str, prompt)) for prompt in prompts.tolist()]
+        new = torch.tensor([each.token_ids for each in pipeline(texts, generation, do_preprocess=False)])
+
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            self.folder,
+            dtype=torch.float32,
+            quantization_config=transformers.FineGrainedFP8Config(dequantize=True),
+        )
+        logits = reference.float().cpu()(torch.cat([prompts, new], dim=1)).logits[:, 11:-1]
+        agreement = (logits.argmax(-1) == new).float().mean().item()
+        print(f"{agreement:.1%} of {new.numel()} tokens are transformers' first choice")
+        # A random model has near ties, which rounding to bf16 may break either way.
+        self.assertGreater(agreement, 0.85)
+
+
+if __name__ == "__main__":
+    unittest.main()

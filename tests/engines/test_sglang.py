@@ -1,0 +1,169 @@
+"""SGLang's own layers, loaders and weight updates."""
+
+import os
+import unittest
+import unittest.mock
+
+import billfish
+import contract
+import torch
+from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
+from sglang.srt.server_args import ServerArgs
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def setUpModule():
+    contract.require_release("sglang", "1.0.1")
+    contract.publish_entry_points()
+    os.environ["BILLFISH_LAYERS"] = "experts,linear"
+    load_plugins()
+    publish(ServerArgs(model_path="dummy", device=DEVICE), role="test", ranks=SpawnRanks(world_rank=0))
+    parallel_state.init_distributed_environment(
+        world_size=1, rank=0, local_rank=0, backend="gloo",
+        distributed_init_method=f"file://{contract.scratch.name}/store",
+    )  # fmt: skip
+    parallel_state.initialize_model_parallel(backend="gloo")
+
+
+class InSglang:
+    def build(self, **more):
+        with torch.device(DEVICE):
+            return self.construct(params_dtype=torch.bfloat16, **more)
+
+    def load(self, layer, weights):
+        self.write(layer, weights)
+        DefaultModelLoader.postprocess_weights(layer, torch.device(DEVICE))
+
+    def update(self, layer, weights):
+        DefaultModelLoader.restore_weights_before_loading(layer, torch.device(DEVICE))
+        self.load(layer, weights)
+
+    def test_running_before_loading_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "still being loaded"):
+            self.run_layer(self.build(), *self.inputs(1))
+
+    def test_an_update_that_was_not_begun_fails(self):
+        layer, inputs = self.loaded(self.random()), self.inputs(9)
+        before = self.run_layer(layer, *inputs)
+        with self.assertRaises((IndexError, RuntimeError, AssertionError)):
+            self.write(layer, self.random())
+        self.assertTrue(torch.equal(self.run_layer(layer, *inputs), before))
+
+
+class ExpertsInSglang(InSglang):
+    def construct(self, **more):
+        more = self.arguments | more
+        return FusedMoE(
+            EXPERTS, HIDDEN, self.width, 0, TOP_K, quant_config=self.quantization(), prefix="experts", **more
+        )
+
+    def run_layer(self, layer, rows, ids, weights):
+        return layer(rows, StandardTopKOutput(weights, ids.int(), None))
+
+
+class V4Experts(ExpertsInSglang, contract.Experts):
+    arguments = {"swiglu_limit": 10.0, "routed_scaling_factor": 1.5}
+
+    def quantization(self):
+        config = Fp8Config.from_config(FP8)
+        config.is_fp4_experts = True
+        return config
+
+    def write(self, layer, experts):
+        for number, expert in enumerate(experts):
+            for shard, weight in zip(("w1", "w3", "w2"), expert, strict=True):
+                for suffix, tensor in (
+                    ("weight", weight.values.view(torch.int8)),
+                    ("weight_scale_inv", weight.scales),
+                ):
+                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                    parameter = getattr(layer, name)
+                    parameter.weight_loader(parameter, tensor, name, shard, number)
+
+    def expected(self, *arguments):
+        return 1.5 * super().expected(*arguments)
+
+    def test_an_update_may_cover_only_a_part(self):
+        a, b, inputs = self.random(), self.random(), self.inputs(40)
+        layer = self.loaded(a)
+        self.update(layer, b[:1])
+        self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(b[:1] + a[1:], *inputs))
+
+    def test_ranks_add_up(self):
+        experts, inputs = self.random(), self.inputs(9)
+        # With no accelerator, SGLang cannot say where its map of experts should go.
+        self.enterContext(unittest.mock.patch.object(standard, "get_device", lambda: DEVICE))
+        for kind in ("moe_tp", "moe_ep"):
+            parts = []
+            for rank in range(2):
+                place = {}
+                for group in ("tp", "attn_tp", kind):
+                    place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
+                with get_parallel().override(**place):
+                    layer = self.loaded(experts)
+                    parts.append(self.run_layer(layer, *inputs).float())
+                self.assertLess(contract.held_bytes(layer), 0.55 * self.published_bytes(experts))
+            self.assert_rows_close(sum(parts), self.expected(experts, *inputs))
+
+    def test_another_activation_stays_with_sglang(self):
+        contract.announce_once.cache_clear()
+        with self.assertLogs("billfish") as logs:
+            method = self.build(activation="gelu").quant_method
+        self.assertIn("gelu activation stay on SGLang's kernels", logs.output[0])
+        self.assertEqual(type(method).__module__.partition(".")[0], "sglang")
+
+
+class GptOssExperts(ExpertsInSglang, contract.Experts):
+    bias, gating, width = True, {"limit": 7.0, "gpt_oss": True}, 352
+    arguments = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
+
+    def quantization(self):
+        return Mxfp4Config.from_config({"quant_method": "mxfp4"})
+
+    def write(self, layer, experts):
+        for part, suffix in (("values", "weight"), ("scales", "weight_scale"), ("bias", "weight_bias")):
+            for stack, tensor in zip(("w13", "w2"), contract.interleaved(experts, part), strict=True):
+                parameter = getattr(layer, f"{stack}_{suffix}")
+                parameter.weight_loader(parameter, tensor, f"{stack}_{suffix}", None, None)
+
+
+class Fp8Linear(InSglang, contract.Linear):
+    def construct(self, prefix="gate_up", **more):
+        return MergedColumnParallelLinear(
+            HIDDEN, [WIDTH] * 2, quant_config=Fp8Config.from_config(FP8), prefix=prefix, **more
+        )
+
+    def write(self, layer, parts):
+        for number, part in enumerate(parts):
+            for name, tensor in (
+                ("weight", part.values),
+                ("weight_scale_inv", part.scales),
+                ("bias", part.bias),
+            ):
+                getattr(layer, name).weight_loader(getattr(layer, name), tensor, number)
+
+    def run_layer(self, layer, rows):
+        return layer(rows)[0]
+
+    def test_what_attention_reads_stays_with_sglang(self):
+        method = self.build(prefix="self_attn.kv_b_proj").quant_method
+        self.assertEqual(type(method).__module__.partition(".")[0], "sglang")
+
+    def test_a_quantised_input_is_refused(self):
+        with self.assertRaisesRegex(billfish.UnsupportedError, "BILLFISH_LAYERS=experts"):
+            self.run_layer(self.loaded(self.random()), billfish.quantize_activations(*self.inputs(4)))
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,207 @@
+"""vLLM's own layers, loaders and reloading. Without a GPU, on its CPU platform."""
+
+import os
+import unittest
+import unittest.mock
+
+import billfish
+import contract
+import plain
+import tiny_models
+import torch
+from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
+
+os.environ["BILLFISH_LAYERS"] = "experts,linear"
+if DEVICE == "cpu":
+    # Its CPU platform insists on Triton, which it keeps without a driver only if told to expect no GPU.
+    os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+from vllm import distributed, envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import get_model, reload
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def config_of(folder):
+    model = ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64)
+    return VllmConfig(model_config=model, load_config=LoadConfig(device=DEVICE))
+
+
+def setUpModule():
+    global config
+    contract.require_release("vllm", "0.35.0")
+    contract.publish_entry_points()
+    load_general_plugins()
+    config = config_of(contract.tiny_model("gpt_oss"))
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{contract.scratch.name}/store", 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+
+
+class InVllm:
+    reload_mode = "layerwise"
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(set_current_vllm_config(config))
+        self.enterContext(unittest.mock.patch.dict(os.environ, VLLM_RELOAD_MODE=self.reload_mode))
+
+    def build(self, **more):
+        config.compilation_config.static_forward_context.clear()
+        config.compilation_config.static_all_moe_layers.clear()
+        with torch.device(DEVICE), set_default_torch_dtype(torch.bfloat16):
+            model = torch.nn.Sequential(self.construct(**more))
+        reload.record_metadata_for_reloading(model)
+        return model
+
+    def load(self, model, weights):
+        self.write(model[0], weights)
+        process_weights_after_loading(model, config.model_config, torch.device(DEVICE))
+
+    def update(self, model, weights):
+        reload.start_reload(model)
+        self.assertEqual(reload.direct.direct_reload_active(model), self.reload_mode == "direct")
+        self.write(model[0], weights)
+        reload.finish_reload(model, config.model_config, torch.device(DEVICE))
+
+    def test_running_before_loading_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "still being loaded"):
+            self.run_layer(self.build(), *self.inputs(1))
+
+
+class ExpertsInVllm(InVllm):
+    def construct(self, **more):
+        more = self.arguments | more
+        return FusedMoEFactory(
+            EXPERTS, TOP_K, HIDDEN, self.width, quant_config=self.quantization(), prefix="experts", **more
+        )
+
+    def run_layer(self, model, rows, ids, weights):
+        return model[0].routed_experts.forward_modular(rows, weights, ids)
+
+    def test_the_whole_layer_routes_and_adds_its_shared_expert(self):
+        experts, (rows, _, _) = self.random(), self.inputs(9)
+        ids = torch.rand(9, EXPERTS).argsort()[:, :TOP_K].to(DEVICE)
+        weights = torch.rand(9, TOP_K).to(DEVICE)
+        model = self.build(custom_routing_function=lambda **_: (weights, ids), shared_experts=torch.nn.Tanh())
+        self.load(model, experts)
+        with set_forward_context(None, config):
+            output = model[0](rows.clone(), torch.zeros(9, EXPERTS, device=DEVICE))
+        self.assert_rows_close(
+            output, self.expected(experts, rows, ids, weights) + rows.cpu().double().tanh()
+        )
+
+
+class V4Experts(ExpertsInVllm, contract.Experts):
+    arguments = {"swiglu_limit": 10.0}
+
+    def quantization(self):
+        return get_quantization_config("deepseek_v4_fp8").from_config(FP8)
+
+    def write(self, runner, experts):
+        for number, expert in enumerate(experts):
+            for shard, weight in zip(("w1", "w3", "w2"), expert, strict=True):
+                for suffix, tensor in (("weight", weight.values), ("weight_scale", weight.scales)):
+                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                    parameter = getattr(runner.routed_experts, name)
+                    parameter.weight_loader(parameter, tensor, name, shard, number)
+
+    def test_another_activation_stays_with_vllm(self):
+        contract.announce_once.cache_clear()
+        # Its own kernels may not be there.
+        with self.assertLogs("billfish") as logs, skip_checkpoint_backend_selection():
+            method = self.build(activation="gelu")[0].routed_experts.quant_method
+        self.assertIn("gelu activation stay on vLLM's kernels", logs.output[0])
+        self.assertEqual(type(method).__module__.partition(".")[0], "vllm")
+
+
+class V4ExpertsReloadedDirectly(V4Experts):
+    reload_mode = "direct"
+
+
+class GptOssExperts(ExpertsInVllm, contract.Experts):
+    bias, gating, width = True, {"limit": 7.0, "gpt_oss": True}, 352
+    arguments = {"activation": "swigluoai", "has_bias": True}
+
+    def quantization(self):
+        return get_quantization_config("gpt_oss_mxfp4")()
+
+    def write(self, runner, experts):
+        for part, suffix in (("values", "weight"), ("scales", "weight_scale"), ("bias", "bias")):
+            for stack, tensor in zip(("w13", "w2"), contract.interleaved(experts, part), strict=True):
+                parameter = getattr(runner.routed_experts, f"{stack}_{suffix}")
+                parameter.weight_loader(parameter, tensor, f"{stack}_{suffix}", None, None)
+
+
+class Fp8Linear(InVllm, contract.Linear):
+    method = "fp8"
+
+    def construct(self):
+        quantization = get_quantization_config(self.method).from_config(FP8)
+        return MergedColumnParallelLinear(HIDDEN, [WIDTH] * 2, quant_config=quantization, prefix="gate_up")
+
+    def write(self, layer, parts):
+        for number, part in enumerate(parts):
+            for name, tensor in (
+                ("weight", part.values),
+                ("weight_scale_inv", part.scales),
+                ("bias", part.bias),
+            ):
+                getattr(layer, name).weight_loader(getattr(layer, name), tensor, number)
+
+    def run_layer(self, model, rows):
+        return model[0](rows)[0]
+
+    def test_latent_attention_can_read_the_weight(self):
+        parts = self.random()
+        weight = get_and_maybe_dequant_weights(self.loaded(parts)[0], torch.bfloat16)
+        self.assert_rows_close(weight, torch.cat([*map(plain.decoded, parts)]), 4e-3)
+
+
+class V4LinearReloadedDirectly(Fp8Linear):
+    method, e8m0, reload_mode = "deepseek_v4_fp8", True, "direct"
+
+
+class Models(plain.Case):
+    """Built and loaded by the engine, from files in the published layout. Their attention is not run."""
+
+    def rows(self):
+        return torch.randn(9, tiny_models.HIDDEN).to(DEVICE, torch.bfloat16)
+
+    def test_gpt_oss(self):
+        folder, rows = contract.tiny_model("gpt_oss"), self.rows()
+        experts, ours = self.load(folder).layers[1].mlp.experts, billfish.load_moe(folder, 1, device=DEVICE)
+        ids, weights = ours.router(rows)
+        self.assertTrue(torch.equal(experts.routed_experts.forward_modular(rows, weights, ids), ours(rows)))
+
+    def test_a_dense_fp8_model(self):
+        folder, rows = contract.tiny_model("qwen3"), self.rows()
+        together = self.load(folder).layers[1].self_attn.qkv_proj
+        names = [f"model.layers.1.self_attn.{each}_proj" for each in "qkv"]
+        parts = [billfish.load_linear(folder, name, device=DEVICE)(rows) for name in names]
+        self.assertEqual(together.weight.dim(), 1)
+        self.assert_rows_close(together(rows)[0], torch.cat(parts, dim=-1), 4e-3)
+
+    def load(self, folder):
+        config = config_of(folder)
+        self.enterContext(set_current_vllm_config(config))
+        return get_model(vllm_config=config).model
+
+    def test_settings_are_in_the_key_of_the_compile_cache(self):
+        before = envs.compile_factors()
+        with contract.settings(ACTIVATIONS="fp8"):
+            self.assertNotEqual(envs.compile_factors(), before)
+
+
+if __name__ == "__main__":
+    unittest.main()
