@@ -1,0 +1,120 @@
+"""Tokens a second and peak GPU memory of a random model, packed and on transformers' dequantised path."""
+
+import argparse
+import gc
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import billfish
+import torch
+import transformers
+
+from . import random_model
+
+# Rounding to bf16 sends a few tokens to other experts, so this is for the median token.
+TOLERANCE = 3e-2
+
+
+def dequantised(folder: Path, device: str) -> Any:
+    gpt_oss = transformers.AutoConfig.from_pretrained(folder).model_type == "gpt_oss"
+    config = (transformers.Mxfp4Config if gpt_oss else transformers.FineGrainedFP8Config)(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=config, device_map=device
+    )
+    model.model.norm.bfloat16()  # transformers 5.17 keeps DeepSeek-V4's in float32, and then fails on it
+    return model
+
+
+def seconds(work: Callable[[], torch.Tensor], rounds: int = 3) -> float:
+    """The median, after a run to warm up."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def peak_gib() -> str:
+    """Since the last call."""
+    if not torch.cuda.is_initialized():
+        return ""
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return f"{peak / 2**30:.1f}"
+
+
+def measure(name: str, load: Callable[[], Any], arguments: argparse.Namespace) -> torch.Tensor:
+    """Prints a row, and returns the logits of a prompt."""
+    gc.collect()
+    peak_gib()
+    model = load()
+    loading = peak_gib()
+    generator = torch.Generator().manual_seed(1)
+
+    def tokens(*shape: int) -> torch.Tensor:
+        return torch.randint(model.config.vocab_size, shape, generator=generator).to(arguments.device)
+
+    def generating(batch: int) -> float:
+        prompts, count = tokens(batch, 8), arguments.new_tokens
+        settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        mask = torch.ones_like(prompts)
+        return float(
+            batch * count / seconds(lambda: model.generate(prompts, attention_mask=mask, **settings))
+        )
+
+    prompt = tokens(1, arguments.prompt)
+    prefill = arguments.prompt / seconds(lambda: model(prompt, logits_to_keep=1).logits)
+    rates = " | ".join(f"{rate:.0f}" for rate in (prefill, *map(generating, arguments.batches)))
+    print(f"| {name} | {rates} | {loading} | {peak_gib()} |", flush=True)
+    return model(prompt[:, :256]).logits[0].float().cpu()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=random_model.MODELS, default="deepseek-v4-flash")
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument(
+        "--config", type=json.loads, default={}, help="changes to the model's config, in JSON"
+    )
+    parser.add_argument("--folder", type=Path, help="keeps the model; one that is there already is used")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--prompt", type=int, default=1024, help="tokens of the prefill")
+    parser.add_argument(
+        "--batches", type=int, nargs="+", default=[1, 32], help="sequences that generate at once"
+    )
+    parser.add_argument("--new-tokens", type=int, default=32)
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    if arguments.device != "cpu" and not torch.cuda.is_available():
+        parser.error("torch has no GPU; --device cpu runs without one")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, device = arguments.folder or Path(scratch), arguments.device
+        if not (folder / "model.safetensors").exists():
+            random_model.write(arguments.model, folder, arguments.layers, device, arguments.config)
+        hardware = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        print(f"{arguments.model} on {hardware}, {versions}\n")
+        columns = [
+            "Prefill",
+            *(f"Generating {batch}" for batch in arguments.batches),
+            "GiB loading",
+            "GiB running",
+        ]
+        print(f"| Path | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+        ours = measure("Billfish", lambda: billfish.from_pretrained(folder, device=device), arguments)
+        theirs = measure("Dequantised", lambda: dequantised(folder, device), arguments)
+    error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median().item()
+    print(f"\nThe median token's logits differ by {error:.2%} of their norm.")
+    return int(not error < TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
