@@ -33,6 +33,7 @@ class PreparedModule(torch.nn.Module):
         self._asked, self._dtype = spec, dtype
         self._handle = Handle(spec, device, dtype)
         self._records: Sequence[_abi.Record] | None = None
+        self._lent: dict[int, Weight] = {}
         self.spec = spec._replace(backend=self.backend).text()
         # The shared expert comes last in the storage, so what is before it is a layer without one.
         self._routed_spec = spec._replace(backend=self.backend, shared_width=0).text()
@@ -82,6 +83,11 @@ class PreparedModule(torch.nn.Module):
             return list(weights)
         return [weight.to(self.storage.device) for weight in weights]
 
+    def _keep(self, first_matrix: int, weights: Sequence[Weight]) -> None:
+        """Weights that run in place must live as long as the storage points at them."""
+        if self._asked.weights_in_place:
+            self._lent.update(enumerate(weights, first_matrix))
+
     def _blank(self, matrix: int, encoding: Encoding, features: int, k: int, bias: bool) -> Weight:
         """Host memory for the export of matrix number `matrix`."""
         if self._records is None:
@@ -116,7 +122,7 @@ class PreparedModule(torch.nn.Module):
         """For a copy of this module there."""
         options = {name: getattr(self._asked, name) for name in Options.__annotations__}
         if device.type != self.storage.device.type:
-            options["backend"] = None
+            options |= {"backend": None, "weights_in_place": False}
         return options | {"dtype": self._dtype}
 
     def _recipe(self, device: torch.device) -> tuple[Any, dict[str, Any]]:
@@ -135,7 +141,7 @@ class PreparedModule(torch.nn.Module):
         if device != self.storage.device:
             weights, keywords = self._recipe(device)
             moved = type(self)(weights, device=device, **keywords)
-            self._asked, self._handle, self._records = moved._asked, moved._handle, None
+            self._asked, self._handle, self._records, self._lent = moved._asked, moved._handle, None, {}
             self.spec, self._routed_spec, self.storage = moved.spec, moved._routed_spec, moved.storage
         return self
 

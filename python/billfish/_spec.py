@@ -32,6 +32,7 @@ class Spec(NamedTuple):
     allow_requantizing: bool = False
     power_of_two_scales: bool = False
     widen_weights: bool = False
+    weights_in_place: bool = False
 
     def text(self) -> str:
         return json.dumps(self)
@@ -70,6 +71,7 @@ class Spec(NamedTuple):
             lossy_changes=_abi.ALLOW_REQUANTIZING if self.allow_requantizing else 0,
             power_of_two_scales=self.power_of_two_scales,
             widen_weights=self.widen_weights,
+            weights_in_place=self.weights_in_place,
         )
 
 

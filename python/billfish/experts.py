@@ -156,6 +156,7 @@ class Experts(PreparedModule):
         arrays = [(_abi.Matrix * len(experts))(*matrices[role::3]) for role in range(3)]
         transfer = self._transfer(weights[0].values.device)
         call("experts_prepare", self._handle.pointer, first, len(experts), *arrays, transfer)
+        self._keep(3 * first, weights)
 
     def _export(self, number: int) -> Expert:
         spec = self._asked

@@ -42,6 +42,7 @@ class Linear(PreparedModule):
         """Replaces the weight in place, so that captured graphs see the new one."""
         (weight,) = self._reachable([weight], self._asked.encoding)
         call("linear_prepare", self._handle.pointer, weight.matrix(), self._transfer(weight.values.device))
+        self._keep(0, [weight])
 
     def export(self) -> Weight:
         """The published bytes, on the CPU."""

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     allow_requantizing: bool
     power_of_two_scales: bool
     widen_weights: bool
+    weights_in_place: bool
 
 
 @dataclass(frozen=True)

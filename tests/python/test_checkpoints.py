@@ -176,6 +176,15 @@ class ModelsOnCpu(plain.Case):
                     # A median, since rounding to bf16 sends a few tokens to other experts.
                     self.assertLess(errors.median().item(), 3e-2)
 
+    def test_weights_in_place_give_the_same_logits_in_less_memory(self):
+        places = {"device": self.device, "experts_device": "cpu"}
+        copied = billfish.from_pretrained(folders["deepseek_v4"], **places)
+        mapped = billfish.from_pretrained(folders["deepseek_v4"], weights_in_place=True, **places)
+        gc.collect()
+        tokens = torch.randint(128, (1, 9), device=self.device)
+        self.assertTrue(torch.equal(mapped(tokens).logits, copied(tokens).logits))
+        self.assertLess(mapped.get_memory_footprint(), 0.6 * copied.get_memory_footprint())
+
     def test_weights_stay_packed_and_are_saved_as_published(self):
         for model_type in tiny_models.MODEL_TYPES:
             with self.subTest(model_type), tempfile.TemporaryDirectory() as saved:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from dataclasses import replace
 
 import billfish
@@ -96,6 +97,18 @@ class OnCpu(plain.Case):
         layer.update([old], first=2)
         self.assertTrue(torch.equal(layer(*arguments), before))
         self.assertEqual(layer.storage.data_ptr(), address)
+
+    def test_weights_in_place_are_held_until_they_are_replaced(self):
+        routed, shared = [plain.random_expert("mxfp4") for _ in range(4)], plain.random_expert("fp8_block")
+        layer = billfish.Experts(routed, shared=shared, weights_in_place=True)
+        arguments = self.rows(9, 160), *self.routing(9)
+        expected = plain.experts(routed, shared, *arguments)
+        watched = [weakref.ref(each.down.values) for each in (routed[0], routed[3], shared)]
+        layer.update([layer.export(0)])
+        del routed, shared
+        self.assertEqual([each() is None for each in watched], [True, False, False])
+        self.assert_rows_close(copy.deepcopy(layer).to(self.device)(*arguments), expected)
+        self.assert_rows_close(layer(*(each.cpu() for each in arguments)), expected)
 
     def test_the_router_agrees_with_torch(self):
         weight, bias, rows = self.rows(16, 64) / 8, torch.rand(16), self.rows(2, 5, 64)

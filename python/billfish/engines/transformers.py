@@ -120,8 +120,7 @@ class _Quantizer(HfQuantizer):
         for name, (prefix, groups) in self._linears.items():
             source = files.linear(prefix)
             weight = source.weight()
-            settings: dict[str, Any] = {**source.options, **options}
-            settings |= {"device": _device_beside(model, name), "dtype": model.dtype}
+            settings = {**source.options, **_settings(options, _device_beside(model, name), model.dtype)}
             linear = (
                 Linear(weight, **settings) if groups is None else GroupedLinear(weight, groups, **settings)
             )
@@ -131,10 +130,8 @@ class _Quantizer(HfQuantizer):
         for name, layer in self._layers.items():
             source, prefix = files.moe(layer), self._packed.experts[layer]
             routed = source.routed()
-            settings = {**source.experts_settings(), **source.options, **options}
-            experts = VisitingExperts(
-                routed, device=experts_device or _device_beside(model, name), dtype=model.dtype, **settings
-            )
+            settings = _settings(options, experts_device or _device_beside(model, name), model.dtype)
+            experts = VisitingExperts(routed, **{**source.experts_settings(), **source.options, **settings})
             model.set_submodule(name, experts)
             if self._packed.is_stacked(prefix):
                 self._savers.append(functools.partial(self._packed.spell_stacked, experts, prefix))
@@ -183,6 +180,11 @@ class _Quantizer(HfQuantizer):
 
 register_quantization_config(_METHOD)(_Config)
 register_quantizer(_METHOD)(_Quantizer)
+
+
+def _settings(options: Options, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    in_place = options.get("weights_in_place", False) and device.type == "cpu"
+    return {**options, "weights_in_place": in_place, "device": device, "dtype": dtype}
 
 
 def _device_beside(model: Any, name: str) -> torch.device:
