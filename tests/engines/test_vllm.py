@@ -116,6 +116,23 @@ class V4Experts(ExpertsInVllm, contract.Experts):
                     parameter = getattr(runner.routed_experts, name)
                     parameter.weight_loader(parameter, tensor, name, shard, number)
 
+    def test_ranks_add_up(self):
+        """In turn, in this one process."""
+        experts, inputs = self.random(), self.inputs(9)
+        for by_experts in (False, True):
+            parts = []
+            for rank in range(2):
+                with (
+                    unittest.mock.patch.object(config.parallel_config, "enable_expert_parallel", by_experts),
+                    unittest.mock.patch.object(distributed.get_tp_group(), "rank_in_group", rank),
+                ):
+                    model = self.build(tp_size=2)
+                    self.load(model, experts)
+                self.assertEqual(model[0].routed_experts.expert_map is not None, by_experts)
+                self.assertLess(contract.held_bytes(model), 0.55 * self.published_bytes(experts))
+                parts.append(self.run_layer(model, *inputs).float())
+            self.assert_rows_close(sum(parts), self.expected(experts, *inputs))
+
     def test_another_activation_stays_with_vllm(self):
         contract.announce_once.cache_clear()
         # Its own kernels may not be there.

@@ -1,11 +1,12 @@
 """What holds before any layer exists."""
 
 import ctypes
+import os
 import re
 import subprocess
 import sys
 import tempfile
-import unittest
+import unittest.mock
 from pathlib import Path
 
 import billfish
@@ -45,6 +46,12 @@ class Package(unittest.TestCase):
         code = "import billfish, sys; print(billfish.__version__, 'torch' in sys.modules)"
         self.assertEqual(python("-c", code).split(), [billfish.__version__, "False"])
         self.assertIn(billfish.__version__, python("-m", "billfish", "--version"))
+
+    def test_the_plugins_wait_to_be_asked(self):
+        code = "import billfish.engines.plugins as p, sys; p.for_vllm(); p.for_sglang()"
+        code += "; print('torch' in sys.modules)"
+        with unittest.mock.patch.dict(os.environ, BILLFISH_LAYERS=""):
+            self.assertEqual(python("-c", code), "False\n")
 
     def test_every_public_name_exists(self):
         for name in billfish.__all__:

@@ -14,6 +14,7 @@ from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.utils.common import set_weight_attrs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_exec, get_lora
+from sglang.srt.utils import is_cpu
 from torch import Tensor
 
 from ..errors import UnsupportedError
@@ -130,6 +131,8 @@ def _takes_experts(layer: Any) -> bool:
     config = layer.moe_runner_config
     for present, words in (
         (_gating(config) is None, f"this {config.activation} activation"),
+        # There, models apply the routed scaling factor themselves.
+        (is_cpu(), "the CPU engine"),
         (not get_moe_a2a_backend().is_none(), "all-to-all dispatch"),
         (get_exec().moe.enable_eplb, "load balancing"),
         (get_exec().moe.enable_paged_experts, "paging"),
