@@ -31,7 +31,7 @@ def dequantised(folder: Path, device: str) -> Any:
     return model
 
 
-def seconds(work: Callable[[], torch.Tensor], rounds: int = 3) -> float:
+def seconds(work: Callable[[], torch.Tensor], rounds: int = 5) -> float:
     """The median, after a run to warm up."""
     times = []
     for _ in range(rounds + 1):

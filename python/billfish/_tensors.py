@@ -51,7 +51,8 @@ def device_struct(device: torch.device) -> _abi.Device:
 
 
 def stream_of(device: torch.device) -> int | None:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else None
+    # torch.cuda.current_stream builds an object, which costs about as much as launching a kernel.
+    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else None
 
 
 def aligned_bytes(size: int, device: torch.device) -> torch.Tensor:
@@ -70,12 +71,12 @@ def pointer(tensor: torch.Tensor | None) -> ctypes.c_void_p:
 
 def row_stride(tensor: torch.Tensor | None) -> int:
     """In bytes. A single row's is arbitrary in torch, and 0 means dense."""
-    return 0 if tensor is None or len(tensor) <= 1 else int(tensor.stride(0) * tensor.element_size())
+    return 0 if tensor is None or tensor.shape[0] <= 1 else int(tensor.stride(0) * tensor.element_size())
 
 
 def readable_rows(rows: torch.Tensor) -> torch.Tensor:
     """The matrix itself if kernels can read it in place, and otherwise a copy."""
-    apart = rows.stride(1) == 1 and (len(rows) <= 1 or rows.stride(0) >= rows.shape[1])
+    apart = rows.stride(1) == 1 and (rows.shape[0] <= 1 or rows.stride(0) >= rows.shape[1])
     if apart and (rows.data_ptr() | row_stride(rows)) % 16 == 0:
         return rows
     return rows.clone(memory_format=torch.contiguous_format)

@@ -39,13 +39,13 @@ def _call_struct(
     rows: Tensor, workspace: Tensor, output: Tensor | None = None, storage: Tensor | None = None
 ) -> _abi.Call:
     return _abi.Call(
-        tokens=len(rows),
+        tokens=rows.shape[0],
         input=address(rows),
         input_stride=row_stride(rows),
         output=address(output),
         storage=address(storage),
         workspace=address(workspace),
-        workspace_bytes=len(workspace),
+        workspace_bytes=workspace.numel(),
         stream=stream_of(rows.device),
     )
 
@@ -63,7 +63,7 @@ def _run(
     if not storage.is_contiguous() or storage.nbytes < handle.storage_bytes:
         raise InvalidArgumentError(f"storage must be {handle.storage_bytes} contiguous bytes")
     rows = readable_rows(rows)
-    workspace = aligned_bytes(handle.workspace_bytes(len(rows)), rows.device)
+    workspace = aligned_bytes(handle.workspace_bytes(rows.shape[0]), rows.device)
     struct = _call_struct(rows, workspace, output, storage)
     if scales is not None:
         # To the library, a stride of 0 means dense.
@@ -75,9 +75,9 @@ def _run(
 
 
 def _linear(rows: Tensor, storage: Tensor, spec: str) -> Tensor:
-    require_shape("input", rows, len(rows), parse(spec).hidden)
+    require_shape("input", rows, rows.shape[0], parse(spec).hidden)
     handle = running_handle(spec, storage.device, rows.dtype, 1)
-    return _run("linear_run", handle, rows, None, storage, rows.new_empty(len(rows), parse(spec).width))
+    return _run("linear_run", handle, rows, None, storage, rows.new_empty(rows.shape[0], parse(spec).width))
 
 
 def _no_output(
@@ -104,7 +104,7 @@ def _check_scales(rows: Tensor, scales: Tensor | None) -> None:
         raise InvalidArgumentError(
             f"the input is {rows.dtype} with {scales.dtype} scales, but must be float8_e4m3fn with float32"
         )
-    require_shape("input_scales", scales, len(rows), -(rows.shape[1] // -128))
+    require_shape("input_scales", scales, rows.shape[0], -(rows.shape[1] // -128))
 
 
 def _experts(
@@ -121,9 +121,9 @@ def _experts(
     expected_slots: int = 0,
 ) -> Tensor:
     hidden, top_k = parse(spec).hidden, ids.shape[-1]
-    require_shape("input", rows, len(rows), hidden)
-    require_shape("topk_ids", ids, len(rows), top_k)
-    require_shape("topk_weights", weights, len(rows), top_k)
+    require_shape("input", rows, rows.shape[0], hidden)
+    require_shape("topk_ids", ids, rows.shape[0], top_k)
+    require_shape("topk_weights", weights, rows.shape[0], top_k)
     require_device(
         storage.device, topk_ids=ids, topk_weights=weights, expert_map=expert_map, input_scales=scales
     )
@@ -177,14 +177,14 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     experts, hidden = weight.shape
     vocabulary = 0 if hash_table is None else len(hash_table)
-    require_shape("input", rows, len(rows), hidden)
+    require_shape("input", rows, rows.shape[0], hidden)
     tensors = {
         "weight": _typed("weight", weight, torch.bfloat16, experts, hidden),
         "logit_bias": _typed("logit_bias", logit_bias, torch.float32, experts),
         "selection_bias": _typed("selection_bias", selection_bias, torch.float32, experts),
         "hash_table": _typed("hash_table", hash_table, torch.int32, vocabulary, top_k),
     }
-    token_ids = _typed("token_ids", token_ids, torch.int64, len(rows))
+    token_ids = _typed("token_ids", token_ids, torch.int64, rows.shape[0])
     require_device(weight.device, input=rows, token_ids=token_ids, **tensors)
     router = _abi.Router(
         device=device_struct(weight.device),
@@ -200,7 +200,7 @@ def _route(
         vocabulary=vocabulary,
         **{name: address(tensor) for name, tensor in tensors.items()},
     )
-    workspace = aligned_bytes(size_from("route_workspace_bytes", router, c_int64(len(rows))), rows.device)
+    workspace = aligned_bytes(size_from("route_workspace_bytes", router, c_int64(rows.shape[0])), rows.device)
     rows = readable_rows(rows)
     ids, weights = _no_choice(rows, weight, top_k)
     call("route", router, _call_struct(rows, workspace), pointer(token_ids), pointer(ids), pointer(weights))

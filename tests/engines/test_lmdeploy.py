@@ -230,11 +230,11 @@ class Models(plain.Case):
     @classmethod
     def setUpClass(cls):
         cls.folder = str(contract.tiny_model("qwen3_moe"))
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(128)}, "0"))
+        vocabulary = {"<end>": 0} | {str(i): i for i in range(1, 128)}
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<end>"))
         words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1").save_pretrained(
-            cls.folder
-        )
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+        tokenizer.save_pretrained(cls.folder)
 
     def test_the_option_reaches_a_new_process(self):
         option = copy.deepcopy(lmdeploy.PytorchEngineConfig(custom_module_map=module_map()))
@@ -272,6 +272,7 @@ class Models(plain.Case):
         self.addCleanup(pipeline.close)
         self.assertEqual(len(logs.output), 2)
         texts = [" ".join(map(str, prompt)) for prompt in prompts.tolist()]
+        self.assertEqual(pipeline.async_engine.tokenizer.encode(texts[0]), prompts[0].tolist())
         new = torch.tensor([each.token_ids for each in pipeline(texts, generation, do_preprocess=False)])
 
         reference = transformers.AutoModelForCausalLM.from_pretrained(

@@ -61,7 +61,7 @@ class InVllm:
         config.compilation_config.static_all_moe_layers.clear()
         with torch.device(DEVICE), set_default_torch_dtype(torch.bfloat16):
             model = torch.nn.Sequential(self.construct(**more))
-        reload.record_metadata_for_reloading(model)
+            reload.record_metadata_for_reloading(model)
         return model
 
     def load(self, model, weights):
