@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
+#include <thread>
 
 #include "bench/stopwatch.hpp"
 #include "cublas.hpp"
@@ -89,10 +90,13 @@ class Batch {
 
   // Infinite unless the output is right.
   double microseconds(int copies, const std::function<void(int copy, Call call)>& run) {
-    constexpr int kCalls = 32;
+    // As few long calls as the experts' benchmark takes, since a long graph mostly measures the power limit.
+    const int least_calls = tokens_ >= 1024 ? 4 : 32;
+    // A card that has just been busy runs slower, which would favour the first column.
+    if (tokens_ >= 1024) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     output_.fill(0xFF);
     const double time =
-        cli::median_microseconds(device_, round_up(kCalls, copies), [&](int index, void* stream) {
+        cli::median_microseconds(device_, round_up(least_calls, copies), [&](int index, void* stream) {
           run(index % copies, {.tokens = tokens_,
                                .input = input_.data(),
                                .input_stride = k_ * 2,
@@ -182,6 +186,7 @@ bool print_shape(const Options& options, std::span<const cuda::SlabBackend* cons
       }));
     }
     fmt::print("\n");
+    std::fflush(stdout);
   }
   return right;
 }

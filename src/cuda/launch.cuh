@@ -26,19 +26,24 @@ void launch(const Queue& queue, const Grid& grid, const Arguments& arguments) {
 
   // Kernels share a multiprocessor only if they agree on its division into L1 and shared memory.
   const bool leaves_room = grid.shared_bytes > 0 || grid.blocks <= 4 * queue.device.processors;
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = static_cast<cudaStream_t>(queue.stream),
-                                  .attrs = attributes,
-                                  .numAttrs = queue.device.architecture < 90 ? 0U
-                                              : leaves_room                  ? 2U
-                                                                             : 1U};
+  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                            .blockDim = dim3(grid.threads),
+                            .dynamicSmemBytes = grid.shared_bytes,
+                            .stream = static_cast<cudaStream_t>(queue.stream),
+                            .attrs = attributes};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (queue.device.architecture >= 90) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (leaves_room)
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
+  }
+  if (grid.cluster_blocks > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   check(cudaLaunchKernelEx(&config, kKernel, arguments), "launching a kernel");
 }
 

@@ -14,6 +14,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster_blocks = 1;
 };
 
 }  // namespace billfish::cuda

@@ -55,7 +55,8 @@ const Device& describe_device(int index) {
                          .architecture = properties.major * 10 + properties.minor,
                          .processors = properties.multiProcessorCount,
                          .shared_bytes_per_block = properties.sharedMemPerBlockOptin,
-                         .cache_bytes = static_cast<size_t>(properties.l2CacheSize)};
+                         .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
+                         .has_clusters = properties.clusterLaunch != 0};
 }
 
 DeviceScope::DeviceScope(const Device& device) {

@@ -87,8 +87,7 @@ class Gemm {
              .layout = slab_layout(projection, backend.packing_for(target, projection)),
              .k = static_cast<int>(projection.k),
              .gated = projection.gated,
-             .fine_scales =
-                 projection.encoding.block_k % kScaleGroup != 0 && projection.encoding.block_k < projection.k,
+             .fine_scales = has_fine_scales(projection),
              .slots_per_input_row = 1,
              .output_dtype = target.dtype,
              .source = TileSource::kDense,
@@ -113,6 +112,11 @@ class Gemm {
   // Turns to the rows that `job` writes, if any, and completes it with the rows that it has to read.
   [[nodiscard]] QuantizeJob read_quantized(QuantizeJob job) {
     if (job.rows == 0) return job;
+    // Rows in order read their scales as runs. Gathered ones find the next in the same sector.
+    if (gemm_.source == TileSource::kDense && has_groups(job.rounding)) {
+      job.output.scale_row_step = 1;
+      job.output.scale_group_step = job.rows;
+    }
     job.input = gemm_.input;
     job.input_stride = gemm_.input_stride;
     job.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
@@ -310,8 +314,9 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
   if (reads_e4m3) routed.gate_up.read_e4m3(call);
   std::optional<FeedForward> shared;
   if (shape.shared_width > 0) {
-    shared = FeedForward{{*this, target, {shared_gate_up_of(shape), call.tokens, 1}, weights.shared_gate_up},
-                         {*this, target, {shared_down_of(shape), call.tokens, 1}, weights.shared_down}};
+    shared =
+        FeedForward{{*this, target, {shared_gate_up_of(shape), call.tokens, 1, true}, weights.shared_gate_up},
+                    {*this, target, {shared_down_of(shape), call.tokens, 1, true}, weights.shared_down}};
     shared->connect(shape, call, scratch.shared_gated, scratch.shared_outputs, row_bytes);
   }
   std::optional<GroupingArguments> grouping =
@@ -358,7 +363,7 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
   const Queue queue{target.device, call.stream};
   WorkspaceCutter cutter(call.workspace);
   const Projection projection = projection_of(shape);
-  Gemm gemm(*this, target, {projection, call.tokens, 1}, weights);
+  Gemm gemm(*this, target, {projection, call.tokens, 1, true}, weights);
   gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
   const QuantizeJob job =
       cut_quantized(cutter, packing_for(target, projection), projection, call.tokens, target.dtype);
@@ -370,7 +375,7 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
 
 void SlabBackend::run_quantized(const Target& target, const LinearShape& shape, const uint8_t* weights,
                                 const QuantizedRows& rows, const Call& call) const {
-  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1}, weights);
+  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1, true}, weights);
   gemm.connect(nullptr, 0, call.output, call.output_stride);
   gemm.arguments().quantized = rows;
   gemm.launch({target.device, call.stream}, Dependence::kEverything, gemm.early_weights(target.device));

@@ -16,12 +16,18 @@ struct GemmProblem {
   Projection projection;
   int64_t slots;
   int experts;
+  bool dense = false;  // slot i is row i
 
   // About the most that one expert gets, if routing is even.
   [[nodiscard]] int64_t busy_expert_slots() const;
   // About how many blocks have work, if each takes these strips and tokens.
   [[nodiscard]] int64_t blocks(int strips, int tokens) const;
 };
+
+// Whether block FP8's scales may change within 128 k.
+constexpr bool has_fine_scales(const Projection& projection) {
+  return projection.encoding.block_k % kScaleGroup != 0 && projection.encoding.block_k < projection.k;
+}
 
 // Whether a projection multiplies quantised activations, for those of its matrices that fit.
 constexpr bool is_quantized(const Target& target, const Projection& projection) {

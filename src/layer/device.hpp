@@ -15,6 +15,7 @@ struct Device {
   int processors = 0;    // multiprocessors, or threads
   size_t shared_bytes_per_block = 0;
   size_t cache_bytes = 0;  // the last level
+  bool has_clusters = false;
 };
 
 }  // namespace billfish

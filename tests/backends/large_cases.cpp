@@ -138,6 +138,22 @@ TEST_P(LargeLayers, TakeOneSignedInputsAndOutliersAtDepth) {
   }
 }
 
+// More tiles than a GPU has multiprocessors, an odd number each way, with ragged last ones.
+TEST_P(LargeLayers, LinearWithThousandsOfTokens) {
+  constexpr int64_t kDistinct = 61;
+  const OwnedMatrix weight = random_weight(is_gpu() ? 2100 : 40, 416, true);
+  const Bits distinct = random_rows(kDistinct, weight.k);
+  Bits input;
+  for (int copy = 0; copy < 69; ++copy) input.insert(input.end(), distinct.begin(), distinct.end());
+  target.batch_invariant = true;
+  const Bits output = prepared(weight).run(input);
+  const Bits first = slice_rows(output, weight.features, 0, kDistinct);
+  expect_close(first, weight, distinct);
+  for (int64_t row = 0; row < std::ssize(output) / weight.features; row += kDistinct) {
+    ASSERT_TRUE(same_bits(slice_rows(output, weight.features, row, kDistinct), first)) << "from row " << row;
+  }
+}
+
 TEST_P(LargeLayers, Linear) {
   for (const auto& [features, k] : {std::pair{1027, 4096}, {4096, 256}, {200, 16384}}) {
     const OwnedMatrix weight = random_weight(features, k, features == 1027);

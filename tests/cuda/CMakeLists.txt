@@ -24,6 +24,10 @@ endforeach()
 foreach(tile 128x16 128x32 128x128)
   list(APPEND repeated */sm120_${tile}_* */sm89_${tile}_fp8_mxfp4)
 endforeach()
+# Routed experts never reach the dense kernel.
+foreach(suite Experts Dispatch Weights* Export*)
+  list(APPEND repeated ${suite}.*/sm90_dense[16][49]* ${suite}.*/sm90_dense128x128*)
+endforeach()
 list(JOIN repeated ":" repeated)
 # Thousands of short cases, in a few processes.
 set(shards 4)

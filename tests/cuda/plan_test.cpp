@@ -50,6 +50,7 @@ std::vector<GemmProblem> problems() {
       for (const int experts : {1, 2, 32, 256, kMaxExperts}) {
         for (int64_t slots = 1; slots < kMaxTokens; slots += 1 + slots / 2) {
           all.push_back({projection, slots, experts});
+          if (experts == 1) all.push_back({projection, slots, experts, true});
         }
         for (const int64_t slots :
              {int64_t{kMaxUngroupedSlots}, int64_t{kMaxUngroupedSlots + 1}, kMaxTokens * kMaxTopK}) {

@@ -59,6 +59,19 @@ __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from
       : "memory");
 }
 
+// The same from row `row` of `rows`, if `wanted`. As one statement it has no branch, and takes a third of
+// the instructions that the compiler would find.
+__device__ __forceinline__ void gather_async(uint32_t to, const void* rows, uint32_t row, uint32_t stride,
+                                             bool present, bool wanted) {
+  asm volatile(
+      "{ .reg .pred absent, wanted; .reg .b64 from; setp.eq.u32 absent, %4, 0; setp.ne.u32 wanted, %5, 0;\n"
+      "mad.wide.u32 from, %2, %3, %1;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [from], 16, absent; }" ::"r"(to),
+      "l"(rows), "r"(row), "r"(stride), "r"(static_cast<uint32_t>(present)),
+      "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_word_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

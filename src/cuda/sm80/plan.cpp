@@ -47,7 +47,7 @@ size_t choose_narrow_tile(const Target& target, const GemmProblem& problem) {
   if (tile == kMostTokens && target.device.shared_bytes_per_block <= kSharedLimit) ++tile;
   while (tile > kSmallestInOrder && blocks_per_processor(tile) < 0.9) --tile;
   if (tile > kSmallestInOrder || tokens > kTokenGroup || target.batch_invariant) return tile;
-  return blocks_per_processor(0) <= 18 ? 0 : tile;
+  return blocks_per_processor(0) <= 64 ? 0 : tile;
 }
 
 }  // namespace billfish::cuda::sm80

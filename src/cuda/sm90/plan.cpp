@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/sm90/tiles.hpp"
+#include "cuda/sm90/dense/tiles.hpp"
 
 namespace billfish::cuda::sm90 {
 
@@ -57,6 +57,18 @@ size_t choose_block_tile(const Target& target, const GemmProblem& problem) {
   // While memory bounds a GEMM, the smallest units finish most evenly.
   if (problem.busy_expert_slots() <= kBlockShapes[0].tokens) return 0;
   return std::ranges::min_element(kBlockShapes, {}, time) - kBlockShapes.begin();
+}
+
+std::optional<size_t> choose_dense_tile(const Target& target, const GemmProblem& problem) {
+  // Its wgmma takes 64 tokens, however few there are.
+  if (problem.slots <= kBlockShapes[0].tokens) return std::nullopt;
+  const auto time = [&](const dense::Tile& tile) {
+    const int64_t waves =
+        ceil_div(problem.blocks(tile.shape.strips, tile.shape.tokens()), target.device.processors);
+    return waves *
+           (tile.step_nanoseconds * ceil_div(problem.projection.k, kScaleGroup) + tile.end_nanoseconds);
+  };
+  return std::ranges::min_element(dense::kTiles, {}, time) - dense::kTiles.begin();
 }
 
 // Exact block FP8 and exact fp16 MXFP4 scale their sums after every 32 k, which would stall wgmma. Plain bf16

@@ -15,4 +15,7 @@ std::optional<size_t> choose_tile(const Target& target, const GemmProblem& probl
 // An index into kBlockShapes.
 size_t choose_block_tile(const Target& target, const GemmProblem& problem);
 
+// An index into dense::kTiles, or nothing if the grouped kernel is faster.
+std::optional<size_t> choose_dense_tile(const Target& target, const GemmProblem& problem);
+
 }  // namespace billfish::cuda::sm90

@@ -206,10 +206,16 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
           for (int i = 0; i < Order::kRoundGroups * kShape.lines; ++i) {
             const int line = i % kShape.lines;
             const int token = round + i / kShape.lines * kTokenGroup;
-            if (token >= count - first_token) continue;
-            ptx::copy_async_or_zero(place + (line * kShape.tokens + token) * kLineBytes,
-                                    from + uint64_t{rows[i / kShape.lines]} * stride + line * kLineBytes,
-                                    line * kLineBytes + chunk * kChunkBytes < left);
+            const uint32_t to = place + (line * kShape.tokens + token) * kLineBytes;
+            const uint8_t* first_row = from + line * kLineBytes;
+            const bool present = line * kLineBytes + chunk * kChunkBytes < left;
+            // The first way is faster, but the exact kernels' widest tiles have no registers for it.
+            if constexpr (kFp8) {
+              ptx::gather_async(to, first_row, rows[i / kShape.lines], stride, present,
+                                token < count - first_token);
+            } else if (token < count - first_token) {
+              ptx::copy_async_or_zero(to, first_row + uint64_t{rows[i / kShape.lines]} * stride, present);
+            }
           }
         }
         if constexpr (kIsE4m3<Slab>) {

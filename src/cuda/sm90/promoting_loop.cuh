@@ -86,7 +86,6 @@ class PromotingLoop {
     return float_from_bits(bits[0]);
   }
 
-  // The two scales are applied in turn, since their product could leave the range of a float.
   template <int kWidth>
   __device__ __forceinline__ void promote(float* sums, float* partial, int line,
                                           const float (&factors)[2]) const {
@@ -99,8 +98,8 @@ class PromotingLoop {
       ptx::load_shared(scales, own + first * sizeof(float));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float scaled = partial[first / 2 + i] * float_from_bits(scales[i / 4 * 2 + i % 2]);
-        sums[first / 2 + i] = fmaf(scaled, factors[i / 2 % 2], sums[first / 2 + i]);
+        const float scale = factors[i / 2 % 2] * float_from_bits(scales[i / 4 * 2 + i % 2]);
+        sums[first / 2 + i] = fmaf(partial[first / 2 + i], scale, sums[first / 2 + i]);
       }
     }
   }

@@ -60,6 +60,11 @@ inline void copy_async_or_zero(uint32_t to, const void* from, bool present) {
   gpu_model::copy_to_shared<4>(to, from, present);
 }
 
+inline void gather_async(uint32_t to, const void* rows, uint32_t row, uint32_t stride, bool present,
+                         bool wanted) {
+  if (wanted) copy_async_or_zero(to, static_cast<const uint8_t*>(rows) + uint64_t{row} * stride, present);
+}
+
 inline void copy_word_async(uint32_t to, const void* from) { gpu_model::copy_to_shared<1>(to, from, true); }
 
 inline void commit_copies() { gpu_model::commit_copies(); }

@@ -1,0 +1,118 @@
+// The three roles of the dense kernel's producer warpgroup. Past the last row or the end of k the tokens are
+// zero, and the weights and scales repeat the last ones, which are finite.
+#pragma once
+
+#include "cuda/sm90/dense/shared.cuh"
+
+namespace billfish::cuda::sm90::dense {
+
+__device__ __forceinline__ const uint8_t* strip_of(const GemmArguments& gemm, int strip) {
+  return gemm.weights + int64_t{min(strip, gemm.layout.strips - 1)} * (gemm.layout.steps * sizeof(E4m3Slab));
+}
+
+// One warp streams the weights, which do not depend on the kernel before.
+template <TileShape kShape>
+__device__ __forceinline__ void stream_weights(const KernelArguments& arguments,
+                                               SharedStorage<kShape>& shared) {
+  using Shared = SharedStorage<kShape>;
+  const GemmArguments& gemm = arguments.gemm;
+  const SharedAddresses addresses(shared);
+  const uint64_t policy = ptx::cache_policy(gemm.tile_count == 1);
+  RingCursor<Shared::kStages> stage;
+  for_each_tile<kShape>(arguments, [&](int /*first_token*/, int first_strip) {
+#pragma unroll 1
+    for (int step = 0; step < gemm.layout.steps; step += kShape.lines, stage.advance()) {
+      stage.wait_until_vacant(addresses.stage_empty());
+      if (!ptx::elect_one()) continue;
+      const uint32_t barrier = stage.barrier(addresses.stage_full());
+      ptx::arrive_expecting(barrier, sizeof shared.slabs[0]);
+#pragma unroll
+      for (int i = 0; i < kShape.lines * kShape.strips; ++i) {
+        ptx::copy_bulk(addresses.slabs() + stage.index() * sizeof shared.slabs[0] + i * kCodesBytes,
+                       strip_of(gemm, first_strip + i % kShape.strips) +
+                           min(step + i / kShape.strips, gemm.layout.steps - 1) * sizeof(E4m3Slab),
+                       kCodesBytes, barrier, policy);
+      }
+    }
+  });
+  // The block has to stay until its partner has no more barriers of it to arrive at.
+#pragma unroll 1
+  for (int left = (arguments.team - 1) * Shared::kStages; left > 0; --left, stage.advance()) {
+    stage.wait_until_vacant(addresses.stage_empty());
+  }
+}
+
+// One warp streams the tokens.
+template <TileShape kShape>
+__device__ __forceinline__ void stream_tokens(const KernelArguments& arguments,
+                                              SharedStorage<kShape>& shared) {
+  using Shared = SharedStorage<kShape>;
+  constexpr int kHalf = kShape.tokens() / 2;
+  const SharedAddresses addresses(shared);
+  RingCursor<Shared::kStages> stage;
+  for_each_tile<kShape>(arguments, [&](int first_token, int /*first_strip*/) {
+#pragma unroll 1
+    for (int step = 0; step < arguments.gemm.layout.steps; step += kShape.lines, stage.advance()) {
+      stage.wait_until_vacant(addresses.stage_empty());
+      if (!ptx::elect_one()) continue;
+      const uint32_t barrier = stage.barrier(addresses.stage_full());
+      ptx::arrive_expecting(barrier, sizeof shared.tokens[0]);
+#pragma unroll
+      for (int line = 0; line < kShape.lines; ++line) {
+        const uint32_t to =
+            addresses.tokens() + stage.index() * sizeof shared.tokens[0] + line * Shared::kTokenLineBytes;
+        const int byte = (step + line) * kLineBytes;
+        if (arguments.team == 2) {
+          const int own = block_index() % 2 * kHalf;
+          ptx::copy_box_to_pair(to + own * kLineBytes, arguments.tokens, first_token + own, byte, barrier);
+        } else {
+          ptx::copy_box(to, arguments.tokens, first_token, byte, barrier);
+          ptx::copy_box(to + kHalf * kLineBytes, arguments.tokens, first_token + kHalf, byte, barrier);
+        }
+      }
+    }
+  });
+}
+
+// Two warps gather the scales, a word at a time, so that the tokens' may have any strides.
+template <TileShape kShape>
+__device__ __forceinline__ void gather_scales(const KernelArguments& arguments, SharedStorage<kShape>& shared,
+                                              int thread) {
+  using Shared = SharedStorage<kShape>;
+  using Scales = typename Shared::Scales;
+  constexpr int kThreadTokens = kShape.tokens() / kScaleThreads;
+  constexpr int kWeightScales = 4 * kShape.strips;
+  const GemmArguments& gemm = arguments.gemm;
+  const SharedAddresses addresses(shared);
+  RingCursor<Shared::kStages> stage;
+  for_each_tile<kShape>(arguments, [&](int first_token, int first_strip) {
+    const float* tokens[kThreadTokens];
+#pragma unroll
+    for (int i = 0; i < kThreadTokens; ++i) {
+      tokens[i] = gemm.quantized.scale(min(first_token + i * kScaleThreads + thread, gemm.slots - 1), 0);
+    }
+    const uint8_t* weights = strip_of(gemm, first_strip + thread / 4) + offsetof(E4m3Slab, scales) +
+                             thread % 4 * sizeof(E4m3Slab::scales[0][0]);
+#pragma unroll 1
+    for (int step = 0; step < gemm.layout.steps; step += kShape.lines, stage.advance()) {
+      const uint32_t own = addresses.scales(stage.index()) + thread * sizeof(float);
+      stage.wait_until_vacant(addresses.stage_empty());
+#pragma unroll
+      for (int line = 0; line < kShape.lines; ++line) {
+        const auto group = static_cast<uint32_t>(min(step + line, gemm.layout.steps - 1));
+#pragma unroll
+        for (int i = 0; i < kThreadTokens; ++i) {
+          ptx::copy_word_async(
+              own + offsetof(Scales, tokens) + (line * kShape.tokens() + i * kScaleThreads) * sizeof(float),
+              tokens[i] + uint64_t{group} * gemm.quantized.scale_group_step);
+        }
+        if (thread >= kWeightScales) continue;
+        ptx::copy_word_async(own + line * kWeightScales * sizeof(float), weights + group * sizeof(E4m3Slab));
+      }
+      ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
+    }
+  });
+  ptx::wait_for_all_copies();
+}
+
+}  // namespace billfish::cuda::sm90::dense

@@ -1,0 +1,70 @@
+// What the dense kernel's roles share: its arguments, the order of its tiles, and its ring of stages.
+#pragma once
+
+#include "cuda/ptx/row_map.cuh"
+#include "cuda/sm90/dense/tiles.hpp"
+#include "cuda/sm90/shared.cuh"
+
+namespace billfish::cuda::sm90::dense {
+
+inline constexpr int kCodesBytes = sizeof(E4m3Slab::codes);
+inline constexpr int kScaleThreads = 2 * kWarp;
+
+struct KernelArguments {
+  ptx::RowMap tokens;  // in boxes of half a tile
+  GemmArguments gemm;
+  // With 2, neighbouring blocks take the same tokens and different weights, and each fetches half of the
+  // tokens for both.
+  int team;
+  int team_columns;  // how many teams' tiles cover the weights
+};
+
+// Calls `body(first_token, first_strip)` for each tile of this block. The strips may lie past the last.
+template <TileShape kShape, typename Body>
+__device__ __forceinline__ void for_each_tile(const KernelArguments& arguments, Body body) {
+  // A band of tokens meets all the weights before the next, so that one wave of blocks reads little of each.
+  constexpr unsigned kBandTiles = 2048 / kShape.tokens();
+  const unsigned shift = arguments.team - 1;
+  const unsigned token_tiles = arguments.gemm.tile_count;
+  const unsigned band_size = kBandTiles * arguments.team_columns;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x >> shift; number < token_tiles * arguments.team_columns;
+       number += gridDim.x >> shift) {
+    const unsigned first = number / band_size * kBandTiles;
+    const unsigned height = min(kBandTiles, token_tiles - first);
+    const unsigned column = number % band_size / height << shift | (blockIdx.x & shift);
+    body(static_cast<int>(first + number % band_size % height) * kShape.tokens(),
+         static_cast<int>(column) * kShape.strips);
+  }
+}
+
+template <TileShape kShape>
+struct SharedStorage {
+  struct alignas(16) Scales {
+    float weights[kShape.lines][kShape.strips][2][2];  // [pair of panels][half]
+    float tokens[kShape.lines][kShape.tokens()];
+  };
+
+  static constexpr int kTokenLineBytes = kShape.tokens() * kLineBytes;
+  static constexpr int kSlabLineBytes = kShape.strips * kCodesBytes;
+  static constexpr int kStages =
+      227 * 1024 / (kShape.lines * (kTokenLineBytes + kSlabLineBytes) + sizeof(Scales) + 16);
+
+  // Both in wgmma's 128-byte swizzle.
+  alignas(1024) uint8_t tokens[kStages][kShape.lines][kTokenLineBytes];
+  uint8_t slabs[kStages][kShape.lines][kSlabLineBytes];
+  Scales scales[kStages];
+  uint64_t stage_full[kStages];
+  uint64_t stage_empty[kStages];  // in both blocks of a team
+
+  __device__ __forceinline__ void initialize_barriers(int team) {
+    if (const int i = thread_index(); i < kStages) {
+      ptx::initialize_barrier(ptx::shared_address(stage_full + i), 2 + kScaleThreads);
+      ptx::initialize_barrier(ptx::shared_address(stage_empty + i),
+                              team * kShape.consumers * kWarpgroup / kWarp);
+    }
+    ptx::fence_async_proxy();
+  }
+};
+
+}  // namespace billfish::cuda::sm90::dense
