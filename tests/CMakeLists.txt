@@ -12,8 +12,10 @@ endfunction()
 
 # One CTest test that runs many of a GoogleTest program's cases in one process. The other arguments are the command.
 # It leaves a report, from which scripts/count_tests.py counts each case.
+# CTest starts tests in order of COST, which is roughly seconds, so that no long one is left to run alone.
 function(billfish_add_batch name)
   add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1 --gtest_output=xml:${PROJECT_BINARY_DIR}/batches/${name}.xml)
+  set_tests_properties(${name} PROPERTIES COST 60)
 endfunction()
 
 foreach(room format reference checkpoint cpu backends cuda quantize select api cli install python)

@@ -1,2 +1,3 @@
 add_test(NAME producers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(producers PROPERTIES SKIP_RETURN_CODE 77)
+# It starts well after the python test, which leaves torch and transformers compiled to bytecode.
+set_tests_properties(producers PROPERTIES SKIP_RETURN_CODE 77 COST 50)

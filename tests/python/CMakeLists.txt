@@ -1,2 +1,2 @@
 add_test(NAME python COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(python PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(python PROPERTIES SKIP_RETURN_CODE 77 COST 120)
