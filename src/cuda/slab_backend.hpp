@@ -58,7 +58,7 @@ class SlabBackend : public Backend {
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const final;
-  void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
+  void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& given,
            const Routing& routing) const final;
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const LinearShape& shape,
