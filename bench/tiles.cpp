@@ -22,7 +22,22 @@ struct Sweep {
   bool int8 = false;
   bool zipf = false;
   bool shared = false;
+  bool no_tiles = false;
+  int runs = 1;
 };
+
+std::string time_of(const api::Experts& layer, const Buffer& storage, Workload& workload, int64_t tokens,
+                    bool shared) {
+  const auto run = [&](int /*index*/, Call call, const Routing& routing) {
+    call.storage = storage.data();
+    layer.run(call, routing);
+  };
+  // A card that has just been busy runs up to a tenth slower, which would favour the first column.
+  if (tokens >= 16) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  const Measurement result = workload.measure(run, layer.workspace_bytes(tokens), shared);
+  return result.correct() ? fmt::format("{:.1f}", result.microseconds)
+                          : fmt::format("WRONG {:.2g}", result.error);
+}
 
 void run_sweep(const Sweep& sweep) {
   const Model& model = find_model(sweep.model);
@@ -36,12 +51,14 @@ void run_sweep(const Sweep& sweep) {
   for (const auto backends : {cuda::backends(), cuda::forced_backends()}) {
     for (const Backend* const& backend : backends) {
       const std::string_view name = backend->name();
-      if (std::ranges::any_of(sweep.backends, [&](const auto& prefix) { return name.starts_with(prefix); })) {
+      const auto is_named = [&](const auto& start) {
+        return sweep.no_tiles ? name == start : name.starts_with(start);
+      };
+      if (std::ranges::any_of(sweep.backends, is_named) && !backend->refusal(target, gate_up_of(shape)))
         layers.emplace_back(shape, target, std::span(&backend, 1));
-      }
     }
   }
-  if (layers.empty()) throw std::invalid_argument("there is no GPU backend named " + sweep.backends[0]);
+  if (layers.empty()) throw std::invalid_argument("no GPU backend named " + sweep.backends[0] + " runs this");
 
   // A backend's tiles share one layout of weights.
   const RandomLayer random(shape, model.score, model.fp8_scales);
@@ -55,17 +72,10 @@ void run_sweep(const Sweep& sweep) {
   for (const api::Experts& layer : layers) fmt::print(" {:>12}", layer.info().backend);
   for (const int64_t tokens : sweep.tokens) {
     Workload workload(random.layer(), target, tokens, sweep.zipf);
-    fmt::print("\n{:>6}", tokens);
-    for (const api::Experts& layer : layers) {
-      const auto run = [&](int /*index*/, Call call, const Routing& routing) {
-        call.storage = storage.data();
-        layer.run(call, routing);
-      };
-      // A card that has just been busy runs up to a tenth slower, which would favour the first column.
-      if (tokens >= 16) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-      const Measurement result = workload.measure(run, layer.workspace_bytes(tokens), sweep.shared);
-      fmt::print(" {:>12}", result.correct() ? fmt::format("{:.1f}", result.microseconds)
-                                             : fmt::format("WRONG {:.2g}", result.error));
+    for (int run = 0; run < sweep.runs; ++run) {
+      fmt::print("\n{:>6}", tokens);
+      for (const api::Experts& layer : layers)
+        fmt::print(" {:>12}", time_of(layer, storage, workload, tokens, sweep.shared));
     }
   }
   fmt::print("\n");
@@ -84,6 +94,8 @@ int main(int argc, char** argv) try {
   app.add_flag("--int8", sweep.int8)->excludes(app.add_flag("--fp8", sweep.fp8));
   app.add_flag("--zipf", sweep.zipf);
   app.add_flag("--shared", sweep.shared, "Include the shared expert");
+  app.add_flag("--no-tiles", sweep.no_tiles, "Time only what is named in full");
+  app.add_option("--runs", sweep.runs, "Rows for each number of tokens")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
   billfish::cli::run_sweep(sweep);
   return 0;

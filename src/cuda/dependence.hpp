@@ -4,19 +4,21 @@
 
 namespace billfish::cuda {
 
-// What a kernel needs from the one before it, where the two can overlap. A kernel lets its successor start
-// only when its own inputs are complete, so everything older than the predecessor is always visible.
+// What a kernel needs from the one before it, where the two can overlap. A GEMM lets its successor start
+// only when its own inputs are complete. So whatever is older than a call's last GEMM so far is visible to
+// every later kernel.
 enum class Dependence {
   kEverything,
   kInput,  // weights are fetched while it runs
   kNothing,
 };
 
-// Weights that depend on no routing. A call's first kernel asks L2 for them while it waits, since memory
-// would be idle during the router.
+// Weights that a kernel asks L2 for while it waits, since memory would be idle during routing and grouping.
 struct Prefetch {
   const uint8_t* from;
-  uint32_t bytes;
+  uint32_t bytes;  // in all
+  uint32_t matrix_bytes;
+  size_t matrix_stride;
 };
 
 }  // namespace billfish::cuda

@@ -61,6 +61,9 @@ struct GemmKernel {
   size_t tile;
   int tile_tokens;
   bool can_sum;
+  // If not null, it runs in one grid with exact block FP8 for one group of consecutive tokens.
+  void (*launch_with_shared)(const Queue& queue, const GemmArguments& routed,
+                             const GemmArguments& shared) = nullptr;
 };
 
 }  // namespace billfish::cuda

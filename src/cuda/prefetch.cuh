@@ -8,11 +8,16 @@ namespace billfish::cuda {
 
 // This block's part. All threads call it, before they wait for the kernel before.
 __device__ __forceinline__ void prefetch_share(const Prefetch& prefetch) {
-  if (prefetch.bytes == 0 || thread_index() != 0) return;
+  // Later blocks of a large grid start too late.
+  constexpr uint32_t kEarlyBlocks = 256;
+  if (prefetch.bytes == 0 || thread_index() != 0 || blockIdx.x >= kEarlyBlocks) return;
   constexpr uint32_t kPiece = 16 * 1024;
-  for (uint64_t offset = uint64_t{blockIdx.x} * kPiece; offset < prefetch.bytes;
-       offset += uint64_t{gridDim.x} * kPiece) {
-    ptx::prefetch_to_l2(prefetch.from + offset, min(kPiece, prefetch.bytes - static_cast<uint32_t>(offset)));
+#pragma unroll 1
+  for (uint32_t offset = blockIdx.x * kPiece; offset < prefetch.bytes;
+       offset += min(gridDim.x, kEarlyBlocks) * kPiece) {
+    const uint32_t within = offset % prefetch.matrix_bytes;
+    ptx::prefetch_to_l2(prefetch.from + offset / prefetch.matrix_bytes * prefetch.matrix_stride + within,
+                        min(kPiece, prefetch.matrix_bytes - within));
   }
 }
 

@@ -27,6 +27,7 @@ struct Share {
 
 struct KernelArguments {
   Share shares[2];
+  Dependence dependence;
   Prefetch prefetch;
 };
 
@@ -208,8 +209,12 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == BILLFISH_BF16 ? 6 :
   const bool second = block_index() >= kernel.shares[0].blocks;
   const Share& share = kernel.shares[second ? 1 : 0];
   prefetch_share(kernel.prefetch);
-  // Only a call's later kernels may read the routing early.
-  if (share.job.experts != 0 && !share.job.weighted) ptx::wait_for_predecessor();
+  if (kernel.dependence == Dependence::kInput) {
+    // The next GEMM's weights and routing are complete too, so it can fill its ring meanwhile.
+    ptx::release_successor();
+  } else if (share.job.experts != 0) {
+    ptx::wait_for_predecessor();
+  }
   const RowRounder<kType> rounder(share, block_index() - (second ? kernel.shares[0].blocks : 0));
   ptx::wait_for_predecessor();
   ptx::release_successor();
@@ -230,8 +235,8 @@ Share share_of(const QuantizeJob& job) {
 }  // namespace
 
 void launch_quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
-                     Prefetch prefetch) {
-  const KernelArguments kernel{{share_of(first), share_of(second)}, prefetch};
+                     Dependence dependence, Prefetch prefetch) {
+  const KernelArguments kernel{{share_of(first), share_of(second)}, dependence, prefetch};
   const Grid grid{std::max(kernel.shares[0].blocks + kernel.shares[1].blocks,
                            prefetch.bytes > 0 ? queue.device.processors : 0),
                   kQuantizeThreads, sizeof(WarpMaxima)};

@@ -53,8 +53,9 @@ struct QuantizeJob {
   bool weighted;  // they round as if they carried the routing weight, as in DeepSeek-V4's reference
 };
 
-// The routed and the shared experts' inputs take one launch.
+// The routed and the shared experts' inputs take one launch. After a GEMM of the same call, it needs only
+// kInput.
 void launch_quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
-                     Prefetch prefetch);
+                     Dependence dependence, Prefetch prefetch);
 
 }  // namespace billfish::cuda

@@ -34,17 +34,42 @@ __device__ __forceinline__ float key_of(Rank rank) {
   return float_from_bits(ordered >> 31 != 0 ? ordered & 0x7FFFFFFFU : ~ordered);
 }
 
-// Removes the best of `ranks` and returns its index, in every lane.
-__device__ __forceinline__ int take_best(Rank* ranks, int count) {
-  Rank best = kTaken;
-#pragma unroll 8
-  for (int i = lane_index(); i < count; i += kWarp) best = ranks[i] > best ? ranks[i] : best;
-  const auto high = static_cast<uint32_t>(best >> 32);
-  const bool leads = high == __reduce_max_sync(kAllLanes, high);
-  const auto index = static_cast<int>(~__reduce_max_sync(kAllLanes, leads ? static_cast<uint32_t>(best) : 0));
-  if (index % kWarp == lane_index()) ranks[index] = kTaken;
-  return index;
+__device__ __forceinline__ void keep_best_two(Rank& best, Rank& second, Rank rank) {
+  const Rank lesser = rank < best ? rank : best;
+  best = rank > best ? rank : best;
+  second = lesser > second ? lesser : second;
 }
+
+// Takes ranks from the best down. A lane remembers its best two, so it seldom reads them all again.
+class Ranking {
+ public:
+  __device__ __forceinline__ Ranking(Rank* ranks, int count) : ranks_(ranks), count_(count) { scan(); }
+
+  // Marks the best as taken and returns its index, in every lane.
+  __device__ __forceinline__ int take_best() {
+    const auto high = static_cast<uint32_t>(best_ >> 32);
+    const bool leads = high == __reduce_max_sync(kAllLanes, high);
+    const auto index =
+        static_cast<int>(~__reduce_max_sync(kAllLanes, leads ? static_cast<uint32_t>(best_) : 0));
+    if (index % kWarp != lane_index()) return index;
+    ranks_[index] = kTaken;
+    best_ = second_;
+    second_ = kTaken;
+    if (best_ == kTaken) scan();
+    return index;
+  }
+
+ private:
+  __device__ __forceinline__ void scan() {
+#pragma unroll 8
+    for (int i = lane_index(); i < count_; i += kWarp) keep_best_two(best_, second_, ranks_[i]);
+  }
+
+  Rank* ranks_;
+  int count_;
+  Rank best_ = kTaken;
+  Rank second_ = kTaken;
+};
 
 __device__ __forceinline__ void drop_losing_groups(const Router& router, Rank* ranks, Rank* group_ranks) {
   const int size = router.experts / router.groups;
@@ -52,15 +77,13 @@ __device__ __forceinline__ void drop_losing_groups(const Router& router, Rank* r
   for (int group = lane_index(); group < router.groups; group += kWarp) {
     Rank best = kTaken;
     Rank second = kTaken;
-    for (int expert = group * size; expert < (group + 1) * size; ++expert) {
-      const Rank lesser = ranks[expert] < best ? ranks[expert] : best;
-      best = ranks[expert] > best ? ranks[expert] : best;
-      second = lesser > second ? lesser : second;
-    }
+    for (int expert = group * size; expert < (group + 1) * size; ++expert)
+      keep_best_two(best, second, ranks[expert]);
     const bool adds_second = router.selection_bias != nullptr && size > 1;
     group_ranks[group] = rank_of(key_of(best) + (adds_second ? key_of(second) : 0.0F), group);
   }
-  for (int kept = 0; kept < router.groups_kept; ++kept) take_best(group_ranks, router.groups);
+  Ranking groups(group_ranks, router.groups);
+  for (int kept = 0; kept < router.groups_kept; ++kept) groups.take_best();
   __syncwarp();
   for (int expert = lane_index(); expert < router.experts; expert += kWarp) {
     if (group_ranks[expert / size] != kTaken) ranks[expert] = kTaken;
@@ -134,8 +157,9 @@ static __global__ void __launch_bounds__(kMaxChoiceThreads)
     }
   } else {
     if (router.groups > 1) drop_losing_groups(router, ranks, group_ranks);
+    Ranking ranking(ranks, router.experts);
     for (int place = 0; place < router.top_k; ++place) {
-      const int expert = take_best(ranks, router.experts);
+      const int expert = ranking.take_best();
       if (place == lane_index()) chosen[0] = expert;
       if (place == lane_index() + kWarp) chosen[1] = expert;
     }

@@ -34,6 +34,21 @@ struct LogitsTile {
   float partial_sums[kWarps][kSums][kWarp];
 };
 
+// The MMAs start from zero, so that those of one block need not wait for the block before.
+template <DType kType>
+__device__ __forceinline__ void add_block(float (&sums)[4], const Words4& top, const Words4& bottom,
+                                          const Words4& input) {
+  float products[4] = {};
+#pragma unroll
+  for (int word = 0; word < 4; word += 2) {
+    multiply_by_bf16<kType>(products,
+                            {top.word[word], bottom.word[word], top.word[word + 1], bottom.word[word + 1]},
+                            input.word[word], input.word[word + 1]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += products[i];
+}
+
 template <typename Tile, DType kType>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
     logits_kernel(const __grid_constant__ LogitsArguments arguments) {
@@ -84,18 +99,12 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
     if constexpr (Tile::kUnroll > 1) __syncthreads();
     if (first + warp >= blocks) continue;
 #pragma unroll
-    for (int step = 0; step < Tile::kUnroll * 2; ++step) {
-      const int word = step % 2 * 2;
+    for (int u = 0; u < Tile::kUnroll; ++u) {
 #pragma unroll
       for (int i = 0; i < Tile::kPanels * Tile::kGroups; ++i) {
         const int panel = i / Tile::kGroups;
-        const Words4& top = weights[step / 2][panel * 2];
-        const Words4& bottom = weights[step / 2][panel * 2 + 1];
-        const Words4& input = inputs[step / 2][i % Tile::kGroups];
-        multiply_by_bf16<kType>(
-            sums[panel][i % Tile::kGroups],
-            {top.word[word], bottom.word[word], top.word[word + 1], bottom.word[word + 1]}, input.word[word],
-            input.word[word + 1]);
+        add_block<kType>(sums[panel][i % Tile::kGroups], weights[u][panel * 2], weights[u][panel * 2 + 1],
+                         inputs[u][i % Tile::kGroups]);
       }
     }
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/planned_gemm.hpp"
 #include "cuda/prepare.hpp"
 #include "cuda/widen.hpp"
-#include "layer/error.hpp"
 #include "layer/workspace.hpp"
 
 namespace billfish::cuda {
@@ -77,90 +77,10 @@ Scratch cut_scratch(void* workspace, const SlabBackend& backend, const Target& t
   return scratch;
 }
 
-// One GEMM, from its description to its launch. It starts out dense.
-class Gemm {
- public:
-  Gemm(const SlabBackend& backend, const Target& target, const GemmProblem& problem, const uint8_t* weights)
-      : kernel_(backend.kernel_for(target, problem)) {
-    const Projection& projection = problem.projection;
-    gemm_ = {.weights = weights,
-             .layout = slab_layout(projection, backend.packing_for(target, projection)),
-             .k = static_cast<int>(projection.k),
-             .gated = projection.gated,
-             .fine_scales = has_fine_scales(projection),
-             .slots_per_input_row = 1,
-             .output_dtype = target.dtype,
-             .source = TileSource::kDense,
-             .slots = static_cast<int>(problem.slots),
-             .tile_count = static_cast<int>(ceil_div(problem.slots, kernel_.tile_tokens))};
-  }
-
-  [[nodiscard]] const GemmKernel& kernel() const { return kernel_; }
-  [[nodiscard]] GemmArguments& arguments() { return gemm_; }
-
-  void connect(const void* input, int64_t input_stride, void* output, int64_t output_stride) {
-    if (input_stride > UINT32_MAX) {
-      fail(BILLFISH_UNSUPPORTED, "input_stride is {} bytes, and on a GPU the limit is {}", input_stride,
-           UINT32_MAX);
-    }
-    gemm_.input = static_cast<const uint8_t*>(input);
-    gemm_.input_stride = static_cast<uint32_t>(input_stride);
-    gemm_.output = static_cast<uint8_t*>(output);
-    gemm_.output_stride = output_stride;
-  }
-
-  // Turns to the rows that `job` writes, if any, and completes it with the rows that it has to read.
-  [[nodiscard]] QuantizeJob read_quantized(QuantizeJob job) {
-    if (job.rows == 0) return job;
-    // Rows in order read their scales as runs. Gathered ones find the next in the same sector.
-    if (gemm_.source == TileSource::kDense && has_groups(job.rounding)) {
-      job.output.scale_row_step = 1;
-      job.output.scale_group_step = job.rows;
-    }
-    job.input = gemm_.input;
-    job.input_stride = gemm_.input_stride;
-    job.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
-    job.routing = gemm_.routing;
-    job.experts = gemm_.weighted || gemm_.routing.skip_padding != 0 ? gemm_.experts : 0;
-    job.weighted = gemm_.weighted;
-    gemm_.quantized = job.output;
-    if (job.bf16_copy != nullptr)
-      connect(job.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
-    return job;
-  }
-
-  // Turns to the caller's e4m3 rows, once it is connected to them.
-  void read_e4m3(const Call& call) {
-    gemm_.quantized = {const_cast<uint8_t*>(gemm_.input),
-                       const_cast<float*>(call.input_scales),
-                       gemm_.input_stride,
-                       gemm_.k,
-                       static_cast<uint32_t>(call.input_scales_stride / sizeof(float)),
-                       static_cast<uint32_t>(call.input_scales_group_stride / sizeof(float))};
-  }
-
-  void launch(const Queue& queue, Dependence dependence, Prefetch prefetch = {}) {
-    gemm_.dependence = dependence;
-    gemm_.prefetch = prefetch;
-    kernel_.launch(queue, kernel_.tile, gemm_);
-  }
-
-  // Of a dense GEMM, if memory bounds it and they can stay in L2.
-  [[nodiscard]] Prefetch early_weights(const Device& device) const {
-    const size_t bytes = gemm_.layout.shifts_offset;
-    if (gemm_.slots > kMaxUngroupedSlots || bytes > device.cache_bytes * 2 / 5) return {};
-    return {gemm_.weights, static_cast<uint32_t>(bytes)};
-  }
-
- private:
-  GemmKernel kernel_;
-  GemmArguments gemm_{};
-};
-
 // The two GEMMs of the routed experts, or of the shared one.
 struct FeedForward {
-  Gemm gate_up;
-  Gemm down;
+  PlannedGemm gate_up;
+  PlannedGemm down;
 
   void connect(const ExpertsShape& shape, const Call& call, uint16_t* gated, void* outputs,
                int64_t outputs_stride) {
@@ -202,7 +122,7 @@ bool fuse_sum(FeedForward& routed, std::optional<FeedForward>& shared, const Com
               int* arrivals) {
   if (routed.down.arguments().source != TileSource::kUngrouped || !routed.down.kernel().can_sum) return false;
   if (shared && !shared->down.kernel().can_sum) return false;
-  for (Gemm* gemm : {&routed.gate_up, &routed.down, shared ? &shared->down : &routed.down}) {
+  for (PlannedGemm* gemm : {&routed.gate_up, &routed.down, shared ? &shared->down : &routed.down}) {
     gemm->arguments().arrivals = arrivals;
     gemm->arguments().sum = sum;
   }
@@ -216,18 +136,19 @@ bool takes_e4m3(const QuantizeJob& job) {
 
 // Tells whether there was anything to launch.
 bool quantize(const Queue& queue, DType dtype, const QuantizeJob& first, const QuantizeJob& second,
-              Prefetch prefetch = {}) {
+              Dependence dependence, Prefetch prefetch = {}) {
   if (first.rows == 0 && second.rows == 0) return false;
-  launch_quantize(queue, dtype, first, second, prefetch);
+  launch_quantize(queue, dtype, first, second, dependence, prefetch);
   return true;
 }
 
-// The shared expert has the fewest and longest blocks, so it starts first and the routed ones fill in.
-void launch_pair(const Queue& queue, Gemm& routed, Gemm* shared, Dependence dependence,
-                 Prefetch prefetch = {}) {
+// The second starts once the first has its input, and runs beside it.
+void launch_pair(const Queue& queue, PlannedGemm& routed, PlannedGemm* shared, bool shared_first,
+                 Dependence dependence, Prefetch prefetch = {}) {
   if (shared == nullptr) return routed.launch(queue, dependence, prefetch);
-  shared->launch(queue, dependence, prefetch);
-  routed.launch(queue, Dependence::kNothing);
+  if (routed.can_launch_with(*shared)) return routed.launch_with(*shared, queue, dependence);
+  (shared_first ? *shared : routed).launch(queue, dependence, prefetch);
+  (shared_first ? routed : *shared).launch(queue, Dependence::kNothing);
 }
 
 }  // namespace
@@ -332,22 +253,26 @@ void SlabBackend::run(const Target& target, const ExpertsShape& shape, const Pre
                              call.output_stride};
   const bool combines = has_sum && !fuse_sum(routed, shared, sum, scratch.arrivals);
 
-  // In this order grouping overlaps quantising, and each of the shared expert's GEMMs one of the routed ones.
-  const Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
-  const bool quantized = quantize(
-      queue, target.dtype,
-      routed.gate_up.read_quantized(reads_e4m3 ? QuantizeJob{} : scratch.quantized_input),
-      shared ? shared->gate_up.read_quantized(scratch.quantized_shared_input) : QuantizeJob{}, prefetch);
+  Prefetch prefetch = shared && !grouping ? shared->gate_up.early_weights(target.device) : Prefetch{};
+  const bool quantized =
+      quantize(queue, target.dtype,
+               routed.gate_up.read_quantized(reads_e4m3 ? QuantizeJob{} : scratch.quantized_input),
+               shared ? shared->gate_up.read_quantized(scratch.quantized_shared_input) : QuantizeJob{},
+               Dependence::kEverything, prefetch);
+  if (quantized) prefetch = {};
   if (grouping) {
     grouping->dependence = quantized ? Dependence::kNothing : Dependence::kEverything;
     launch_grouping(queue, *grouping);
+    if (expected >= shape.experts && !shared) prefetch = routed.gate_up.first_experts_weights(target.device);
   }
-  launch_pair(queue, routed.gate_up, shared ? &shared->gate_up : nullptr,
-              quantized && !grouping ? Dependence::kInput : Dependence::kEverything,
-              quantized ? Prefetch{} : prefetch);
+  // The shared expert has the fewest and longest blocks, so in large batches it starts first. In small ones
+  // it matters more that the routed experts' weights are already on their way.
+  launch_pair(queue, routed.gate_up, shared ? &shared->gate_up : nullptr, grouping || !quantized,
+              quantized && !grouping ? Dependence::kInput : Dependence::kEverything, prefetch);
   quantize(queue, BILLFISH_BF16, routed.down.read_quantized(scratch.quantized_gated),
-           shared ? shared->down.read_quantized(scratch.quantized_shared_gated) : QuantizeJob{});
-  launch_pair(queue, routed.down, shared ? &shared->down : nullptr, Dependence::kInput);
+           shared ? shared->down.read_quantized(scratch.quantized_shared_gated) : QuantizeJob{},
+           Dependence::kInput);
+  launch_pair(queue, routed.down, shared ? &shared->down : nullptr, grouping.has_value(), Dependence::kInput);
   if (combines) launch_combine(queue, target.dtype, sum);
 }
 
@@ -363,19 +288,19 @@ void SlabBackend::run(const Target& target, const LinearShape& shape, const uint
   const Queue queue{target.device, call.stream};
   WorkspaceCutter cutter(call.workspace);
   const Projection projection = projection_of(shape);
-  Gemm gemm(*this, target, {projection, call.tokens, 1, true}, weights);
+  PlannedGemm gemm(*this, target, {projection, call.tokens, 1, true}, weights);
   gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
   const QuantizeJob job =
       cut_quantized(cutter, packing_for(target, projection), projection, call.tokens, target.dtype);
   const Prefetch prefetch = gemm.early_weights(target.device);
-  if (quantize(queue, target.dtype, gemm.read_quantized(job), {}, prefetch))
+  if (quantize(queue, target.dtype, gemm.read_quantized(job), {}, Dependence::kEverything, prefetch))
     return gemm.launch(queue, Dependence::kInput);
   gemm.launch(queue, Dependence::kEverything, prefetch);
 }
 
 void SlabBackend::run_quantized(const Target& target, const LinearShape& shape, const uint8_t* weights,
                                 const QuantizedRows& rows, const Call& call) const {
-  Gemm gemm(*this, target, {projection_of(shape), call.tokens, 1, true}, weights);
+  PlannedGemm gemm(*this, target, {projection_of(shape), call.tokens, 1, true}, weights);
   gemm.connect(nullptr, 0, call.output, call.output_stride);
   gemm.arguments().quantized = rows;
   gemm.launch({target.device, call.stream}, Dependence::kEverything, gemm.early_weights(target.device));

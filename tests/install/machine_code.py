@@ -6,6 +6,7 @@ TOOLS is what scripts/install-cuobjdump fills. Without a cuobjdump there or in P
 """
 
 import gzip
+import os
 import re
 import shutil
 import subprocess
@@ -54,6 +55,17 @@ def gaps(kernels: Kernels, architectures: list[int]) -> list[str]:
     return problems
 
 
+def misencoded_copies(cuobjdump: Path, library: Path) -> int:
+    """ptxas can give a cp.async with a cache policy half a descriptor, which is an illegal instruction."""
+    path = {"PATH": os.pathsep.join([str(cuobjdump.parent), os.environ["PATH"]])}  # for nvdisasm
+    command = [cuobjdump, "--dump-sass", library]
+    listing = subprocess.run(command, capture_output=True, check=True, env=os.environ | path).stdout
+    descriptors = re.findall(rb"LDGSTS.*desc\[UR(\d+)\]", listing)
+    if not descriptors:
+        sys.exit("the disassembly shows no cp.async")
+    return sum(int(register) % 2 for register in descriptors)
+
+
 def main() -> int:
     library, tools = Path(sys.argv[1]), Path(sys.argv[2])
     architectures = [int(name.rstrip("af")) for name in sys.argv[3:]]
@@ -77,6 +89,8 @@ def main() -> int:
     problems = gaps(kernels, architectures)
     if "PTX file" in dump("--list-ptx"):
         problems.append("it holds PTX, which a driver would compile at run time")
+    if count := misencoded_copies(Path(cuobjdump), library):
+        problems.append(f"{count} of its cp.async instructions have an odd descriptor register")
     if compressed >= MAX_COMPRESSED_BYTES:
         problems.append(f"it must stay under {MAX_COMPRESSED_BYTES / 1e6:.0f} MB compressed")
     for problem in problems:

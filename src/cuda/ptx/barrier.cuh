@@ -45,17 +45,6 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
-// Data that is read only once is the first to leave L2.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 // A multiple of 16 bytes, which `barrier` counts as they land.
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
                                           uint64_t policy) {

@@ -50,6 +50,31 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Data that is read only once is the first to leave L2.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// To `base` + `offset`, where the latter is a constant. The policy applies from SM90 on, where it is known to
+// gain.
+__device__ __forceinline__ void copy_async(uint32_t base, int offset, const void* from,
+                                           [[maybe_unused]] uint64_t policy) {
+#if __CUDA_ARCH__ >= 900
+  // The mask stops ptxas from moving a uniform part of `base` into the instruction, which it encodes wrongly.
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((base & ~15U) + offset),
+               "l"(from), "l"(policy)
+               : "memory");
+#else
+  copy_async(base + offset, from);
+#endif
+}
+
 // Writes zeros, and reads nothing, unless `present`.
 __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from, bool present) {
   asm volatile(

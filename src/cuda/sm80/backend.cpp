@@ -9,18 +9,24 @@ namespace billfish::cuda::sm80 {
 namespace {
 
 template <billfish_format kFormat, DType kType>
-GemmKernel kernel_of(size_t tile) {
+GemmKernel kernel_of(const Device& device, size_t tile) {
   constexpr bool kPlain = kFormat == BILLFISH_PLAIN_BF16;
   const size_t index = kPlain ? tile / 2 : tile;
   const TileShape& shape = kPlain ? kPlainShapes[index] : kTiles[index].shape;
-  return {launch_gemm<kFormat, kType>, index, shape.tokens, shape.can_sum()};
+  GemmKernel kernel{launch_gemm<kFormat, kType>, index, shape.tokens, shape.can_sum()};
+  if constexpr ((kFormat == BILLFISH_MXFP4 || kFormat == BILLFISH_NVFP4) && kType == BILLFISH_BF16) {
+    // Every block then has room for block FP8, and smaller multiprocessors would hold too few.
+    if (tile == kJointTile && device.shared_bytes_per_block > 2 * kSharedLimit)
+      kernel.launch_with_shared = launch_with_shared<kFormat>;
+  }
+  return kernel;
 }
 
 GemmKernel kernel_of(const Target& target, const GemmProblem& problem, size_t tile) {
   return with_format(problem.projection.encoding.format, [&](auto format) {
     constexpr billfish_format kFormat = decltype(format)::value;
-    return target.dtype == BILLFISH_BF16 ? kernel_of<kFormat, BILLFISH_BF16>(tile)
-                                         : kernel_of<kFormat, BILLFISH_F16>(tile);
+    return target.dtype == BILLFISH_BF16 ? kernel_of<kFormat, BILLFISH_BF16>(target.device, tile)
+                                         : kernel_of<kFormat, BILLFISH_F16>(target.device, tile);
   });
 }
 

@@ -115,7 +115,8 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
   auto& shared = ptx::shared_storage<Shared>();
 
   const int count = tile.count();
-  WeightLoader<kShape, Slab> weight_loader(gemm.layout, weights, first_strip, shared.stages[0]);
+  WeightLoader<kShape, Slab> weight_loader(gemm.layout, weights, first_strip, shared.stages[0],
+                                           tile.is_only());
   const int slot = thread_index() < count ? tile.slot(thread_index()) : -1;
 #pragma unroll
   for (int stage = 0; stage < Shared::kStages - 1; ++stage) {

@@ -43,6 +43,36 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   });
 }
 
+struct JointArguments {
+  GemmArguments routed;
+  GemmArguments shared;
+};
+
+inline constexpr TileShape kJointShape = kTiles[kJointTile].shape;
+
+// Both kinds of block have as many stages. Memory then serves them in proportion, and they end together.
+template <billfish_format kFormat>
+__global__ void __launch_bounds__(kJointShape.threads(), kJointShape.min_blocks)
+    joint_kernel(const __grid_constant__ JointArguments arguments) {
+  constexpr int kPanels = kJointShape.warp_panels;
+  const int shared_blocks = arguments.shared.layout.strips;
+  if (block_index() < shared_blocks) {
+    run_block<kJointShape, Fp8Decoder<BILLFISH_BF16, kPanels>>(arguments.shared, block_index());
+  } else {
+    run_block<kJointShape, DecoderFor<kFormat, BILLFISH_BF16, kPanels>>(arguments.routed,
+                                                                        block_index() - shared_blocks);
+  }
+}
+
+template <billfish_format kFormat>
+void launch_with_shared(const Queue& queue, const GemmArguments& routed, const GemmArguments& shared) {
+  static_assert(kJointShape.strips == 1 && kJointShape.tokens == kTokenGroup);
+  const int64_t blocks = int64_t{routed.tile_count} * routed.layout.strips + shared.layout.strips;
+  launch<joint_kernel<kFormat>>(queue,
+                                {blocks, kJointShape.threads(), sizeof(SharedStorage<kJointShape, Fp8Slab>)},
+                                JointArguments{routed, shared});
+}
+
 template <typename Decoder>
 void launch_narrow_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   with_index<kNarrowTiles.size()>(

@@ -57,7 +57,8 @@ template <TileShape kShape, typename Slab>
 class WeightLoader {
  public:
   __device__ __forceinline__ WeightLoader(const SlabLayout& layout, const uint8_t* weights, int first_strip,
-                                          Stage<kShape, Slab>& first_stage) {
+                                          Stage<kShape, Slab>& first_stage, bool read_once)
+      : policy_(kHasPolicy ? ptx::cache_policy(uniform(read_once) != 0) : 0) {
     const int strip = thread_index() / kStripThreads;
     const int offset = thread_index() % kStripThreads * kChunkBytes;
     const int strip_bytes = layout.steps * static_cast<int>(sizeof(Slab));
@@ -70,7 +71,13 @@ class WeightLoader {
   // `slabs` of each strip remain to be loaded. What they leave of the stage is zeroed.
   __device__ __forceinline__ void load_next(uint32_t stage_offset, int slabs) {
     if (kStageSlabs<kShape, Slab> == 1 || slabs >= kStageSlabs<kShape, Slab>) {
-      for_each_pass([&](int offset) { ptx::copy_async(to_ + stage_offset + offset, from_ + offset); });
+      for_each_pass([&](int offset) {
+        if constexpr (kHasPolicy) {
+          ptx::copy_async(to_ + stage_offset, offset, from_ + offset, policy_);
+        } else {
+          ptx::copy_async(to_ + stage_offset + offset, from_ + offset);
+        }
+      });
     } else {
       const int left = slabs * static_cast<int>(sizeof(Slab)) - offset_;
       for_each_pass([&](int offset) {
@@ -81,6 +88,7 @@ class WeightLoader {
   }
 
  private:
+  static constexpr bool kHasPolicy = kShape.tokens <= 40;  // memory does not bound wider tiles
   static constexpr int kStripThreads = kShape.threads() / kShape.strips;
   static constexpr int kPassBytes = kStripThreads * kChunkBytes;
   static constexpr int kStageBytes = kStageSlabs<kShape, Slab> * sizeof(Slab);
@@ -93,6 +101,7 @@ class WeightLoader {
     }
   }
 
+  uint64_t policy_;
   const uint8_t* from_;
   uint32_t to_;
   int offset_;

@@ -51,6 +51,9 @@ inline constexpr std::array kTiles{
     Tile{"sm80/256x64", {.strips = 4, .tokens = 64, .warp_panels = 4, .min_blocks = 2}},
 };
 
+// With this tile, 4-bit experts can take a block-FP8 shared expert into their grid.
+inline constexpr size_t kJointTile = 1;
+
 // Plain bf16 has nothing to decode and slabs of 8 KB, so it has tiles of its own. Each stands in for two of
 // those above, and splits k only if they do.
 inline constexpr std::array kPlainShapes{
@@ -82,5 +85,8 @@ class Int8Decoder;
 // into kPlainShapes.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm);
+
+template <billfish_format kFormat>
+void launch_with_shared(const Queue& queue, const GemmArguments& routed, const GemmArguments& shared);
 
 }  // namespace billfish::cuda::sm80

@@ -25,8 +25,8 @@ class DecodingLoop {
     if (kFp8 && uniform(unit.folded) == 0) {
       multiply<kShape.tokens, false>(sums[0], stages);  // rare, so one width serves
     } else {
-      with_width<1, kShape.tokens / kWidthStep>(ceil_div(uniform(unit.count), kWidthStep), [&](auto steps) {
-        multiply<decltype(steps)::value * kWidthStep, kFp8>(sums[0], stages);
+      with_width<1, kShape.tokens / kTokenGroup>(ceil_div(uniform(unit.count), kTokenGroup), [&](auto steps) {
+        multiply<decltype(steps)::value * kTokenGroup, kFp8>(sums[0], stages);
       });
     }
   }
@@ -34,8 +34,6 @@ class DecodingLoop {
  private:
   // ptxas refuses an instruction that outgrows the registers at launch, so the widest tiles take two.
   static constexpr int kWidestMma = kShape.tokens > 192 ? kShape.tokens / 2 : kShape.tokens;
-  // Each width is a loop to compile. NVFP4's wide tiles have half as many, for four idle columns on average.
-  static constexpr int kWidthStep = kIsNvfp4<Slab> && kShape.tokens > 32 ? 2 * kTokenGroup : kTokenGroup;
 
   using ExactDecoder = DecoderFor<kIsNvfp4<Slab> ? BILLFISH_NVFP4 : BILLFISH_MXFP4, BILLFISH_BF16, 1>;
   using Group = Fragment[kShape.group_pairs][2];

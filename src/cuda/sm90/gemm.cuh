@@ -26,7 +26,8 @@ class Consumer {
         writer_(gemm, shared.staging[index], index) {}
 
   __device__ __forceinline__ void run() {
-    for (RingCursor<kUnits> cursor;; cursor.advance()) {
+    for (uint32_t number = 0;; ++number) {
+      const RingCursor<kUnits> cursor(number);
       cursor.wait_until_filled(addresses_.unit_ready());
       const auto& unit = shared_.units[cursor.index()];
       if (uniform(unit.header.count) == 0) return;

@@ -172,6 +172,11 @@ class SharedAddresses {
 template <int kSize>
 class RingCursor {
  public:
+  RingCursor() = default;
+  // After so many steps, for a loop that has only one register to spare.
+  __device__ __forceinline__ explicit RingCursor(uint32_t steps)
+      : index_(static_cast<int>(steps % kSize)), parity_(steps / kSize % 2) {}
+
   [[nodiscard]] __device__ __forceinline__ int index() const { return index_; }
   [[nodiscard]] __device__ __forceinline__ uint32_t barrier(Barriers barriers) const {
     return barriers.address + index_ * sizeof(uint64_t);

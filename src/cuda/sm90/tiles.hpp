@@ -38,11 +38,11 @@ struct Tile {
   // A line of e4m3 takes twice the weights, and three stages have to fit.
   int fp8_lines = shape.lines;
   int fp8_staged_tokens = shape.staged_tokens;
-  int nvfp4_lines = shape.lines;  // its slabs are larger too
+  int nvfp4_staged_tokens = shape.staged_tokens;  // its slabs are larger too
 
   [[nodiscard]] constexpr TileShape shape_for(bool fp8, bool nvfp4) const {
     TileShape changed = shape;
-    if (nvfp4) changed.lines = nvfp4_lines;
+    if (nvfp4) changed.staged_tokens = nvfp4_staged_tokens;
     if (!fp8) return changed;
     changed.lines = fp8_lines;
     changed.staged_tokens = fp8_staged_tokens;
@@ -61,7 +61,7 @@ inline constexpr std::array kTiles{
          {.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32},
          1,
          32,
-         1},
+         8},
 };
 
 // Block FP8 has two sets of sums and nothing to decode, so it has tiles of its own. A backend that is held to

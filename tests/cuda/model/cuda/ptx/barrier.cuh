@@ -33,8 +33,6 @@ inline bool elect_one() {
   return threadIdx.x % gpu_model::kLanes == 5;
 }
 
-inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
-
 inline void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t /*policy*/) {
   gpu_model::copy_bulk(to, from, bytes);
   gpu_model::update_barrier(barrier, 0, -int64_t{bytes});

@@ -39,10 +39,6 @@ inline uint32_t shared_address(const void* pointer) { return gpu_model::shared_o
 // Still a shuffle, because every lane has to reach it.
 inline uint32_t pinned(uint32_t value) { return __shfl_xor_sync(0xFFFFFFFFU, value, 0); }
 
-inline const uint8_t* row_at(const uint8_t* first, uint32_t row, uint32_t stride) {
-  return first + uint64_t{row} * stride;
-}
-
 inline uint32_t load_shared_half(uint32_t address) {
   uint16_t value = 0;
   std::memcpy(&value, gpu_model::shared_at(address, sizeof value), sizeof value);
@@ -55,6 +51,12 @@ void load_shared(uint32_t (&words)[kWords], uint32_t address) {
 }
 
 inline void copy_async(uint32_t to, const void* from) { gpu_model::copy_to_shared<4>(to, from, true); }
+
+inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
+
+inline void copy_async(uint32_t base, int offset, const void* from, uint64_t /*policy*/) {
+  copy_async(base + offset, from);
+}
 
 inline void copy_async_or_zero(uint32_t to, const void* from, bool present) {
   gpu_model::copy_to_shared<4>(to, from, present);

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/slab_backend.hpp"
+#include "layer/error.hpp"
+
+namespace billfish::cuda {
+
+// One GEMM, from its description to its launch. It starts out dense.
+class PlannedGemm {
+ public:
+  PlannedGemm(const SlabBackend& backend, const Target& target, const GemmProblem& problem,
+              const uint8_t* weights)
+      : kernel_(backend.kernel_for(target, problem)),
+        is_exact_block_fp8_(problem.projection.encoding.format == BILLFISH_FP8_BLOCK &&
+                            !is_quantized(target, problem.projection)) {
+    const Projection& projection = problem.projection;
+    gemm_ = {.weights = weights,
+             .layout = slab_layout(projection, backend.packing_for(target, projection)),
+             .k = static_cast<int>(projection.k),
+             .gated = projection.gated,
+             .fine_scales = has_fine_scales(projection),
+             .slots_per_input_row = 1,
+             .output_dtype = target.dtype,
+             .source = TileSource::kDense,
+             .slots = static_cast<int>(problem.slots),
+             .tile_count = static_cast<int>(ceil_div(problem.slots, kernel_.tile_tokens))};
+  }
+
+  [[nodiscard]] const GemmKernel& kernel() const { return kernel_; }
+  [[nodiscard]] GemmArguments& arguments() { return gemm_; }
+
+  void connect(const void* input, int64_t input_stride, void* output, int64_t output_stride) {
+    if (input_stride > UINT32_MAX) {
+      fail(BILLFISH_UNSUPPORTED, "input_stride is {} bytes, and on a GPU the limit is {}", input_stride,
+           UINT32_MAX);
+    }
+    gemm_.input = static_cast<const uint8_t*>(input);
+    gemm_.input_stride = static_cast<uint32_t>(input_stride);
+    gemm_.output = static_cast<uint8_t*>(output);
+    gemm_.output_stride = output_stride;
+  }
+
+  // Turns to the rows that `job` writes, if any, and completes it with the rows that it has to read.
+  [[nodiscard]] QuantizeJob read_quantized(QuantizeJob job) {
+    if (job.rows == 0) return job;
+    // Rows in order read their scales as runs. Gathered ones find the next in the same sector.
+    if (gemm_.source == TileSource::kDense && has_groups(job.rounding)) {
+      job.output.scale_row_step = 1;
+      job.output.scale_group_step = job.rows;
+    }
+    job.input = gemm_.input;
+    job.input_stride = gemm_.input_stride;
+    job.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
+    job.routing = gemm_.routing;
+    job.experts = gemm_.weighted || gemm_.routing.skip_padding != 0 ? gemm_.experts : 0;
+    job.weighted = gemm_.weighted;
+    gemm_.quantized = job.output;
+    if (job.bf16_copy != nullptr)
+      connect(job.bf16_copy, int64_t{gemm_.k} * 2, gemm_.output, gemm_.output_stride);
+    return job;
+  }
+
+  // Turns to the caller's e4m3 rows, once it is connected to them.
+  void read_e4m3(const Call& call) {
+    gemm_.quantized = {const_cast<uint8_t*>(gemm_.input),
+                       const_cast<float*>(call.input_scales),
+                       gemm_.input_stride,
+                       gemm_.k,
+                       static_cast<uint32_t>(call.input_scales_stride / sizeof(float)),
+                       static_cast<uint32_t>(call.input_scales_group_stride / sizeof(float))};
+  }
+
+  void launch(const Queue& queue, Dependence dependence, Prefetch prefetch = {}) {
+    gemm_.dependence = dependence;
+    gemm_.prefetch = prefetch;
+    kernel_.launch(queue, kernel_.tile, gemm_);
+  }
+
+  // With more tokens there are several waves of blocks, and separate grids fit more of them.
+  [[nodiscard]] bool can_launch_with(const PlannedGemm& shared) const {
+    return kernel_.launch_with_shared != nullptr && shared.is_exact_block_fp8_ && shared.gemm_.slots == 1;
+  }
+
+  void launch_with(PlannedGemm& shared, const Queue& queue, Dependence dependence) {
+    gemm_.dependence = shared.gemm_.dependence = dependence;
+    kernel_.launch_with_shared(queue, gemm_, shared.gemm_);
+  }
+
+  // Of a dense GEMM, if memory bounds it and they can stay in L2.
+  [[nodiscard]] Prefetch early_weights(const Device& device) const {
+    const size_t bytes = gemm_.layout.shifts_offset;
+    if (gemm_.slots > kMaxUngroupedSlots || bytes > device.cache_bytes * 2 / 5) return {};
+    return {gemm_.weights, static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes)};
+  }
+
+  // Of a grouped GEMM, which starts with the first experts that have tokens.
+  [[nodiscard]] Prefetch first_experts_weights(const Device& device) const {
+    const size_t bytes = std::min(gemm_.layout.shifts_offset * gemm_.experts, device.cache_bytes / 4);
+    return {gemm_.weights, static_cast<uint32_t>(bytes),
+            static_cast<uint32_t>(std::min<size_t>(bytes, gemm_.layout.shifts_offset)), gemm_.expert_bytes};
+  }
+
+ private:
+  GemmKernel kernel_;
+  bool is_exact_block_fp8_;
+  GemmArguments gemm_{};
+};
+
+}  // namespace billfish::cuda
