@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <unordered_map>
 
 #include "checkpoint/missing.hpp"
 #include "checkpoint/tensor_store.hpp"
@@ -88,14 +89,12 @@ class Formats {
   std::unordered_map<std::string, std::string> known_;
 };
 
-using TensorsByName = std::unordered_map<std::string_view, const Tensor*>;
-
-TensorsByName read_headers(const checkpoint::TensorStore& store, Inventory& inventory) {
-  TensorsByName tensors;
+std::vector<const Tensor*> read_headers(const checkpoint::TensorStore& store, Inventory& inventory) {
+  std::vector<const Tensor*> tensors;
   for (size_t shard = 0; shard < store.shards(); ++shard) {
     try {
       for (const Tensor& tensor : store.open(shard).tensors()) {
-        if (store.takes_from(shard, tensor.name)) tensors.emplace(tensor.name, &tensor);
+        if (store.takes_from(shard, tensor.name)) tensors.push_back(&tensor);
       }
       ++inventory.files_read;
     } catch (const checkpoint::Missing&) {
@@ -169,8 +168,8 @@ Inventory take_inventory(const checkpoint::Checkpoint& files) {
   const checkpoint::ModelConfig& config = files.config();
   Inventory inventory;
   Formats formats(files);
-  for (const auto& [name, tensor] : read_headers(files.tensors(), inventory)) {
-    const std::string role = role_of(files, name);
+  for (const Tensor* tensor : read_headers(files.tensors(), inventory)) {
+    const std::string role = role_of(files, tensor->name);
     GroupSize& group = inventory.groups[{role, formats.of(*tensor)}];
     ++group.tensors;
     group.bytes += tensor->bytes;

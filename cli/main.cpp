@@ -1,3 +1,9 @@
+#include <csignal>
+
 #include "program.hpp"
 
-int main(int argc, char** argv) { return billfish::cli::run_program(argc, argv); }
+int main(int argc, char** argv) {
+  // Passing `ulimit -f` is then a failed write, which is reported and cleaned up.
+  std::signal(SIGXFSZ, SIG_IGN);
+  return billfish::cli::run_program(argc, argv);
+}

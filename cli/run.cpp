@@ -149,7 +149,7 @@ HostRouting run_batches(const Layer& layer, const HiddenStates& states, const Ro
 
 int run_layer(const RunOptions& options) {
   // Whatever headers can reveal is refused before the weights load, which takes a while.
-  const checkpoint::Checkpoint files(options.checkpoint);
+  const checkpoint::Checkpoint files(options.checkpoint, /*any_model=*/!options.layer);
   refuse_overwriting_sources(options, files);
   const Router router = options.layer ? files.moe_layer(*options.layer).router.settings : Router{};
   const LinearShape shape = options.layer ? LinearShape{.features = router.hidden, .k = router.hidden}

@@ -2,9 +2,11 @@
 #include <algorithm>
 
 #include "checkpoint/config.hpp"
+#include "checkpoint/input_file.hpp"
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "commands.hpp"
+#include "interruption.hpp"
 #include "json_object.hpp"
 #include "reference/random_weights.hpp"
 
@@ -143,7 +145,11 @@ class FreshFolder {
  public:
   explicit FreshFolder(const std::string& name) : path_(name) {
     std::error_code error;
-    if (fs::create_directories(path_, error)) made_.push_back(path_);
+    for (fs::path folder = path_; !folder.empty() && !checkpoint::is_present(folder);
+         folder = folder.parent_path()) {
+      made_.insert(made_.begin(), folder);
+    }
+    fs::create_directories(path_, error);
     const bool empty = !error && fs::is_empty(path_, error);
     if (error) checkpoint::fail_io(name, "make a folder", error.value());
     if (!empty) throw UsageError(fmt::format("{} is not empty; a sample needs a new or empty folder", name));
@@ -191,6 +197,7 @@ JsonObject write_shards(const SampleOptions& options, FreshFolder& folder) {
       const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", written + 1, files);
       SafetensorsWriter writer(folder.add(name), shard.tensors);
       for (const auto& make : shard.makers) {
+        DeferredInterruption::throw_if_pending();
         progress.update(written, files);
         make(writer, seed++);
       }
@@ -205,6 +212,7 @@ JsonObject write_shards(const SampleOptions& options, FreshFolder& folder) {
 }  // namespace
 
 int run_sample(const SampleOptions& options) {
+  const DeferredInterruption until_cleaned_up;
   FreshFolder folder(options.folder);
   const int hashed = hash_layers_of(options);
   const int64_t bytes = hashed * bytes_of(layer_shards(options, 0)) +

@@ -8,9 +8,6 @@
 
 namespace billfish::cli {
 
-// Escapes control characters, direction overrides and bytes that are not UTF-8.
-std::string plain_text(std::string_view text);
-
 // Each prints one line, as plain text.
 void print_line(std::string_view line);
 void print_message(std::string_view line);

@@ -1,4 +1,5 @@
 include(GoogleTest)
+string(REGEX MATCH -fsanitize sanitized "${CMAKE_CXX_FLAGS}")  # the whole build, as by scripts/sanitize
 
 # The GoogleTest program <name>_test, with each of its cases known to CTest.
 function(billfish_add_test name)

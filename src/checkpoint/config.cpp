@@ -70,7 +70,7 @@ void require_plain_softmax(const Settings& settings, ModelConfig& config) {
     if (settings.find(key) == nullptr) continue;
     settings.refuse(
         "scoring_func",
-        fmt::format("given, since model_type \"{}\" is unknown and has {}", config.model_type, key),
+        fmt::format("given, since model_type {} is unknown and has {}", json_string(config.model_type), key),
         BILLFISH_UNSUPPORTED);
   }
   config.selection_bias = false;

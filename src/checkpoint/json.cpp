@@ -1,11 +1,12 @@
 #include "checkpoint/json.hpp"
 
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "checkpoint/mapped_file.hpp"
 #include "layer/error.hpp"
+#include "layer/plain_text.hpp"
 
 namespace billfish::checkpoint {
 namespace {
@@ -20,10 +21,27 @@ std::string shortened(std::string_view text) {
   return std::string(text.substr(0, kMaxQuotedBytes)) + "...";
 }
 
+bool is_utf16(std::string_view text) { return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"); }
+
+// The usual mistakes, which the parser only calls an unexpected character. It has read `count` of them.
+template <typename Char>
+const char* mistake_in(std::basic_string_view<Char> text, size_t count) {
+  if (count == 0) return "";
+  if (count > text.size() || text[count - 1] == 0) return " (it is truncated)";
+  const Char last = text[count - 1];
+  size_t before = count - 1;
+  while (before > 0 && text[before - 1] > 0 && text[before - 1] <= ' ') --before;
+  if ((last == '}' || last == ']') && before > 0 && text[before - 1] == ',')
+    return " (it has a trailing comma)";
+  if (last == '/' || last == '#') return " (it has a comment)";
+  return last == 'N' || last == 'I' ? " (it has NaN, Infinity or None)" : "";
+}
+
 // The parser's events, as calls of a visitor.
 class Walk {
  public:
-  Walk(const std::string& source, const JsonVisitor& visit) : source_(source), visit_(visit) {}
+  Walk(const std::string& source, const JsonVisitor& visit, std::function<const char*(size_t)> mistake)
+      : source_(source), visit_(visit), mistake_(std::move(mistake)) {}
 
   bool null() { return value({}); }
   bool boolean(bool flag) { return value({JsonValue::kBool, flag ? 1.0 : 0.0}); }
@@ -47,14 +65,20 @@ class Walk {
   bool end_object() { return leave(); }
   bool end_array() { return leave(); }
   bool key(const std::string& name) {
+    if (name.size() > kMaxKeyBytes) {
+      fail(BILLFISH_BAD_DATA, "{}: the name {} has {} bytes, and the limit is {}", source_,
+           json_string(shortened(name)), name.size(), kMaxKeyBytes);
+    }
     path_.back() = name;
+    // A NUL would end any message that quotes the name.
+    if (name.find('\0') != std::string::npos) path_.back() = plain_text(name);
     return true;
   }
 
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) {
     const std::string_view cause = error.what();
     // What comes before "] " is the parser's own number for the error.
-    fail(BILLFISH_BAD_DATA, "{}: this is not valid JSON: {}", source_,
+    fail(BILLFISH_BAD_DATA, "{}: this is not valid JSON{}: {}", source_, mistake_(position),
          shortened(cause.substr(cause.find("] ") + 2)));
   }
 
@@ -89,9 +113,19 @@ class Walk {
 
   const std::string& source_;
   const JsonVisitor& visit_;
+  std::function<const char*(size_t)> mistake_;
   std::vector<std::string> path_;
   std::vector<int64_t> next_index_;
 };
+
+// Where the string that opens at `quote` closes, or else the end of the text.
+size_t end_of_string(std::string_view text, size_t quote) {
+  while ((quote = text.find('"', quote + 1)) != std::string_view::npos) {
+    const size_t backslashes = quote - 1 - text.find_last_not_of('\\', quote - 1);
+    if (backslashes % 2 == 0) return quote;
+  }
+  return text.size();
+}
 
 std::u16string utf16_units(std::string_view text) {
   const size_t high = text.starts_with("\xFE") ? 0 : 1;
@@ -123,21 +157,46 @@ std::string JsonValue::describe() const {
 }
 
 void visit_json(std::string_view text, const std::string& source, const JsonVisitor& visit) {
-  Walk walk(source, visit);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    Json::sax_parse(utf16_units(text), &walk);
+  if (is_utf16(text)) {
+    const std::u16string units = utf16_units(text);
+    Walk walk(source, visit, [&](size_t count) { return mistake_in<char16_t>(units, count); });
+    Json::sax_parse(units, &walk);
   } else {
+    Walk walk(source, visit, [&](size_t count) { return mistake_in(text, count); });
     Json::sax_parse(text.data(), text.data() + text.size(), &walk);
   }
 }
 
-void visit_json_file(const std::filesystem::path& path, size_t max_bytes, const JsonVisitor& visit) {
-  const MappedFile file(path);
-  if (file.bytes().size() > max_bytes) {
-    fail(BILLFISH_BAD_DATA, "{}: the file has {} bytes, and the limit is {}", path.native(),
-         file.bytes().size(), max_bytes);
+MappedFile map_json_file(const std::filesystem::path& path, size_t max_bytes) {
+  const InputFile file(path);
+  if (file.size() > max_bytes) {
+    fail(BILLFISH_BAD_DATA, "{}: the file has {} bytes, and the limit is {}", file.name(), file.size(),
+         max_bytes);
   }
-  visit_json(file.bytes(), path.native(), visit);
+  return MappedFile(file);
+}
+
+void visit_json_file(const std::filesystem::path& path, size_t max_bytes, const JsonVisitor& visit) {
+  visit_json(map_json_file(path, max_bytes).bytes(), path.native(), visit);
+}
+
+size_t most_members(std::string_view text) {
+  if (is_utf16(text)) return 0;
+  std::array<size_t, kMaxJsonDepth + 1> members{};
+  size_t most = 0;
+  for (size_t at = 0, depth = 0; at < text.size(); ++at) {
+    if (text[at] == '"') {
+      at = end_of_string(text, at);
+    } else if (text[at] == ':') {
+      most = std::max(most, ++members[depth]);
+    } else if (text[at] == '{') {
+      if (depth == kMaxJsonDepth) break;
+      members[++depth] = 0;
+    } else if (text[at] == '}' && depth > 0) {
+      --depth;
+    }
+  }
+  return most;
 }
 
 std::string json_string(std::string_view text) {

@@ -9,9 +9,13 @@
 #include <string>
 #include <string_view>
 
+#include "checkpoint/mapped_file.hpp"
+
 namespace billfish::checkpoint {
 
 inline constexpr size_t kMaxJsonDepth = 64;
+// A path repeats the keys above it for every value, so long ones could take far more than the file's size.
+inline constexpr size_t kMaxKeyBytes = 1024;
 
 struct JsonValue {
   enum Kind { kNull, kBool, kNumber, kString, kObject, kArray };
@@ -31,7 +35,14 @@ using JsonVisitor = std::function<void(JsonPath, const JsonValue&)>;
 // Visits everything inside the root, which must be an object; a container comes before its contents.
 // `text` is UTF-8, or UTF-16 with a byte order mark. Errors begin with `source`.
 void visit_json(std::string_view text, const std::string& source, const JsonVisitor& visit);
+
+// The file is mapped only if it is within the limit.
+MappedFile map_json_file(const std::filesystem::path& path, size_t max_bytes);
 void visit_json_file(const std::filesystem::path& path, size_t max_bytes, const JsonVisitor& visit);
+
+// The number of members of the largest object, without parsing: far faster, and in no memory.
+// It is 0 for UTF-16, and meaningless if the text is not JSON.
+size_t most_members(std::string_view text);
 
 // `text` as a JSON string in printable ASCII. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);

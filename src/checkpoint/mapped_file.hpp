@@ -1,16 +1,15 @@
 #pragma once
 
-#include <filesystem>
-#include <string>
 #include <string_view>
+
+#include "checkpoint/input_file.hpp"
 
 namespace billfish::checkpoint {
 
 // A regular file, read-only. Pages are read when they are first used.
 class MappedFile {
  public:
-  // Refuses a Git LFS pointer and a GGUF file, which stand where a model's file was meant.
-  explicit MappedFile(const std::filesystem::path& path);
+  explicit MappedFile(const InputFile& file);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;

@@ -1,5 +1,6 @@
 #include "checkpoint/matrices.hpp"
 
+#include "checkpoint/json.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "checkpoint/weight.hpp"
 
@@ -110,9 +111,8 @@ void refuse_other_tensors(const Checkpoint& checkpoint, const std::string& prefi
     const std::string_view part = name.substr(prefix.size());
     if (part == layout.router_weight || is_expert_part(layout.separate, part)) continue;
     if (layout.only_selects(name) && checkpoint.config().selection_bias.value_or(true)) continue;
-    fail(BILLFISH_UNSUPPORTED,
-         "{}: the model \"{}\" has the tensor {}, whose arithmetic Billfish does not know",
-         checkpoint.tensors().source(), checkpoint.config().model_type, name);
+    fail(BILLFISH_UNSUPPORTED, "{}: the model {} has the tensor {}, whose arithmetic Billfish does not know",
+         checkpoint.tensors().source(), json_string(checkpoint.config().model_type), name);
   }
 }
 

@@ -1,8 +1,8 @@
 #include "checkpoint/model_files.hpp"
 
 #include <algorithm>
+#include <climits>
 
-#include "checkpoint/descriptor.hpp"
 #include "checkpoint/mapped_file.hpp"
 
 namespace billfish::checkpoint {
@@ -31,18 +31,24 @@ std::vector<fs::path> files_ending(const fs::path& folder, std::string_view endi
   return found;
 }
 
-bool present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 // Gives the reason why a file that is meant as weights cannot be read.
-void require_readable(const fs::path& path) { const MappedFile file(path); }
+void require_readable(const fs::path& path) { const InputFile file(path); }
 
 // The file whose name starts as that of `path` does, and has `ending` in place of `own_ending`.
 fs::path twin_of(const fs::path& path, std::string_view own_ending, std::string_view ending) {
   const std::string& name = path.native();
   return name.substr(0, name.size() - own_ending.size()).append(ending);
+}
+
+// A hub cache has a folder for each revision of a model, and refs/main names the one that its own tools use.
+fs::path current_snapshot(const fs::path& folder) {
+  const fs::path reference = folder / "refs" / "main";
+  if (is_present(folder / kConfigName) || !is_present(reference)) return folder;
+  const MappedFile file{InputFile(reference)};
+  const std::string_view text = file.bytes().substr(0, NAME_MAX);
+  const std::string_view revision = text.substr(0, text.find_first_not_of("0123456789abcdef"));
+  const fs::path snapshot = folder / "snapshots" / revision;
+  return !revision.empty() && is_present(snapshot) ? snapshot : folder;
 }
 
 }  // namespace
@@ -55,7 +61,7 @@ ModelFiles find_model_files(const fs::path& path) {
   if (!is_folder) require_readable(path);
 
   ModelFiles files;
-  files.folder = is_folder ? path : (path.has_parent_path() ? path.parent_path() : ".");
+  files.folder = is_folder ? current_snapshot(path) : (path.has_parent_path() ? path.parent_path() : ".");
   files.config = files.folder / kConfigName;
   const std::string name = is_folder ? "" : lower_case_name(path);
   if (name.ends_with(".index.json")) {
@@ -70,15 +76,15 @@ ModelFiles find_model_files(const fs::path& path) {
   }
   if (files.quant_config.empty() && lower_case_name(files.config).ends_with(kConfigName)) {
     const fs::path twin = twin_of(files.config, kConfigName, kQuantConfigName);
-    if (present(twin)) files.quant_config = twin;
+    if (is_present(twin)) files.quant_config = twin;
   }
-  if (files.index.empty() && present(files.folder / kIndexName)) files.index = files.folder / kIndexName;
+  if (files.index.empty() && is_present(files.folder / kIndexName)) files.index = files.folder / kIndexName;
   const bool whole_model = !files.named_weights.empty() && name.find("-of-") == std::string::npos;
   files.weights = whole_model ? std::vector{path} : files_ending(files.folder, ".safetensors");
   if (files.index.empty() && files.weights.empty() && is_folder) {
     for (const fs::path& other : files_ending(files.folder, ".gguf")) require_readable(other);
   }
-  if (!present(files.config) && present(files.folder / "snapshots")) {
+  if (!is_present(files.config) && is_present(files.folder / "snapshots")) {
     fail(BILLFISH_BAD_DATA, "{}: the file is missing; in a hub cache, the model is a folder inside {}",
          files.config.native(), (files.folder / "snapshots").native());
   }

@@ -1,9 +1,11 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "checkpoint/json.hpp"
 #include "layer/error.hpp"
+#include "layer/plain_text.hpp"
 
 namespace billfish::checkpoint {
 namespace {
@@ -12,40 +14,48 @@ constexpr size_t kLengthBytes = 8;
 
 struct Entry {
   TensorSpec spec;
+  bool has_dtype = false;
   bool has_shape = false;
+  bool has_offsets = false;
   std::vector<int64_t> offsets;  // where it begins and ends
 };
 
-std::string_view header_of(std::string_view bytes, const std::string& file) {
-  if (bytes.size() <= kLengthBytes) {
-    fail(BILLFISH_BAD_DATA, "{}: the file is truncated: it has only {} bytes", file, bytes.size());
+uint64_t header_length(const InputFile& input) {
+  const std::string& file = input.name();
+  if (input.size() <= kLengthBytes) {
+    fail(BILLFISH_BAD_DATA, "{}: the file is truncated: it has only {} bytes", file, input.size());
   }
-  if (std::string_view("{ \t\r\n").find(bytes[kLengthBytes]) == std::string_view::npos) {
+  if (std::string_view("{ \t\r\n").find(input.start()[kLengthBytes]) == std::string_view::npos) {
     fail(BILLFISH_BAD_DATA, "{}: this is not a safetensors file: it has no JSON header", file);
   }
-  const auto length = load_unaligned<uint64_t>(bytes.data());
+  const auto length = load_unaligned<uint64_t>(input.start().data());
   if (length > kMaxHeaderBytes) {
     fail(BILLFISH_BAD_DATA,
          "{}: this is not a safetensors file, or its header's {} bytes pass the limit of {}", file, length,
          kMaxHeaderBytes);
   }
-  if (length > bytes.size() - kLengthBytes) {
+  if (length > input.size() - kLengthBytes) {
     fail(BILLFISH_BAD_DATA, "{}: the file is truncated: it has {} bytes, and its header alone needs {}", file,
-         bytes.size(), kLengthBytes + length);
+         input.size(), kLengthBytes + length);
   }
-  return bytes.substr(kLengthBytes, length);
+  return length;
 }
 
 // `path` begins with the entry's name and the field's.
 void read_field(Entry& entry, JsonPath path, const JsonValue& value, const std::string& file) {
   const std::string& field = path[1];
-  if (field == "dtype" && path.size() == 2 && value.kind == JsonValue::kString) entry.spec.dtype = value.text;
+  const bool is_dtype = field == "dtype";
   const bool is_shape = field == "shape";
-  if (!is_shape && field != "data_offsets") return;
-  if (path.size() == 2 && value.kind == JsonValue::kArray) {
-    entry.has_shape |= is_shape;
+  if (!is_dtype && !is_shape && field != "data_offsets") return;
+  bool& seen = is_dtype ? entry.has_dtype : (is_shape ? entry.has_shape : entry.has_offsets);
+  if (path.size() == 2 && std::exchange(seen, true)) {
+    fail(BILLFISH_BAD_DATA, "{}: {} has its {} twice", file, entry.spec.name, field);
+  }
+  if (is_dtype) {
+    if (path.size() == 2) entry.spec.dtype = plain_text(value.text);
     return;
   }
+  if (path.size() == 2 && value.kind == JsonValue::kArray) return;
   if (path.size() != 3 || !value.integer || *value.integer < 0) {
     fail(BILLFISH_BAD_DATA, "{}: {} has {} in its {}, which must be a list of sizes", file, entry.spec.name,
          value.describe(), field);
@@ -73,14 +83,17 @@ void check_entry(const Entry& entry, const std::string& file) {
 }
 
 std::vector<Entry> read_entries(std::string_view header, const std::string& file) {
+  const auto check_count = [&](size_t tensors) {
+    if (tensors <= kMaxTensors) return;
+    fail(BILLFISH_BAD_DATA, "{}: the file has more tensors than the limit of {}", file, kMaxTensors);
+  };
+  check_count(std::max<size_t>(most_members(header), 1) - 1);  // one may be the metadata
   std::vector<Entry> entries;
   visit_json(header, file, [&](JsonPath path, const JsonValue& value) {
     if (path[0] == "__metadata__") return;
     if (path.size() > 1) return read_field(entries.back(), path, value, file);
     if (!entries.empty()) check_entry(entries.back(), file);
-    if (entries.size() == kMaxTensors) {
-      fail(BILLFISH_BAD_DATA, "{}: the file has more tensors than the limit of {}", file, kMaxTensors);
-    }
+    check_count(entries.size() + 1);
     entries.push_back({{path[0]}});
   });
   if (!entries.empty()) check_entry(entries.back(), file);
@@ -107,8 +120,11 @@ void check_coverage(std::vector<Entry>& entries, uint64_t data_start, uint64_t f
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : name_(path.native()), file_(path) {
-  const std::string_view header = header_of(file_.bytes(), name_);
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : SafetensorsFile(InputFile(path)) {}
+
+SafetensorsFile::SafetensorsFile(const InputFile& input)
+    : name_(input.name()), header_bytes_(header_length(input)), file_(input) {
+  const std::string_view header = file_.bytes().substr(kLengthBytes, header_bytes_);
   std::vector<Entry> entries = read_entries(header, name_);
   check_coverage(entries, kLengthBytes + header.size(), file_.bytes().size(), name_);
 

@@ -9,7 +9,7 @@
 namespace billfish::checkpoint {
 
 inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
-inline constexpr size_t kMaxTensors = 2'000'000;          // in a file, and in an index
+inline constexpr size_t kMaxTensors = 2'000'000;          // in a model
 inline constexpr size_t kMaxRank = 16;
 
 // Opening reads the header alone, and checks that the tensors cover the rest of the file exactly.
@@ -23,7 +23,10 @@ class SafetensorsFile {
   [[nodiscard]] const Tensor& at(std::string_view name) const;
 
  private:
+  explicit SafetensorsFile(const InputFile& input);
+
   std::string name_;
+  uint64_t header_bytes_;  // checked before the file is mapped
   MappedFile file_;
   std::vector<Tensor> tensors_;
 };

@@ -26,7 +26,11 @@ Settings::Settings(const std::filesystem::path& path) : file_(path) {
 // Settings are single values and flat lists. What lies deeper can be large.
 void Settings::keep(JsonPath keys, const JsonValue& value) {
   if (keys.size() > (keys[0] == kTextConfig ? 3 : 2)) return;
-  values_[dotted(keys)] = value;
+  const std::string path = dotted(keys);
+  // As in Python, a repeated key replaces all of the earlier value. '/' comes after '.'.
+  if (!values_.insert_or_assign(path, value).second) {
+    values_.erase(values_.lower_bound(path + '.'), values_.lower_bound(path + '/'));
+  }
   if (values_.size() > kMaxSettings) {
     fail(BILLFISH_BAD_DATA, "{}: the config has more settings than the limit of {}", file_, kMaxSettings);
   }

@@ -1,6 +1,7 @@
 #include "checkpoint/tensor_store.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "checkpoint/json.hpp"
 #include "checkpoint/missing.hpp"
@@ -24,18 +25,30 @@ TensorStore::TensorStore(const ModelFiles& files) {
       return shard.path.filename() == files.named_weights.filename();
     };
     // A file that is asked for by name, but is no part of the index, is another model.
-    if (files.named_weights.empty() || std::ranges::any_of(shards_, is_named)) return;
+    has_index_ = files.named_weights.empty() || std::ranges::any_of(shards_, is_named);
+    if (has_index_) return;
     shards_.clear();
-    shard_of_.clear();
+    names_.clear();
   }
   source_ = files.weights.size() == 1 ? files.weights.front() : files.folder;
   read_headers(files);
 }
 
+void TensorStore::check_counts(size_t tensors, size_t files) const {
+  if (tensors > kMaxTensors) {
+    fail(BILLFISH_BAD_DATA, "{}: the model has more tensors than the limit of {}", source_, kMaxTensors);
+  }
+  if (files > kMaxShards) {
+    fail(BILLFISH_BAD_DATA, "{}: the model has more files than the limit of {}", source_, kMaxShards);
+  }
+}
+
 void TensorStore::read_index(const ModelFiles& files) {
+  const MappedFile index = map_json_file(files.index, kMaxIndexBytes);
+  check_counts(most_members(index.bytes()), 0);
   std::unordered_map<std::string, size_t> numbers;
   bool has_map = false;
-  visit_json_file(files.index, kMaxIndexBytes, [&](JsonPath path, const JsonValue& value) {
+  visit_json(index.bytes(), source_, [&](JsonPath path, const JsonValue& value) {
     if (path[0] != "weight_map") return;
     if (path.size() == 1) has_map = value.kind == JsonValue::kObject;
     if (path.size() == 1 || !has_map) return;
@@ -47,66 +60,53 @@ void TensorStore::read_index(const ModelFiles& files) {
       }
       shards_.push_back({files.folder / value.text});
     }
-    shard_of_[path[1]] = number->second;
-    if (shard_of_.size() > kMaxTensors || shards_.size() > kMaxShards) {
-      fail(BILLFISH_BAD_DATA, "{}: the index passes the limit of {} tensors in {} files", source_,
-           kMaxTensors, kMaxShards);
-    }
+    names_.add(path[1], number->second);
+    check_counts(names_.size(), shards_.size());
   });
   if (!has_map) fail(BILLFISH_BAD_DATA, "{}: the index has no weight_map object", source_);
+  names_.sort();
 }
 
 void TensorStore::read_headers(const ModelFiles& files) {
-  if (files.weights.size() > kMaxShards) {
-    fail(BILLFISH_BAD_DATA, "{}: the folder has {} safetensors files, and the limit is {}", source_,
-         files.weights.size(), kMaxShards);
-  }
+  check_counts(0, files.weights.size());
   for (const std::filesystem::path& path : files.weights) {
     const size_t shard = shards_.size();
     shards_.push_back({path});
     try {
-      for (const Tensor& tensor : open(shard).tensors()) {
-        if (!shard_of_.emplace(tensor.name, shard).second) also_in_.emplace(tensor.name, shard);
-      }
+      for (const Tensor& tensor : open(shard).tensors()) names_.add(tensor.name, shard);
     } catch (const Failure& failure) {
       if (!unreadable_) unreadable_ = failure;
     }
+    check_counts(names_.size(), 0);
   }
-}
-
-bool TensorStore::lists_prefix(std::string_view prefix) const {
-  const auto first = shard_of_.lower_bound(prefix);
-  return first != shard_of_.end() && first->first.starts_with(prefix);
+  names_.sort();
 }
 
 std::vector<std::string_view> TensorStore::names_under(std::string_view prefix) const {
   std::vector<std::string_view> names;
-  for (auto entry = shard_of_.lower_bound(prefix);
-       entry != shard_of_.end() && entry->first.starts_with(prefix); ++entry) {
-    names.emplace_back(entry->first);
-  }
+  for (const TensorNames::Entry& entry : names_.under(prefix)) names.push_back(entry.name);
   return names;
 }
 
 bool TensorStore::takes_from(size_t shard, const std::string& name) const {
-  const auto found = shard_of_.find(name);
-  return found != shard_of_.end() && found->second == shard;
+  const TensorNames::Entry* found = names_.find(name);
+  return found != nullptr && found->shard == shard;
 }
 
 const Tensor& TensorStore::at(const std::string& name) const {
-  const auto found = shard_of_.find(name);
-  if (found == shard_of_.end()) {
+  const TensorNames::Entry* found = names_.find(name);
+  if (found == nullptr) {
     if (unreadable_) {
       fail(unreadable_->status(), "{}; no other file has the tensor {}", unreadable_->what(), name);
     }
     throw Missing(fmt::format("{}: the tensor {} is missing{}", source_, name,
                               shards_.empty() ? ", since there are no safetensors files" : ""));
   }
-  if (const auto other = also_in_.find(name); other != also_in_.end()) {
+  if (!has_index_ && found->earlier_shard) {
     fail(BILLFISH_BAD_DATA, "{} is in both {} and {}, and there is no index to choose between them", name,
-         shard_path(found->second).native(), shard_path(other->second).native());
+         shard_path(*found->earlier_shard).native(), shard_path(found->shard).native());
   }
-  return open(found->second).at(name);
+  return open(found->shard).at(name);
 }
 
 const SafetensorsFile& TensorStore::open(size_t shard) const {

@@ -1,13 +1,12 @@
 // A model's tensors by name, whichever files they are in.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "checkpoint/tensor_names.hpp"
 #include "layer/error.hpp"
 
 namespace billfish::checkpoint {
@@ -22,8 +21,8 @@ class TensorStore {
   explicit TensorStore(const ModelFiles& files);
 
   // Whether the index or a header has the name. These open nothing.
-  [[nodiscard]] bool lists(const std::string& name) const { return shard_of_.contains(name); }
-  [[nodiscard]] bool lists_prefix(std::string_view prefix) const;
+  [[nodiscard]] bool lists(const std::string& name) const { return names_.find(name) != nullptr; }
+  [[nodiscard]] bool lists_prefix(std::string_view prefix) const { return !names_.under(prefix).empty(); }
   [[nodiscard]] std::vector<std::string_view> names_under(std::string_view prefix) const;
 
   [[nodiscard]] const Tensor& at(const std::string& name) const;
@@ -42,15 +41,15 @@ class TensorStore {
     mutable std::unique_ptr<SafetensorsFile> file;
   };
 
+  void check_counts(size_t tensors, size_t files) const;
   void read_index(const ModelFiles& files);
   void read_headers(const ModelFiles& files);
 
   std::string source_;
   std::vector<Shard> shards_;
-  std::map<std::string, size_t, std::less<>> shard_of_;
-  // Without an index: a second shard that has a name, and the first file that could not be read.
-  std::unordered_map<std::string, size_t> also_in_;
-  std::optional<Failure> unreadable_;
+  TensorNames names_;
+  bool has_index_ = false;
+  std::optional<Failure> unreadable_;  // without an index, the first file that could not be read
   mutable std::mutex opening_;
 };
 

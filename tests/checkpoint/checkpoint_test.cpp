@@ -117,6 +117,13 @@ TEST_F(Files, AWrongIndexIsNamed) {
   EXPECT_TRUE(layer_refused(1, {index_.native(), "the limit is 268435456"}));
 }
 
+TEST_F(Files, AnIndexsLastWordOnATensorCounts) {
+  std::string text = read_file(index_);
+  write_file(index_, text.insert(text.rfind('{') + 1,
+                                 R"("z": "values-1.safetensors", "layers.1.ffn.gate.bias": "old",)"));
+  expect_layer(Checkpoint(folder_), model_, 1);
+}
+
 TEST_F(Files, AnIndexOfHalfAMillionTensorsIsRead) {
   std::string entries;
   for (int number = 0; number < 500'000; ++number)

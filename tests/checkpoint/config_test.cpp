@@ -87,6 +87,24 @@ TEST_F(Config, NamesTheSettingThatIsWrong) {
   EXPECT_TRUE(refused([&] { summary_of("[]"); }, {"must be an object"}));
 }
 
+TEST_F(Config, SaysWhyItIsNotJson) {
+  for (const auto& test : {std::pair<std::string, std::string>{"1, // one\n\"b\": 2", "a comment"},
+                           {"[1,\r\n ]", "a trailing comma"},
+                           {"NaN", "has NaN"},
+                           {"-Infinity", "has NaN, Infinity"}}) {
+    const std::string text = with("a", test.first);
+    std::string wide = "\xFF\xFE";
+    for (const char character : text) wide += {character, '\0'};
+    EXPECT_TRUE(refused([&] { summary_of(text); }, {path_.native(), test.second, "line"}));
+    EXPECT_TRUE(refused([&] { summary_of(wide); }, {path_.native(), test.second, "line"}));
+  }
+}
+
+TEST_F(Config, ARepeatedKeyReplacesAllOfTheEarlierValue) {
+  write_file(path_, with("mlp_only_layers", R"([0, 1], "mlp_only_layers": [0])"));
+  EXPECT_EQ(read_config(checkpoint::find_model_files(path_)).moe_layers, std::vector{1});
+}
+
 TEST_F(Config, RefusesArithmeticThatItDoesNotKnow) {
   for (const char* key : {"scoring_func", "hidden_act", "topk_method"}) {
     EXPECT_TRUE(refused([&] { summary_of(with(key, R"("other")")); }, {key, "other"}, BILLFISH_UNSUPPORTED));

@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include <csignal>
+
 #include "checkpoint/json.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "checkpoint/tiny_model.hpp"
@@ -75,6 +77,7 @@ TEST_F(Safetensors, RefusesHeadersThatDisagreeWithTheData) {
       {entry("a", "U8", "[4]", "[0,18446744073709551615]"), "in its data_offsets"},
       {entry("a", "U8", "[4]", "[4,0]"), "rising data_offsets"},
       {entry("a", "U8", "[4]", "[0]"), "rising data_offsets"},
+      {entry("a", "U8", R"([2],"shape":[2])", "[0,4]"), "a has its shape twice"},
       {R"("a":4)", "a needs a dtype"},
       {first, "not valid JSON"}};
   for (const auto& [members, cause] : cases)
@@ -127,6 +130,17 @@ TEST_F(Safetensors, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
                       {"absent/t", "cannot write"}, BILLFISH_IO_ERROR));
 }
 
+TEST_F(Safetensors, AKilledWriterLeavesTheOldFile) {
+  write_file(path_, "old");
+  const auto die_midway = [&] {
+    SafetensorsWriter writer(path_, four_bytes_);
+    writer.write("abc", 3);
+    std::raise(SIGKILL);
+  };
+  EXPECT_EXIT(die_midway(), ::testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EQ(read_file(path_), "old");
+}
+
 TEST_F(Safetensors, ReplacingAFileKeepsItsLinkAndPermissions) {
   write_file(path_, "old");
   fs::permissions(path_, fs::perms::owner_read | fs::perms::owner_write);
@@ -135,6 +149,11 @@ TEST_F(Safetensors, ReplacingAFileKeepsItsLinkAndPermissions) {
   EXPECT_TRUE(fs::is_symlink(scratch_ / "link"));
   EXPECT_EQ(*SafetensorsFile(path_).at("a").data, 'x');
   EXPECT_EQ(fs::status(path_).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+TEST(JsonMembers, AreCountedForEachObjectAndNotInsideText) {
+  EXPECT_EQ(checkpoint::most_members(R"({"a": {"b": 1, "c": 2, "d": [{"e": 3}]}, "f": {"g": 4}})"), 3U);
+  EXPECT_EQ(checkpoint::most_members(R"({"a:\":::": "\\", "b": "::}"})"), 2U);
 }
 
 TEST(JsonString, IsPrintableAscii) {

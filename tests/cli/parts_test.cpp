@@ -2,14 +2,15 @@
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tiny_model.hpp"
 #include "comparison.hpp"
+#include "layer/plain_text.hpp"
 
 namespace billfish::testing {
 namespace {
 
 TEST(PlainText, KeepsLettersAndEscapesTheRest) {
-  EXPECT_EQ(cli::plain_text("modèle 模型 \U0001F41F"), "modèle 模型 \U0001F41F");
-  EXPECT_EQ(cli::plain_text("\r\x1b\x7f\xc2\x9b"), R"(\u000d\u001b\u007f\u009b)");
-  EXPECT_EQ(cli::plain_text("\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8"), R"(\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8)");
+  EXPECT_EQ(plain_text("modèle 模型 \U0001F41F"), "modèle 模型 \U0001F41F");
+  EXPECT_EQ(plain_text("\r\x1b\x7f\xc2\x9b"), R"(\x0d\x1b\x7f\u009b)");
+  EXPECT_EQ(plain_text("\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8"), R"(\x9b\xc0\x9b\xed\xa0\x80\xe6\xa8)");
 }
 
 TEST(ReadableBytes, UsesBinaryUnits) {

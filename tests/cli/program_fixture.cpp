@@ -21,8 +21,9 @@ std::map<std::string, std::string> Outcome::json() const {
   return values;
 }
 
-Outcome Program::billfish(std::vector<std::string> arguments) const {
+Outcome Program::billfish(std::vector<std::string> arguments, const std::string& script) const {
   arguments.insert(arguments.begin(), BILLFISH_PROGRAM);
+  if (!script.empty()) arguments.insert(arguments.begin(), {"/bin/sh", "-c", script, "sh"});
   std::vector<char*> argv(arguments.size() + 1);
   for (size_t index = 0; index < arguments.size(); ++index) argv[index] = arguments[index].data();
 

@@ -18,7 +18,8 @@ class Program : public ::testing::Test {
  protected:
   void SetUp() override { model_.write_sharded(folder_); }
 
-  [[nodiscard]] Outcome billfish(std::vector<std::string> arguments) const;
+  // With a `script`, the shell runs that, and the command is its "$@".
+  [[nodiscard]] Outcome billfish(std::vector<std::string> arguments, const std::string& script = "") const;
 
   Scratch scratch_;
   std::filesystem::path folder_ = scratch_ / "model";

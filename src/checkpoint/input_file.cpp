@@ -1,0 +1,68 @@
+#include "checkpoint/input_file.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "checkpoint/missing.hpp"
+
+namespace billfish::checkpoint {
+namespace {
+
+constexpr size_t kStartBytes = 32;
+
+[[noreturn]] void refuse_missing(const std::string& name) {
+  std::string cause = is_present(name) ? " (the link leads nowhere)" : "";
+  for (const char* ending : {".part", ".crdownload", ".incomplete"}) {
+    if (is_present(name + ending)) cause = fmt::format(" ({}{} is an unfinished download)", name, ending);
+  }
+  throw Missing(fmt::format("{}: the file is missing{}", name, cause));
+}
+
+// aria2 gives a file its full size at once and fills it in any order, so the gaps would be read as weights.
+void refuse_unfinished(const std::string& name) {
+  if (!is_present(name + ".aria2")) return;
+  fail(BILLFISH_BAD_DATA, "{0}: the download is unfinished, since {0}.aria2 is still there", name);
+}
+
+void refuse_stand_ins(std::string_view start, const std::string& name) {
+  const auto refuse = [&](std::string_view mark, const char* what,
+                          billfish_status status = BILLFISH_BAD_DATA) {
+    if (start.starts_with(mark)) fail(status, "{}: this is {}", name, what);
+  };
+  refuse("version https://git-lfs", "a Git LFS pointer, not the file itself; `git lfs pull` downloads it");
+  refuse("GGUF", "a GGUF file; Billfish reads a model's safetensors files", BILLFISH_UNSUPPORTED);
+  for (const char* mark : {"<!DOCTYPE", "<!doctype", "<html"}) {
+    refuse(mark, "a web page, not a safetensors file or JSON; download the raw file");
+  }
+  refuse(std::string(kStartBytes, '\0'), "an unfinished download or a damaged file: it begins with zeros");
+}
+
+}  // namespace
+
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+InputFile::InputFile(const std::filesystem::path& path)
+    : name_(path), file_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (!file_.valid()) {
+    if (errno != ENOENT) fail_io(name_, "open");
+    refuse_missing(name_);
+  }
+  struct stat status {};
+  if (fstat(file_.get(), &status) != 0) fail_io(name_, "read");
+  if (!S_ISREG(status.st_mode)) {
+    fail(BILLFISH_BAD_DATA, "{}: this is {}, not a regular file", name_,
+         S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+  }
+  refuse_unfinished(name_);
+  size_ = status.st_size;
+  if (size_ == 0) fail(BILLFISH_BAD_DATA, "{}: the file is empty", name_);
+  start_.resize(std::min(size_, kStartBytes));
+  if (pread(file_.get(), start_.data(), start_.size(), 0) < 0) fail_io(name_, "read");
+  refuse_stand_ins(start_, name_);
+}
+
+bool is_present(const std::filesystem::path& path) {
+  struct stat status {};
+  return lstat(path.c_str(), &status) == 0;
+}
+
+}  // namespace billfish::checkpoint
