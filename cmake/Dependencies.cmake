@@ -19,6 +19,13 @@ billfish_depend(nlohmann_json 3.11 nlohmann/json v3.11.3)
 billfish_depend(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
 if(BILLFISH_TESTS)
   billfish_depend(GTest 1.12 google/googletest v1.14.0)
+  # It has no releases; this commit is the one that Debian 12 has.
+  find_package(rapidcheck QUIET)
+  if(NOT rapidcheck_FOUND)
+    FetchContent_Declare(rapidcheck GIT_REPOSITORY https://github.com/emil-e/rapidcheck.git
+                         GIT_TAG 08b505857e32d52a20b2240b5125d937d67a6d86 SYSTEM)
+    FetchContent_MakeAvailable(rapidcheck)
+  endif()
 endif()
 
 # fmt goes inside the library, so that users need no copy of it. Debian has no static fmt, and header-only fmt adds
