@@ -41,9 +41,10 @@ uint8_t largest_code(const Requantization& job, const Block& block) {
 
 BILLFISH_WITH_FMA_CLONE BlockSums convert_row(const CodeTable& table, const uint8_t* from, uint8_t* to,
                                               int k) {
+  constexpr PieceSums kEmpty;  // Clang does not emit a constructor that only a cloned function calls
   BlockSums sums{};
   for (int first = 0; first < k; first += kPiece) {
-    PieceSums piece;
+    PieceSums piece = kEmpty;
     for (int i = first; i < first + kPiece; ++i) {
       const uint8_t old = from[i];
       piece.add(table.before[old], table.after[old]);

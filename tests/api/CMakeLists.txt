@@ -7,4 +7,7 @@ else()
   add_test(NAME Graph.NeedsABuildWithCuda COMMAND ${CMAKE_COMMAND} -E false)
   set_tests_properties(Graph.NeedsABuildWithCuda PROPERTIES DISABLED ON)
 endif()
+if(sanitized)
+  list(REMOVE_ITEM sources allocation_test.cpp)  # it replaces operator new, and so does a sanitizer
+endif()
 billfish_add_test(api SOURCES ${sources} USES billfish billfish_reference billfish_cuda)

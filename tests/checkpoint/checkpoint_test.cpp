@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "checkpoint/tensor_store.hpp"
 #include "checkpoint/tiny_model.hpp"
 
@@ -83,6 +85,14 @@ TEST_F(Files, ALayerNeedsOnlyItsOwnShards) {
   fs::remove(index_);
   expect_layer(Checkpoint(folder_), model_, 1);
   EXPECT_TRUE(layer_refused(0, {"scales-0.safetensors", "truncated"}));
+}
+
+TEST_F(Files, ThreadsShareACheckpoint) {
+  const Checkpoint files(folder_);
+  std::array<std::jthread, 4> threads;
+  for (int number = 0; number < std::ssize(threads); ++number) {
+    threads[number] = std::jthread([&, number] { expect_layer(files, model_, number % 2); });
+  }
 }
 
 TEST_F(Files, ALayerTouchesNoOtherLayersBytes) {
