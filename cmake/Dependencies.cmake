@@ -19,6 +19,8 @@ billfish_depend(nlohmann_json 3.11 nlohmann/json v3.11.3)
 billfish_depend(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
 if(BILLFISH_TESTS)
   billfish_depend(GTest 1.12 google/googletest v1.14.0)
+endif()
+if(BILLFISH_TESTS AND NOT CMAKE_CROSSCOMPILING)
   # It has no releases; this commit is the one that Debian 12 has.
   find_package(rapidcheck QUIET)
   if(NOT rapidcheck_FOUND)
