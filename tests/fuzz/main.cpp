@@ -4,7 +4,7 @@
 #include <map>
 #include <stdexcept>
 
-#include "fuzz/readers.hpp"
+#include "readers.hpp"
 
 namespace {
 
