@@ -11,9 +11,12 @@ billfish_add_room(api SOURCES load.cpp report.cpp source.cpp
 add_library(billfish_quantize_abi OBJECT last_error.cpp quantize.cpp quantize_checks.cpp)
 target_link_libraries(billfish_quantize_abi PUBLIC billfish_quantize)
 
+add_library(billfish_direct_abi OBJECT direct.cpp direct_checks.cpp)
+target_link_libraries(billfish_direct_abi PUBLIC billfish_cpu)
+
 add_library(billfish SHARED abi.cpp)
 add_library(billfish::billfish ALIAS billfish)
-target_link_libraries(billfish PRIVATE billfish_api billfish_quantize_abi)
+target_link_libraries(billfish PRIVATE billfish_api billfish_direct_abi billfish_quantize_abi)
 target_include_directories(billfish PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(billfish PRIVATE BILLFISH_VERSION_TEXT="${PROJECT_VERSION}")
@@ -30,7 +33,7 @@ endif()
 if(BILLFISH_CUDA)
   find_path(BILLFISH_NVTX_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
   if(BILLFISH_NVTX_DIR)
-    foreach(target billfish billfish_quantize_abi)
+    foreach(target billfish billfish_direct_abi billfish_quantize_abi)
       target_compile_definitions(${target} PRIVATE BILLFISH_NVTX)
       target_include_directories(${target} SYSTEM PRIVATE ${BILLFISH_NVTX_DIR})
       target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})

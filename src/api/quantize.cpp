@@ -3,6 +3,7 @@
 #include "api/profiler_range.hpp"
 #include "api/quantize_checks.hpp"
 #include "api/struct_size.hpp"
+#include "api/supported_gpu.hpp"
 #include "quantize/dispatch.hpp"
 
 namespace api = billfish::api;
@@ -11,15 +12,8 @@ namespace cuda = billfish::cuda;
 namespace {
 
 const billfish::Device& device_of(const api::Stack& stack) {
-  constexpr int kOldestArchitecture = 80;
   static const billfish::Device host;
-  if (stack.device().kind == BILLFISH_CPU) return host;
-  const billfish::Device& gpu = cuda::describe_device(stack.device().index);
-  if (gpu.architecture < kOldestArchitecture) {
-    billfish::fail(BILLFISH_UNSUPPORTED, "cuda:{} is SM{}, but SM{} or later is needed", gpu.index,
-                   gpu.architecture, kOldestArchitecture);
-  }
-  return gpu;
+  return stack.device().kind == BILLFISH_CPU ? host : api::supported_gpu(stack.device().index);
 }
 
 template <typename Job>

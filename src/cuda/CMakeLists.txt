@@ -1,10 +1,11 @@
 # The host model in the tests compiles these sources too.
 set(host_sources
-  backends.cpp prepare.cpp slab_backend.cpp sm80/backend.cpp sm80/plan.cpp sm89/backend.cpp
+  backends.cpp prepare.cpp slab_backend.cpp direct/plan.cpp sm80/backend.cpp sm80/plan.cpp sm89/backend.cpp
   sm90/backend.cpp sm90/plan.cpp sm120/backend.cpp)
 set(small_kernels_sources
   combine.cu export.cu grouping.cu quantize.cu repack.cu router.cu widen.cu
   convert/quantize_blocks.cu convert/requantize.cu convert/scales.cu)
+set(direct_sources direct/gemm.cu direct/indexer.cu direct/prenorm.cu direct/widen_input.cu)
 set(mma_sources
   sm80/gemm_fp8_bf16.cu sm80/gemm_fp8_f16.cu sm80/gemm_int8.cu sm80/gemm_mxfp4_bf16.cu sm80/gemm_mxfp4_f16.cu
   sm80/gemm_nvfp4_bf16.cu sm80/gemm_nvfp4_f16.cu sm80/gemm_plain.cu)
@@ -13,7 +14,8 @@ set(wgmma_sources sm90/dense/gemm.cu sm90/gemm_block.cu sm90/gemm_exact.cu sm90/
 set(scaled_mma_sources sm120/gemm_block.cu sm120/gemm_mxfp4.cu)
 set(BILLFISH_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
 set(BILLFISH_CUDA_KERNEL_SOURCES
-  ${small_kernels_sources} ${mma_sources} ${e4m3_mma_sources} ${wgmma_sources} ${scaled_mma_sources} PARENT_SCOPE)
+  ${small_kernels_sources} ${direct_sources} ${mma_sources} ${e4m3_mma_sources} ${wgmma_sources}
+  ${scaled_mma_sources} PARENT_SCOPE)
 
 # Builds <name>_sources, and defines BILLFISH_<NAME>_BUILT. The other arguments are versions of PTX.
 function(billfish_add_kernels name)
@@ -42,6 +44,7 @@ if(BILLFISH_CUDA)
   list(JOIN BILLFISH_ARCHITECTURES "," architectures)
   target_compile_definitions(billfish_cuda PRIVATE BILLFISH_ARCHITECTURES=${architectures})
   billfish_add_kernels(small_kernels 80 89 90)
+  billfish_add_kernels(direct 80 90)
   billfish_add_kernels(mma 80 90)
   billfish_add_kernels(e4m3_mma 89 90)
   billfish_add_kernels(wgmma 90a)

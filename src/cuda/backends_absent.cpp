@@ -1,6 +1,7 @@
-// backends.hpp and convert/convert.hpp in a build without CUDA.
+// backends.hpp, convert/convert.hpp and direct/direct.hpp in a build without CUDA.
 #include "cuda/backends.hpp"
 #include "cuda/convert/convert.hpp"
+#include "cuda/direct/direct.hpp"
 #include "cuda/runtime.hpp"
 #include "layer/error.hpp"
 
@@ -26,5 +27,9 @@ void route(const Device& /*device*/, const Router& /*router*/, const Call& /*cal
 void convert(const Queue& /*queue*/, const Quantization& /*job*/) { refuse("quantise"); }
 void convert(const Queue& /*queue*/, const Requantization& /*job*/) { refuse("requantise"); }
 void convert(const Queue& /*queue*/, const ScaleConversion& /*job*/) { refuse("convert scales"); }
+
+void run_direct(const Queue& /*queue*/, const direct::Gemm& /*job*/) { refuse("multiply"); }
+void run_direct(const Queue& /*queue*/, const direct::Prenorm& /*job*/) { refuse("multiply"); }
+void run_direct(const Queue& /*queue*/, const direct::Indexer& /*job*/) { refuse("score keys"); }
 
 }  // namespace billfish::cuda

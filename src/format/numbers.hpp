@@ -71,6 +71,12 @@ BILLFISH_HOST_DEVICE float e4m3_to_float(uint8_t byte) {
   return detail::widen<3, 7>((byte & 0x80) != 0, byte & 0x7F);
 }
 
+// Two e4m3 bytes, each sign-extended to 16 bits, as fp16 values times 2^-8. Only a NaN carries into bit 14.
+BILLFISH_HOST_DEVICE uint32_t e4m3_pair_as_f16(uint32_t extended) {
+  const uint32_t moved = (extended << 7) & 0xBF80BF80U;
+  return moved | ((moved + 0x00800080U) & 0x40004000U);
+}
+
 // Saturates at +-448 and keeps NaN.
 BILLFISH_HOST_DEVICE uint8_t float_to_e4m3(float value) {
   const uint32_t bits = float_bits(value);

@@ -95,6 +95,19 @@ __device__ __forceinline__ float widen_finite_e4m3(uint32_t pair, int byte) {
 #endif
 }
 
+// Four e4m3 bytes to two fp16 pairs, exactly, NaNs included.
+__device__ __forceinline__ void widen_e4m3_word(uint32_t word, uint32_t (&pairs)[2]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"(static_cast<uint16_t>(word >> (16 * i))));
+#else
+    constexpr uint32_t kTwoTo8 = 0x5C005C00U;
+    pairs[i] = scale_f16_pair<0>(e4m3_pair_as_f16(permute_bytes(word, 0, i == 0 ? 0x9180 : 0xB3A2)), kTwoTo8);
+#endif
+  }
+}
+
 template <DType kType>
 __device__ __forceinline__ float widen_half(uint32_t pair, int half) {
   if constexpr (kType == BILLFISH_BF16) {

@@ -73,6 +73,13 @@ inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
 
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
+// As before SM89, which is the way that can go wrong.
+inline void widen_e4m3_word(uint32_t word, uint32_t (&pairs)[2]) {
+  for (int i = 0; i < 2; ++i)
+    pairs[i] =
+        scale_f16_pair<0>(e4m3_pair_as_f16(permute_bytes(word, 0, i == 0 ? 0x9180 : 0xB3A2)), 0x5C005C00U);
+}
+
 inline float min_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmin(a, b); }
 inline float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmax(a, b); }
 

@@ -1,0 +1,117 @@
+// The grouped GEMM on weights as they are published. A patch of outputs shares each decoding of its operands.
+#include <algorithm>
+
+#include "cpu/direct/direct.hpp"
+#include "cpu/direct/floats.hpp"
+#include "cpu/team.hpp"
+
+namespace billfish::cpu {
+namespace {
+
+constexpr int kPatchRows = 32;
+constexpr int kPatchFeatures = 16;
+constexpr int kPatchDepth = 256;
+
+void decode_bf16_run(const uint8_t* row, int first, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = bf16_to_float(load_unaligned<uint16_t>(row, first + i));
+}
+
+void decode_run(const direct::Operand& operand, int group, int index, int first, int count, float* to) {
+  static constexpr float kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const uint8_t* row = operand.row(group, index);
+  if (operand.encoding.format == BILLFISH_PLAIN_BF16) return decode_bf16_run(row, first, count, to);
+  const auto& e4m3 = e4m3_floats();
+  for (int start = first; start < first + count; start += direct::kBlockDepth, to += direct::kBlockDepth) {
+    const float scale = operand.scale(group, index, start);
+    if (operand.encoding.format == BILLFISH_FP8_BLOCK) {
+      for (int i = 0; i < direct::kBlockDepth; ++i) to[i] = e4m3[row[start + i]] * scale;
+    } else {
+      const float rounded = bf16_to_float(float_to_bf16(scale));
+      for (int i = 0; i < direct::kBlockDepth; ++i)
+        to[i] = kE2m1[row[(start + i) / 2] >> i % 2 * 4 & 15] * rounded;
+    }
+  }
+}
+
+void widen_input_row(const direct::Gemm& job, int stack, int row) {
+  float values[direct::kBlockDepth];
+  for (int first = 0; first < job.k; first += direct::kBlockDepth) {
+    decode_run(job.input, stack, row, first, direct::kBlockDepth, values);
+    std::ranges::transform(values, job.widened_row(stack, row) + first, float_to_bf16);
+  }
+}
+
+struct Patch {
+  int stack;
+  int group;
+  int first_row;
+  int rows;
+  int first_feature;
+  int features;
+};
+
+void multiply_patch(const direct::Gemm& job, const Patch& patch) {
+  float sums[kPatchRows][kPatchFeatures] = {};
+  float weights[kPatchFeatures][kPatchDepth];
+  float input[kPatchDepth];
+  for (int first = 0; first < job.k; first += kPatchDepth) {
+    const int depth = std::min(kPatchDepth, static_cast<int>(job.k) - first);
+    for (int feature = 0; feature < patch.features; ++feature)
+      decode_run(job.weights, patch.group, patch.first_feature + feature, first, depth, weights[feature]);
+    for (int row = 0; row < patch.rows; ++row) {
+      decode_bf16_run(job.wide_row(patch.stack, patch.first_row + row), first, depth, input);
+      for (int feature = 0; feature < patch.features; ++feature)
+        sums[row][feature] += dot_product(input, weights[feature], depth);
+    }
+  }
+  for (int row = 0; row < patch.rows; ++row) {
+    const int64_t offset = job.output_offset(patch.stack, patch.first_row + row);
+    for (int feature = 0; feature < patch.features; ++feature)
+      job.store(offset, patch.first_feature + feature, sums[row][feature]);
+  }
+}
+
+// Takes each run of one group's rows in turn.
+void multiply_window(const direct::Gemm& job, Patch patch) {
+  for (const int end = patch.first_row + kPatchRows; patch.first_row < end; patch.first_row += patch.rows) {
+    patch.group = job.group_of(patch.stack, patch.first_row);
+    patch.rows = 1;
+    while (patch.first_row + patch.rows < end &&
+           job.group_of(patch.stack, patch.first_row + patch.rows) == patch.group)
+      ++patch.rows;
+    if (patch.group >= 0) multiply_patch(job, patch);
+    for (int row = 0; patch.group == direct::kZeroedGap && row < patch.rows; ++row) {
+      const int64_t bytes = dtype_bytes(job.output_dtype);
+      std::fill_n(static_cast<uint8_t*>(job.output) + job.output_offset(0, patch.first_row + row) +
+                      patch.first_feature * bytes,
+                  patch.features * bytes, 0);
+    }
+  }
+}
+
+}  // namespace
+
+void run_direct(const direct::Gemm& job) {
+  const int64_t windows = ceil_div(job.m, kPatchRows);
+  const int64_t columns = ceil_div(job.n, kPatchFeatures);
+  const int64_t widened = job.widens_input() ? job.stacks() * job.m : 0;
+#pragma omp parallel num_threads(threads_for(std::min(job.m, windows * 8) * job.n * job.k))
+  {
+#pragma omp for schedule(dynamic, 8)
+    for (int64_t number = 0; number < widened; ++number) {
+      const auto stack = static_cast<int>(number / job.m);
+      const auto row = static_cast<int>(number % job.m);
+      if (job.group_of(stack, row) >= 0) widen_input_row(job, stack, row);
+    }
+#pragma omp for schedule(dynamic, 2)
+    for (int64_t number = 0; number < job.stacks() * windows * columns; ++number) {
+      const auto first_feature = static_cast<int>(number % columns * kPatchFeatures);
+      multiply_window(job, {.stack = static_cast<int>(number / columns / windows),
+                            .first_row = static_cast<int>(number / columns % windows * kPatchRows),
+                            .first_feature = first_feature,
+                            .features = std::min(kPatchFeatures, static_cast<int>(job.n) - first_feature)});
+    }
+  }
+}
+
+}  // namespace billfish::cpu

@@ -1,0 +1,104 @@
+// The grouped GEMM on weights as they are published. A block has a window of tokens, and takes each run of
+// one group's rows in it in turn. Callers align their groups, so there is seldom more than one.
+#include "cuda/direct/warp_tile.cuh"
+#include "cuda/dispatch.cuh"
+#include "cuda/launch.cuh"
+
+namespace billfish::cuda::published {
+namespace {
+
+template <TileShape kShape, typename Rows>
+__device__ __forceinline__ void multiply_run(const direct::Gemm& job, const Work& work,
+                                             SharedStorage<kShape, Rows>& shared) {
+  using Shared = SharedStorage<kShape, Rows>;
+  constexpr int kAhead = Shared::kStages - 1;
+  const StageLoader<kShape, Rows> loader(job, work);
+  WarpTile<kShape, Rows> tile(job, work);
+  const uint32_t stages = ptx::shared_address(shared.stages);
+  int ready = 1;
+  int vacant = 0;
+#pragma unroll 1
+  for (int column = -kAhead * kShape.stage_depth(); column < job.k; column += kShape.stage_depth()) {
+    if (column >= 0) {
+      ptx::wait_copies<kAhead - 1>();
+      __syncthreads();
+    }
+    if (const int ahead = column + kAhead * kShape.stage_depth(); ahead < job.k)
+      loader.load(stages + vacant * sizeof shared.stages[0], ahead);
+    ptx::commit_copies();
+    if (column >= 0) tile.multiply(stages + ready * sizeof shared.stages[0], column);
+    vacant = ready;
+    ready = ready == kAhead ? 0 : ready + 1;
+  }
+  tile.finish(shared);
+  __syncthreads();
+}
+
+template <TileShape kShape>
+__device__ __forceinline__ void zero_run(const direct::Gemm& job, const Work& work) {
+  const int row = work.first_row + thread_index();
+  if (thread_index() >= kShape.rows() || row >= job.n) return;
+#pragma unroll 1
+  for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
+    store_float(static_cast<uint8_t*>(job.output) + job.output_offset(0, token), job.output_dtype, row, 0);
+}
+
+// How many of the window's rows, from `first` on, have the same group. All lanes call it.
+template <int kTokens>
+__device__ __forceinline__ int run_length(const int (&groups)[kTokens], int first) {
+#pragma unroll 1
+  for (int start = first;; start += kWarp) {
+    const int own = start + lane_index();
+    const uint32_t others = __ballot_sync(kAllLanes, own >= kTokens || groups[own] != groups[first]);
+    if (others != 0) return start + __ffsll(others) - 1 - first;
+  }
+}
+
+template <size_t kTile>
+constexpr TileShape kShapeOf = kTiles[kTile].shape;
+
+template <size_t kTile, typename Rows>
+__global__ void __launch_bounds__(kThreads, kShapeOf<kTile>.min_blocks)
+    direct_kernel(const __grid_constant__ direct::Gemm job) {
+  constexpr TileShape kShape = kShapeOf<kTile>;
+  auto& shared = ptx::shared_storage<SharedStorage<kShape, Rows>>();
+  // A window's blocks are neighbours, and so are a group's windows: both find their operands in L2.
+  const int columns = ceil_div(static_cast<int>(job.n), kShape.rows());
+  const int windows = ceil_div(static_cast<int>(job.m), kShape.tokens);
+  const int stack = block_index() / columns / windows;
+  const int window = block_index() / columns % windows * kShape.tokens;
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+  if (thread_index() < kShape.tokens)
+    shared.groups[thread_index()] = job.group_of(stack, window + thread_index());
+  __syncthreads();
+#pragma unroll 1
+  for (int first = 0; first < kShape.tokens;) {
+    const Work work{stack, shared.groups[first], window + first, run_length(shared.groups, first),
+                    block_index() % columns * kShape.rows()};
+    if (work.group >= 0) multiply_run(job, work, shared);
+    if (work.group == direct::kZeroedGap) zero_run<kShape>(job, work);
+    first += work.tokens;
+  }
+}
+
+template <typename Rows>
+void launch_rows(const Queue& queue, size_t tile, const direct::Gemm& job) {
+  const TileShape& shape = kTiles[tile].shape;
+  const int64_t blocks = job.stacks() * ceil_div(job.m, shape.tokens) * ceil_div(job.n, shape.rows());
+  with_index<kTiles.size()>(tile, [&](auto index) {
+    constexpr size_t kTile = decltype(index)::value;
+    launch<direct_kernel<kTile, Rows>>(queue,
+                                       {blocks, kThreads, sizeof(SharedStorage<kShapeOf<kTile>, Rows>)}, job);
+  });
+}
+
+}  // namespace
+
+void launch_gemm(const Queue& queue, size_t tile, const direct::Gemm& job) {
+  if (job.weights.encoding.format == BILLFISH_MXFP4) return launch_rows<E2m1Rows>(queue, tile, job);
+  if (job.weights.encoding.format == BILLFISH_FP8_BLOCK) return launch_rows<E4m3Rows>(queue, tile, job);
+  launch_rows<Bf16Rows>(queue, tile, job);
+}
+
+}  // namespace billfish::cuda::published

@@ -1,0 +1,42 @@
+// The tile configurations of the mma.sync GEMM on weights as they are published.
+#pragma once
+
+#include <array>
+
+#include "cuda/direct/direct.hpp"
+
+namespace billfish::cuda::published {
+
+inline constexpr int kThreads = 128;
+
+struct TileShape {
+  int panels = 2;  // of 16 rows, for each warp
+  int k_warps = 1;
+  int tokens;
+  int depth;  // of one warp's part of a stage
+  int min_blocks;
+
+  [[nodiscard]] constexpr int row_warps() const { return kThreads / 32 / k_warps; }
+  [[nodiscard]] constexpr int rows() const { return row_warps() * panels * 16; }
+  [[nodiscard]] constexpr int stage_depth() const { return k_warps * depth; }
+};
+
+struct Tile {
+  const char* name;
+  TileShape shape;
+};
+
+// Named for weight rows, tokens and warps along k.
+inline constexpr std::array kTiles{
+    Tile{"sm80/32x16k2", {.panels = 1, .k_warps = 2, .tokens = 16, .depth = 128, .min_blocks = 3}},
+    Tile{"sm80/128x16", {.tokens = 16, .depth = 128, .min_blocks = 3}},
+    Tile{"sm80/128x64", {.tokens = 64, .depth = 64, .min_blocks = 2}},
+    Tile{"sm80/128x128", {.tokens = 128, .depth = 64, .min_blocks = 2}},
+};
+
+// To the workspace, in the order of k that the weights' decoder gives.
+void launch_widen_input(const Queue& queue, const direct::Gemm& job);
+
+void launch_gemm(const Queue& queue, size_t tile, const direct::Gemm& job);
+
+}  // namespace billfish::cuda::published

@@ -1,0 +1,54 @@
+// An FP8 input times its scales, as bf16. Each value then costs one decoding, and not one for each warp.
+#include "cuda/direct/decoders.cuh"
+#include "cuda/direct/tiles.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/slabs.hpp"
+#include "cuda/warp.cuh"
+
+namespace billfish::cuda::published {
+namespace {
+
+// A warp takes a row, and a lane 32 values at a time.
+template <typename Rows>
+__global__ void __launch_bounds__(kThreads) widen_input_kernel(const __grid_constant__ direct::Gemm job) {
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+  const int windows = ceil_div(static_cast<int>(job.m), kThreads / kWarp);
+  const int stack = block_index() / windows;
+  const int row = block_index() % windows * (kThreads / kWarp) + thread_index() / kWarp;
+  if (job.group_of(stack, row) < 0) return;
+  const auto* from = reinterpret_cast<const Words4*>(job.input.row(stack, row));
+  auto* to = reinterpret_cast<Words4*>(job.widened_row(stack, row));
+#pragma unroll 2
+  for (int block = lane_index(); block < job.k / direct::kBlockDepth; block += kWarp) {
+    const Words4 bytes[2] = {from[2 * block], from[2 * block + 1]};
+    const float scale = job.input.scale(stack, row, block * direct::kBlockDepth);
+    uint32_t halves[8][2];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) ptx::widen_e4m3_word(bytes[i / 4].word[i % 4], halves[i]);
+    const auto value_at = [&](int position) {
+      const int column = Rows::column_at(position);
+      return ptx::widen_half<BILLFISH_F16>(halves[column / 4][column % 4 / 2], column % 2) * scale;
+    };
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      Words4 pairs{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        pairs.word[i] =
+            ptx::round_to_pair<BILLFISH_BF16>(value_at(chunk * 8 + 2 * i), value_at(chunk * 8 + 2 * i + 1));
+      to[4 * block + chunk] = pairs;
+    }
+  }
+}
+
+}  // namespace
+
+void launch_widen_input(const Queue& queue, const direct::Gemm& job) {
+  const Grid grid{job.stacks() * ceil_div(job.m, kThreads / kWarp), kThreads};
+  if (job.weights.encoding.format == BILLFISH_MXFP4)
+    return launch<widen_input_kernel<E2m1Rows>>(queue, grid, job);
+  launch<widen_input_kernel<E4m3Rows>>(queue, grid, job);
+}
+
+}  // namespace billfish::cuda::published

@@ -1,0 +1,16 @@
+add_library(billfish_direct_cases OBJECT gemm_cases.cpp indexer_cases.cpp prenorm_cases.cpp)
+target_include_directories(billfish_direct_cases PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(billfish_direct_cases PUBLIC billfish_reference GTest::gtest)
+target_compile_options(billfish_direct_cases PRIVATE -O1)
+
+add_executable(direct_test arguments_test.cpp)
+target_link_libraries(direct_test PRIVATE billfish_direct_cases billfish billfish_runtime GTest::gmock_main)
+target_compile_options(direct_test PRIVATE -O1)
+billfish_add_batch(direct_on_this_machine direct_test)
+
+add_executable(direct_model_test model_main.cpp)
+target_link_libraries(direct_model_test PRIVATE
+  billfish_direct_cases billfish_direct_abi billfish_quantize_abi billfish_gpu_model)
+foreach(device sm86 sm90)
+  billfish_add_batch(direct_on_host_model_not_hardware_${device} direct_model_test ${device} --gtest_filter=*/sm*-*Large*)
+endforeach()

@@ -1,0 +1,367 @@
+// billfish_gemm beside a float64 statement of its formula.
+#include <functional>
+
+#include "cuda/direct/tiles.hpp"
+#include "direct/rig.hpp"
+
+namespace billfish::testing {
+namespace {
+
+struct Kind {
+  billfish_encoding encoding;
+  DType scales_dtype = BILLFISH_F32;
+  bool scales_by_column = false;
+};
+
+constexpr Kind kPlainRows{{BILLFISH_PLAIN_BF16}};
+constexpr Kind kTokenRows{{BILLFISH_FP8_BLOCK, 1, 128}, BILLFISH_F32, true};
+constexpr Kind kPackedRows{{BILLFISH_FP8_BLOCK, 1, 128}, BILLFISH_E8M0, true};
+constexpr Kind kBlockRows{{BILLFISH_FP8_BLOCK, 128, 128}};
+constexpr Kind kMxRows{{BILLFISH_MXFP4, 1, 32}, BILLFISH_E8M0};
+
+constexpr std::pair<Kind, Kind> kUsualPairs[] = {
+    {kTokenRows, kBlockRows}, {kPackedRows, kMxRows}, {kPlainRows, kPlainRows}};
+
+// Stacked matrices on the host. Whatever lies between their rows, or past their scales, is NaN.
+struct Matrices {
+  [[nodiscard]] int64_t value_bits() const {
+    return kind.encoding.format == BILLFISH_MXFP4 ? 4 : (kind.encoding.format == BILLFISH_FP8_BLOCK ? 8 : 16);
+  }
+
+  [[nodiscard]] uint8_t* scale_at(int64_t group, int64_t row, int64_t column) {
+    const int64_t block = column / kind.encoding.block_k;
+    const int64_t in_word = kind.scales_dtype == BILLFISH_E8M0 ? 4 : 1;
+    return &scales.at(group * layout.scales_group_stride +
+                      row / kind.encoding.block_rows * layout.scales_row_stride +
+                      block / in_word * layout.scales_word_stride + block % in_word);
+  }
+
+  [[nodiscard]] uint8_t* row_at(int64_t group, int64_t row) {
+    return values.data() + group * layout.group_stride + row * layout.stride;
+  }
+
+  [[nodiscard]] std::vector<double> decoded(int64_t group, int64_t row, int64_t k) {
+    const uint8_t* bytes = row_at(group, row);
+    std::vector<double> result(k);
+    for (int64_t column = 0; column < k; ++column) {
+      if (value_bits() == 16) {
+        result[column] = reference::element_value(bytes, BILLFISH_BF16, column);
+        continue;
+      }
+      const double value = value_bits() == 8
+                               ? reference::e4m3_value(bytes[column])
+                               : reference::e2m1_value(bytes[column / 2] >> column % 2 * 4 & 15);
+      result[column] = value * reference::element_value(scale_at(group, row, column), kind.scales_dtype, 0);
+    }
+    return result;
+  }
+
+  Kind kind;
+  billfish_operand layout{};
+  Bytes values;
+  Bytes scales;
+};
+
+struct Problem {
+  std::pair<Kind, Kind> kinds;
+  billfish_gemm_call call;
+  std::vector<int32_t> layout;
+  std::vector<int> row_groups;  // for all stacks; -1 is padding, and -2 a gap that is zeroed
+  int64_t gap = 0;              // after each row of every buffer, in units of its alignment
+  bool interleaved = false;     // the groups' rows, in the input and the output
+  bool adds = false;
+  bool exact = false;
+  std::function<void(Matrices& input, Matrices& weights)> change;
+};
+
+class DirectGemm : public DirectTest {
+ protected:
+  void check(Problem problem) {
+    billfish_gemm_call& call = problem.call;
+    SCOPED_TRACE(::testing::Message() << call.m << " x " << call.n << " x " << call.k << " in format "
+                                      << problem.kinds.second.encoding.format);
+    const int groups = std::max(call.groups, 1);
+    const int stacks = call.grouping == BILLFISH_GROUPS_STACKED ? groups : 1;
+    Matrices input = random_matrices(problem.kinds.first, stacks, call.m, problem, problem.interleaved);
+    Matrices weights = random_matrices(problem.kinds.second, groups, call.n, problem, false);
+    if (problem.change) problem.change(input, weights);
+
+    const int64_t row = call.n + problem.gap;
+    const int64_t row_step = problem.interleaved ? stacks * row : row;
+    const int64_t group_step = problem.interleaved ? row : call.m * row;
+    ExpectedOutput expected(call.output_dtype, stacks * call.m * row + 8);
+    Bytes initial = expected.blank();
+    std::vector<std::vector<double>> decoded(groups * call.n);
+    for (int64_t number = 0; number < stacks * call.m; ++number) {
+      const int64_t stack = number / call.m;
+      const int64_t group = problem.row_groups.empty() ? stack : problem.row_groups[number];
+      if (group == -1) continue;
+      const std::vector<double> token = input.decoded(stack, number % call.m, call.k);
+      for (int64_t feature = 0; feature < call.n; ++feature) {
+        const int64_t index = stack * group_step + number % call.m * row_step + feature;
+        expected.set(index, 0);
+        if (group < 0) continue;
+        const int addend = problem.adds ? random_below(64) - 32 : 0;
+        if (problem.adds) store_float(initial.data(), call.output_dtype, index, static_cast<float>(addend));
+        std::vector<double>& weight = decoded[group * call.n + feature];
+        if (weight.empty()) weight = weights.decoded(group, feature, call.k);
+        const auto [sum, slack] = product_of(token, weight, problem.kinds.first);
+        expected.set(index, sum + addend, problem.exact ? 0 : slack);
+      }
+    }
+
+    const Buffer& output = place(initial);
+    call.output = output.data();
+    call.addend = problem.adds ? output.data() : nullptr;
+    call.output_stride = row_step * dtype_bytes(call.output_dtype);
+    call.output_group_stride = group_step * dtype_bytes(call.output_dtype);
+    if (!problem.layout.empty()) call.layout = place(problem.layout).data<int32_t>();
+    run(call, placed(input), placed(weights));
+    expected.check(output.to_host<uint8_t>());
+  }
+
+ private:
+  // Each input may be off by half a step of bf16, at random, unless its scales are powers of two.
+  static std::pair<double, double> product_of(const std::vector<double>& token,
+                                              const std::vector<double>& weight, const Kind& input) {
+    double sum = 0;
+    double squares = 0;
+    for (size_t column = 0; column < token.size(); ++column) {
+      const double product = token[column] * weight[column];
+      sum += product;
+      squares += product * product;
+    }
+    const bool rounds = input.encoding.format == BILLFISH_FP8_BLOCK && input.scales_dtype == BILLFISH_F32;
+    return {sum, std::sqrt(squares) * (rounds ? 0x1.8p-7 : 0x1p-15)};
+  }
+
+  Matrices random_matrices(const Kind& kind, int64_t groups, int64_t rows, const Problem& problem,
+                           bool interleaved) {
+    const int64_t k = problem.call.k;
+    Matrices result{kind,
+                    {.struct_size = sizeof(billfish_operand),
+                     .encoding = kind.encoding,
+                     .scales_dtype = kind.scales_dtype}};
+    const int64_t row_bytes = k * result.value_bits() / 8;
+    const int64_t pitch = row_bytes + 16 * problem.gap;
+    result.layout.stride = interleaved ? groups * pitch : pitch;
+    result.layout.group_stride = interleaved ? pitch : rows * pitch;
+    result.values.assign(groups * rows * pitch, 0xFF);
+    for (int64_t number = 0; number < groups * rows; ++number) {
+      uint8_t* row = result.row_at(number / rows, number % rows);
+      if (result.value_bits() == 8) std::ranges::copy(random_e4m3(k), row);
+      for (int64_t i = 0; result.value_bits() == 4 && i < row_bytes; ++i) row[i] = random_below(256);
+      for (int64_t i = 0; result.value_bits() == 16 && i < k; ++i)
+        store_float(row, BILLFISH_BF16, i, random_normal());
+    }
+    if (result.value_bits() < 16) add_random_scales(result, groups, rows, k);
+    return result;
+  }
+
+  void add_random_scales(Matrices& to, int64_t groups, int64_t rows, int64_t k) {
+    const Kind& kind = to.kind;
+    const int64_t grid_rows = ceil_div(rows, kind.encoding.block_rows);
+    const int64_t words = ceil_div(k, kind.encoding.block_k * (kind.scales_dtype == BILLFISH_E8M0 ? 4 : 1));
+    to.layout.scales_row_stride = 4 * (kind.scales_by_column ? 1 : words);
+    to.layout.scales_word_stride = 4 * (kind.scales_by_column ? grid_rows : 1);
+    to.layout.scales_group_stride = 4 * grid_rows * words;
+    to.scales.assign(groups * to.layout.scales_group_stride, 0xFF);
+    for (int64_t number = 0; number < groups * grid_rows; ++number) {
+      for (int64_t column = 0; column < k; column += kind.encoding.block_k) {
+        const bool any = kind.scales_dtype == BILLFISH_F32 && kind.encoding.format == BILLFISH_FP8_BLOCK;
+        const float scale =
+            std::ldexp(any ? 1 + static_cast<float>(random_below(1000)) / 999 : 1, random_below(4) - 8);
+        restore_float(to.scale_at(number / grid_rows, number % grid_rows * kind.encoding.block_rows, column),
+                      kind.scales_dtype, 0, scale);
+      }
+    }
+  }
+
+  billfish_operand placed(const Matrices& matrices) {
+    billfish_operand operand = matrices.layout;
+    operand.values = place(matrices.values).data();
+    operand.scales = place(matrices.scales).data();
+    return operand;
+  }
+
+  void run(billfish_gemm_call call, const billfish_operand& input, const billfish_operand& weights) {
+    call.struct_size = sizeof call;
+    call.device = device();
+    call.backend = GetParam();
+    ASSERT_EQ(billfish_gemm_workspace_bytes(&call, &input, &weights, &call.workspace_bytes), BILLFISH_OK);
+    call.workspace = place(Bytes(call.workspace_bytes, 0xFF)).data();
+    ASSERT_EQ(billfish_gemm(&call, &input, &weights), BILLFISH_OK) << billfish_last_error();
+  }
+};
+
+TEST_P(DirectGemm, TakesEveryFormatAndKindOfScale) {
+  constexpr Kind kFineTokens{{BILLFISH_FP8_BLOCK, 1, 32}};
+  constexpr Kind kFinePacked{{BILLFISH_FP8_BLOCK, 1, 32}, BILLFISH_E8M0, true};
+  for (const auto& kinds : {kUsualPairs[0],
+                            kUsualPairs[1],
+                            kUsualPairs[2],
+                            {kPackedRows, kPackedRows},
+                            {kPackedRows, kTokenRows},
+                            {kPackedRows, {{BILLFISH_FP8_BLOCK, 32, 32}}},
+                            {kFinePacked, kFinePacked},
+                            {kFineTokens, {{BILLFISH_MXFP4, 1, 32}}},
+                            {kFinePacked, {{BILLFISH_MXFP4, 1, 128}, BILLFISH_E8M0, true}}}) {
+    check({kinds, {.m = 9, .n = 136, .k = 672, .output_dtype = BILLFISH_F32}});
+  }
+}
+
+TEST_P(DirectGemm, TakesRaggedShapes) {
+  for (const auto& kinds : kUsualPairs) {
+    for (const auto [m, n, k] : {std::array{1, 1, 32}, {17, 35, 96}, {131, 20, 160}, {2, 260, 288}})
+      check({kinds, {.m = m, .n = n, .k = k}});
+  }
+}
+
+TEST_P(DirectGemm, TakesALongDepth) {
+  for (const auto& kinds : kUsualPairs) check({kinds, {.m = 3, .n = 8, .k = 2880}});
+}
+
+TEST_P(DirectGemm, HonoursStrides) {
+  for (const auto& kinds : kUsualPairs) {
+    for (const int gap : {1, 8})
+      check({.kinds = kinds, .call = {.m = 5, .n = 40, .k = 160, .groups = 2}, .gap = gap});
+  }
+}
+
+TEST_P(DirectGemm, TakesGroupsThatLieBetweenEachOthersRows) {
+  for (const auto& kinds : kUsualPairs)
+    check({.kinds = kinds, .call = {.m = 18, .n = 16, .k = 256, .groups = 3}, .interleaved = true});
+}
+
+TEST_P(DirectGemm, AddsToItsOutput) {
+  for (const DType dtype : {BILLFISH_BF16, BILLFISH_F32}) {
+    for (const int k : {0, 128})
+      check(
+          {.kinds = kUsualPairs[0], .call = {.m = 5, .n = 24, .k = k, .output_dtype = dtype}, .adds = true});
+  }
+}
+
+TEST_P(DirectGemm, StopsEachStackAtItsCount) {
+  constexpr int kRows = 70;
+  const std::vector<int32_t> counts{65, 0, 1, -3, kRows + 9};
+  std::vector<int> row_groups;
+  for (int row = 0; row < 5 * kRows; ++row)
+    row_groups.push_back(row % kRows < counts[row / kRows] ? row / kRows : -1);
+  for (const auto& kinds : kUsualPairs)
+    check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
+}
+
+TEST_P(DirectGemm, GivesEachRowItsOwnGroupWhereverItLies) {
+  std::vector<int32_t> ids;
+  for (const auto& [id, count] :
+       {std::pair{2, 3}, {-1, 61}, {0, 70}, {1, 1}, {3, 2}, {INT32_MIN, 1}, {1, 9}, {-2, 2}, {2, 1}})
+    ids.insert(ids.end(), count, id);
+  std::vector<int> row_groups(ids.size());
+  std::ranges::transform(ids, row_groups.begin(), [](int id) { return id >= 0 && id < 3 ? id : -1; });
+  for (const auto& kinds : kUsualPairs)
+    check({kinds,
+           {.m = std::ssize(ids), .n = 24, .k = 160, .groups = 3, .grouping = BILLFISH_GROUPS_BY_ROW},
+           ids,
+           row_groups});
+}
+
+TEST_P(DirectGemm, StartsEachGroupAtTheMultipleAfterTheLastEnd) {
+  for (const int alignment : {32, 128}) {
+    std::vector<int32_t> ends;
+    std::vector<int> row_groups;
+    for (const int count : {0, 3, 0, alignment, alignment + 2}) {
+      row_groups.insert(row_groups.end(), count, static_cast<int>(ends.size()));
+      ends.push_back(static_cast<int32_t>(row_groups.size()));
+      row_groups.resize(round_up(row_groups.size(), alignment), alignment == 32 ? -2 : -1);
+    }
+    row_groups.resize(row_groups.size() + 5, -1);
+    for (const auto& kinds : kUsualPairs) {
+      check({kinds,
+             {.m = std::ssize(row_groups),
+              .n = 12,
+              .k = 64,
+              .groups = 5,
+              .grouping = BILLFISH_GROUPS_BY_END,
+              .row_alignment = alignment,
+              .zero_gaps = alignment == 32},
+             ends,
+             row_groups});
+    }
+  }
+}
+
+// With one-hot tokens, each output is one decoded weight.
+void make_one_hot(Matrices& input, int64_t rows, int64_t k) {
+  std::ranges::fill(input.values, 0);
+  std::ranges::fill(input.scales, 127);
+  for (int64_t row = 0; row < rows; ++row) input.row_at(0, row)[row % k] = float_to_e4m3(1);
+}
+
+TEST_P(DirectGemm, DecodesEveryCodeInEveryColumn) {
+  for (const Kind& kind : {kPackedRows, kMxRows}) {
+    check({.kinds = {kPackedRows, kind},
+           .call = {.m = 64, .n = 256, .k = 64, .output_dtype = BILLFISH_F32},
+           .exact = true,
+           .change = [](Matrices& input, Matrices& weights) {
+             make_one_hot(input, 64, 64);
+             for (int64_t i = 0; i < std::ssize(weights.values); ++i) {
+               const auto byte =
+                   static_cast<uint8_t>(i / weights.layout.stride + i % weights.layout.stride * 37);
+               weights.values[i] = weights.value_bits() == 8 && e4m3_is_nan(byte) ? 0 : byte;
+             }
+           }});
+  }
+}
+
+TEST_P(DirectGemm, DecodesEveryInputCode) {
+  check({.kinds = {kPackedRows, kPackedRows},
+         .call = {.m = 256, .n = 32, .k = 32, .output_dtype = BILLFISH_F32},
+         .exact = true,
+         .change = [](Matrices& input, Matrices& weights) {
+           make_one_hot(weights, 32, 32);
+           std::ranges::fill(input.values, 0);
+           for (int row = 0; row < 256; ++row) input.row_at(0, row)[row % 32] = row;
+         }});
+}
+
+TEST_P(DirectGemm, HonoursExtremeScales) {
+  for (const Kind& kind : {kPackedRows, kMxRows}) {
+    check({.kinds = {kPackedRows, kind},
+           .call = {.m = 2, .n = 6, .k = 32, .output_dtype = BILLFISH_F32},
+           .exact = true,
+           .change = [](Matrices& input, Matrices& weights) {
+             make_one_hot(input, 2, 32);
+             std::ranges::fill(weights.values, weights.value_bits() == 8 ? float_to_e4m3(1) : 0x22);
+             int row = 0;
+             for (const int byte : {0, 1, 127, 134, 254, 255}) *weights.scale_at(0, row++, 0) = byte;
+           }});
+  }
+}
+
+TEST_P(DirectGemm, KeepsANanInItsRowOrItsColumn) {
+  check({.kinds = kUsualPairs[0],
+         .call = {.m = 11, .n = 70, .k = 288},
+         .change = [](Matrices& input, Matrices& weights) {
+           input.row_at(0, 9)[257] = 0x7F;
+           weights.row_at(0, 1)[3] = 0xFF;
+           weights.row_at(0, 66)[200] = 0x7F;
+         }});
+}
+
+TEST_P(DirectGemm, TakesLargeShapesOfV4Flash) {
+  if (device_.kind == BILLFISH_CPU) return check({kUsualPairs[1], {.m = 33, .n = 512, .k = 4096}});
+  check({kUsualPairs[0], {.m = 600, .n = 1024, .k = 4096}});
+  check({.kinds = kUsualPairs[0], .call = {.m = 33, .n = 1024, .k = 4096, .groups = 8}, .interleaved = true});
+  check({kUsualPairs[1], {.m = 130, .n = 4096, .k = 2048, .groups = 2}});
+}
+
+std::vector<const char*> gemm_backends() {
+  std::vector<const char*> names{"cpu", "sm80"};
+  for (const auto& tile : cuda::published::kTiles) names.push_back(tile.name);
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, DirectGemm, ::testing::ValuesIn(gemm_backends()), name_of_backend);
+
+}  // namespace
+}  // namespace billfish::testing

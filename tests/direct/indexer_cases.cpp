@@ -1,0 +1,194 @@
+// billfish_indexer_logits beside a float64 statement of its formula.
+#include <functional>
+
+#include "direct/rig.hpp"
+
+namespace billfish::testing {
+namespace {
+
+struct Search {
+  billfish_indexer_call call;
+  std::vector<int32_t> starts;
+  std::vector<int32_t> ends;
+  std::vector<int32_t> table;
+  std::function<void(Bytes& queries, Bytes& pages)> change;
+};
+
+// A page has its keys and then their scales, as engines keep them.
+class Indexer : public DirectTest {
+ protected:
+  static billfish_indexer_call usual(int64_t page_keys, int64_t columns) {
+    return {.heads = 64,
+            .head_size = 128,
+            .weights_dtype = BILLFISH_F32,
+            .logits_dtype = BILLFISH_F32,
+            .pages = 1,
+            .page_keys = page_keys,
+            .columns = columns};
+  }
+
+  void check(Search search) {
+    billfish_indexer_call& call = search.call;
+    SCOPED_TRACE(::testing::Message() << call.heads << " heads of " << call.head_size);
+    call.queries = std::ssize(search.ends);
+    call.page_stride = call.page_keys * (call.head_size + 4);
+    const int64_t scales_offset = call.page_keys * call.head_size;
+    queries_ = random_e4m3(call.queries * call.heads * call.head_size);
+    pages_ = random_e4m3(call.pages * call.page_stride);
+    for (int64_t key = 0; key < call.pages * call.page_keys; ++key) {
+      store_float(&pages_[key / call.page_keys * call.page_stride + scales_offset], BILLFISH_F32,
+                  key % call.page_keys, 0.01F + std::abs(random_normal()));
+    }
+    call.weights_stride = (call.heads + 1) * dtype_bytes(call.weights_dtype);
+    weights_.assign(call.queries * call.weights_stride, 0xFF);
+    for (int64_t i = 0; i < call.queries * call.heads; ++i)
+      store_float(&weights_[i / call.heads * call.weights_stride], call.weights_dtype, i % call.heads,
+                  random_normal());
+    if (search.change) search.change(queries_, pages_);
+
+    const ExpectedOutput expected = expectation(search);
+    const Buffer& logits = place(expected.blank());
+    const uint8_t* pages = place(pages_).data();
+    call.struct_size = sizeof call;
+    call.device = device();
+    call.query_values = place(queries_).data();
+    call.weights = place(weights_).data();
+    call.key_values = pages;
+    call.key_scales = reinterpret_cast<const float*>(pages + scales_offset);
+    if (!search.table.empty()) call.table = place(search.table).data<int32_t>();
+    if (!search.starts.empty()) call.starts = place(search.starts).data<int32_t>();
+    call.ends = place(search.ends).data<int32_t>();
+    call.logits = logits.data();
+    call.logits_stride = (call.columns + 1) * dtype_bytes(call.logits_dtype);
+    ASSERT_EQ(billfish_indexer_logits(&call), BILLFISH_OK) << billfish_last_error();
+    expected.check(logits.to_host<uint8_t>());
+  }
+
+ private:
+  [[nodiscard]] ExpectedOutput expectation(const Search& search) const {
+    const billfish_indexer_call& call = search.call;
+    const int64_t keys = call.page_keys * (search.table.empty() ? 1 : call.table_pages);
+    ExpectedOutput expected(call.logits_dtype, call.queries * (call.columns + 1));
+    for (int64_t query = 0; query < call.queries; ++query) {
+      const int64_t start = search.starts.empty() ? 0 : std::max(search.starts[query], 0);
+      for (int64_t column = 0; column < call.columns; ++column) {
+        const int64_t index = query * (call.columns + 1) + column;
+        const int64_t key = call.from_start != 0 ? start + column : column;
+        if (call.fill != 0) expected.set(index, -reference::kInfinity);
+        if (key < start || key >= search.ends[query] || key >= keys) continue;
+        const int64_t table_row = query / std::max(call.queries_per_row, 1);
+        const int64_t page =
+            search.table.empty() ? 0 : search.table[table_row * call.table_pages + key / call.page_keys];
+        expected.set(index, -reference::kInfinity);
+        if (page < 0 || page >= call.pages) continue;
+        const auto [logit, size] =
+            logit_of(call, query, &pages_[page * call.page_stride], key % call.page_keys);
+        expected.set(index, logit, size * 0x1p-18);
+      }
+    }
+    return expected;
+  }
+
+  // With the size of what is summed.
+  [[nodiscard]] std::pair<double, double> logit_of(const billfish_indexer_call& call, int64_t query,
+                                                   const uint8_t* page, int64_t key) const {
+    static const auto kValues = [] {
+      std::array<double, 256> values{};
+      for (int byte = 0; byte < 256; ++byte) values[byte] = reference::e4m3_value(byte);
+      return values;
+    }();
+    double sum = 0;
+    double size = 0;
+    for (int64_t head = 0; head < call.heads; ++head) {
+      const double weight =
+          reference::element_value(&weights_[query * call.weights_stride], call.weights_dtype, head);
+      double score = 0;
+      for (int64_t i = 0; i < call.head_size; ++i) {
+        const double product = kValues[queries_[(query * call.heads + head) * call.head_size + i]] *
+                               kValues[page[key * call.head_size + i]];
+        score += product;
+        size += std::abs(product * weight);
+      }
+      sum += weight * (score < 0 ? 0 : score);
+    }
+    const double scale = reference::element_value(page + call.page_keys * call.head_size, BILLFISH_F32, key);
+    return {sum * scale, size * scale};
+  }
+
+  Bytes queries_;
+  Bytes pages_;
+  Bytes weights_;
+};
+
+TEST_P(Indexer, TakesAnyHeadsAndSizes) {
+  for (const auto [heads, size] : {std::array{64, 128}, {32, 64}, {8, 32}, {33, 80}, {1, 16}}) {
+    Search search{usual(37, 37), {0, 5}, {37, 22}};
+    search.call.heads = heads;
+    search.call.head_size = size;
+    check(search);
+  }
+}
+
+TEST_P(Indexer, WritesOnlyEachSpanOrFillsAroundIt) {
+  for (const int fill : {0, 1}) {
+    for (const int from_start : {0, 1}) {
+      Search search{usual(300, from_start != 0 ? 140 : 310),
+                    {0, 17, 290, 40, -9, 500, 16},
+                    {1, 299, 9999, 12, 33, 600, 16}};
+      search.call.heads = 8;
+      search.call.fill = fill;
+      search.call.from_start = from_start;
+      check(search);
+    }
+  }
+}
+
+TEST_P(Indexer, FollowsATableOfPages) {
+  for (const int page_keys : {16, 64}) {
+    Search search{usual(page_keys, int64_t{3} * page_keys),
+                  {},
+                  {page_keys + 1, page_keys + 2, 3 * page_keys + 7, 0},
+                  {3, 1, -7, 0, 4, 2}};
+    search.call.pages = 5;
+    search.call.table_pages = 3;
+    search.call.queries_per_row = 2;
+    check(search);
+  }
+}
+
+TEST_P(Indexer, ReadsNoPageThatDoesNotExist) {
+  Search search{usual(16, 64), {}, {60}, {1, -1, 2, INT32_MAX}};
+  search.call.pages = 2;
+  search.call.table_pages = 4;
+  check(search);
+}
+
+TEST_P(Indexer, TakesBf16WeightsAndLogits) {
+  Search search{usual(20, 24), {}, {20, 3}};
+  search.call.weights_dtype = search.call.logits_dtype = BILLFISH_BF16;
+  search.call.fill = 1;
+  check(search);
+}
+
+TEST_P(Indexer, KeepsANanInItsQueryOrItsKey) {
+  check({.call = usual(40, 40),
+         .starts = {0, 0, 20},
+         .ends = {40, 40, 40},
+         .change = [](Bytes& queries, Bytes& pages) {
+           queries[64 * 128 + 5000] = 0xFF;
+           pages[18 * 128 + 77] = 0x7F;
+         }});
+}
+
+TEST_P(Indexer, TakesLargeContexts) {
+  check({usual(9000, 9000), {0, 4000, 1}, {9000, 8191, 5}});
+  Search prefill{usual(200, 200), std::vector<int32_t>(200), {}};
+  for (int query = 0; query < 200; ++query) prefill.ends.push_back(query + 1);
+  prefill.call.fill = 1;
+  check(prefill);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Indexer, ::testing::Values("cpu", "sm80"), name_of_backend);
+
+}  // namespace
+}  // namespace billfish::testing

@@ -1,0 +1,18 @@
+// The cases on the host model. The count of multiprocessors decides the plans, so they run as two of its
+// devices.
+#include <billfish/billfish.h>
+#include <gtest/gtest.h>
+
+#include <cstdio>
+
+#include "api/last_error.hpp"
+#include "cuda/model/runtime.hpp"
+
+const char* billfish_last_error() { return billfish::api::last_error(); }
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  billfish::gpu_model::act_as(argc > 1 && std::string_view(argv[1]) == "sm90" ? 90 : 86);
+  std::puts("These kernels run on a host model of a GPU. This is not a run on hardware.");
+  return RUN_ALL_TESTS();
+}
