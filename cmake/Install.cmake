@@ -10,3 +10,8 @@ install(FILES LICENSE TYPE DOC)
 install(EXPORT billfish NAMESPACE billfish:: FILE billfishConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(billfishConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/billfishConfigVersion.cmake DESTINATION ${package_dir})
+
+# Python reads it at its start, which is how BILLFISH_DEEP_GEMM reaches any engine's workers.
+if(SKBUILD)
+  install(FILES python/billfish_deep_gemm.pth DESTINATION ${SKBUILD_PLATLIB_DIR} COMPONENT runtime)
+endif()

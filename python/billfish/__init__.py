@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import BadDataError, BillfishError, DeviceError, InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
+    from . import deep_gemm as deep_gemm
     from .checkpoint import load_linear, load_moe
     from .engines.transformers import from_pretrained
     from .experts import Expert, Experts
@@ -46,6 +47,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("._library", __name__).version()
+    if name == "deep_gemm":
+        return importlib.import_module(".deep_gemm", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'billfish' has no attribute '{name}'")
     globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

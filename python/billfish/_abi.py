@@ -7,6 +7,7 @@ from typing import Any
 BF16, F16, F32, E8M0, I32, I64, E4M3 = range(7)
 CPU, CUDA = 1, 2
 HOST_MEMORY, DEVICE_MEMORY = 0, 1
+GROUPS_STACKED, GROUPS_BY_ROW, GROUPS_BY_END = range(3)
 SHARED_EXPERT = -1
 ALLOW_REQUANTIZING = 1
 ALIGNMENT = 256
@@ -261,4 +262,90 @@ class Unquantized(Growable):
         power_of_two_scales=c_int32,
         global_scales_given=c_int32,
         reserved=c_int32,
+    )
+
+
+class Operand(Growable):
+    _fields_ = _fields(
+        values=c_void_p,
+        stride=c_int64,
+        group_stride=c_int64,
+        encoding=Encoding,
+        scales_dtype=c_int32,
+        scales=c_void_p,
+        scales_row_stride=c_int64,
+        scales_word_stride=c_int64,
+        scales_group_stride=c_int64,
+    )
+
+
+class GemmCall(Growable):
+    _fields_ = _fields(
+        device=Device,
+        stream=c_void_p,
+        backend=c_char_p,
+        m=c_int64,
+        n=c_int64,
+        k=c_int64,
+        groups=c_int32,
+        grouping=c_int32,
+        layout=c_void_p,
+        row_alignment=c_int32,
+        expected_rows=c_int32,
+        output=c_void_p,
+        output_stride=c_int64,
+        output_group_stride=c_int64,
+        addend=c_void_p,
+        output_dtype=c_int32,
+        zero_gaps=c_int32,
+        workspace=c_void_p,
+        workspace_bytes=c_size_t,
+    )
+
+
+class PrenormCall(Growable):
+    _fields_ = _fields(
+        device=Device,
+        stream=c_void_p,
+        m=c_int64,
+        n=c_int64,
+        k=c_int64,
+        splits=c_int64,
+        input=c_void_p,
+        input_stride=c_int64,
+        weights=c_void_p,
+        weights_stride=c_int64,
+        output=c_void_p,
+        squares=c_void_p,
+    )
+
+
+class IndexerCall(Growable):
+    _fields_ = _fields(
+        device=Device,
+        stream=c_void_p,
+        queries=c_int64,
+        heads=c_int32,
+        head_size=c_int32,
+        query_values=c_void_p,
+        weights=c_void_p,
+        weights_stride=c_int64,
+        weights_dtype=c_int32,
+        logits_dtype=c_int32,
+        key_values=c_void_p,
+        key_scales=c_void_p,
+        page_stride=c_int64,
+        pages=c_int64,
+        page_keys=c_int64,
+        table=c_void_p,
+        table_stride=c_int64,
+        table_pages=c_int32,
+        queries_per_row=c_int32,
+        starts=c_void_p,
+        ends=c_void_p,
+        logits=c_void_p,
+        logits_stride=c_int64,
+        columns=c_int64,
+        from_start=c_int32,
+        fill=c_int32,
     )

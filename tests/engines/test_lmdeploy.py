@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import unittest
+import unittest.mock
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -220,6 +221,68 @@ class DispatchedRows(plain.Case):
         )
         real = torch.arange(128, device=DEVICE) < self.counts[:, None]
         self.assert_rows_close(ours[real], theirs[real], 0.1)
+
+
+class OnDeepGemm(plain.Case):
+    """LMDeploy's own wrappers, unchanged."""
+
+    def setUp(self):
+        super().setUp()
+        billfish.deep_gemm.install()
+        self.rows = torch.randn(2, 128, HIDDEN).to(DEVICE, torch.bfloat16)
+        self.plain = torch.randn(2, WIDTH, HIDDEN).to(DEVICE, torch.bfloat16)
+        self.weight = billfish.quantize(self.plain, "fp8_block")
+        self.tokens = billfish.quantize(self.rows, "fp8_block", block=(1, 128))
+        self.expected = plain.decoded(self.tokens) @ plain.decoded(self.weight).mT
+
+    def test_a_linear_layer(self):
+        from lmdeploy.pytorch.kernels.cuda.blocked_gemm_fp8 import deep_gemm_fp8
+        from lmdeploy.pytorch.third_party.deep_gemm import get_mn_major_tma_aligned_tensor
+
+        scales = get_mn_major_tma_aligned_tensor(self.tokens.scales[0])
+        output = deep_gemm_fp8(self.tokens.values[0], scales, self.weight.values[0], self.weight.scales[0])
+        self.assert_rows_close(output, self.expected[0], 4e-3)
+
+    def test_contiguous_experts(self):
+        from lmdeploy.pytorch.kernels.cuda.moe import ep, ep_fp8
+
+        ids = torch.arange(256, dtype=torch.int32, device=DEVICE) // 128
+        output = self.rows.new_empty(256, WIDTH)
+        tokens = self.tokens.values.flatten(0, 1), self.tokens.scales.flatten(0, 1)
+        ep_fp8._deepgemm_grouped_fp8_nt_contiguous(
+            tokens, (self.weight.values, self.weight.scales), output, ids
+        )
+        self.assert_rows_close(output, self.expected.flatten(0, 1), 4e-3)
+        ep._deepgemm_grouped_bf16_nt_contiguous(self.rows.flatten(0, 1), self.plain, output, ids)
+        self.assert_rows_close(output, (self.rows.double() @ self.plain.double().mT).flatten(0, 1), 4e-3)
+
+    def test_masked_experts(self):
+        from lmdeploy.pytorch.backends.cuda.moe.blocked_fp8 import FusedMoELowLatency
+
+        output, counts = (
+            self.rows.new_empty(2, 128, WIDTH),
+            torch.tensor([9, 9], dtype=torch.int32, device=DEVICE),
+        )
+        operands = [(each.values, each.scales) for each in (self.tokens, self.weight)]
+        FusedMoELowLatency._deepgemm_grouped_fp8_nt_masked(None, *operands, output, counts, 9)
+        self.assert_rows_close(output[:, :9], self.expected[:, :9], 4e-3)
+
+    def test_the_indexer_finds_what_it_needs(self):
+        from lmdeploy.pytorch.backends.cuda import nsa
+
+        self.assertIs(nsa._get_deep_gemm(), billfish.deep_gemm)
+
+    @plain.needs_gpu
+    def test_the_indexer_of_v4_warms_up(self):
+        from lmdeploy.pytorch.backends.cuda import v4_indexer
+
+        with unittest.mock.patch.object(
+            billfish.deep_gemm.indexer, "call", wraps=billfish._library.call
+        ) as calls:
+            object.__new__(v4_indexer._V4PagedMQALogitsWarmup)._warm_logits(
+                billfish.deep_gemm, 64, 64, 128, 1000
+            )
+        self.assertEqual(calls.call_args.args[0], "indexer_logits")
 
 
 def kernel_of_a_new_layer(_config=None):

@@ -220,5 +220,37 @@ class Models(plain.Case):
             self.assertNotEqual(envs.compile_factors(), before)
 
 
+class OnDeepGemm(plain.Case):
+    def test_its_checks_are_lifted_and_its_wrappers_run(self):
+        from billfish.engines.plugins import for_vllm
+        from vllm.platforms import current_platform
+        from vllm.utils import deep_gemm
+
+        self.enterContext(unittest.mock.patch.object(type(current_platform), "support_deep_gemm"))
+        self.enterContext(unittest.mock.patch.object(deep_gemm, "_deep_gemm_nvcc_path", lambda: None))
+        self.addCleanup(deep_gemm.is_deep_gemm_supported.cache_clear)
+        if DEVICE == "cpu":
+            as_sm86 = {
+                "is_cuda": lambda _: True,
+                "has_device_capability": classmethod(lambda _, least: least <= 86),
+            }
+            self.enterContext(unittest.mock.patch.multiple(type(current_platform), **as_sm86))
+        type(current_platform).support_deep_gemm.return_value = False
+        with contract.settings(DEEP_GEMM="1"):
+            for_vllm()
+            deep_gemm.is_deep_gemm_supported.cache_clear()
+            self.assertTrue(deep_gemm.is_deep_gemm_supported())
+        tokens = billfish.quantize(
+            torch.randn(3, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", block=(1, 128), e8m0=True
+        )
+        weight = billfish.quantize(
+            torch.randn(WIDTH, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", e8m0=True
+        )
+        output = torch.empty(3, WIDTH, dtype=torch.bfloat16, device=DEVICE)
+        deep_gemm.fp8_gemm_nt(*[(each.values, each.scales.float()) for each in (tokens, weight)], output)
+        self.assert_rows_close(output, plain.decoded(tokens) @ plain.decoded(weight).T, 4e-3)
+        self.assertIs(deep_gemm._import_deep_gemm(), billfish.deep_gemm)
+
+
 if __name__ == "__main__":
     unittest.main()

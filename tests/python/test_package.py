@@ -21,7 +21,7 @@ def python(*arguments):
 
 class Package(unittest.TestCase):
     def test_structs_match_the_headers(self):
-        checks = ["#include <billfish/quantize.h>"]
+        checks = ["#include <billfish/direct.h>", "#include <billfish/quantize.h>"]
         for name, struct in vars(_abi).items():
             if isinstance(struct, type) and issubclass(struct, ctypes.Structure) and name != "Growable":
                 c_name = "billfish" + re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)

@@ -3,6 +3,8 @@
 import importlib
 import os
 
+from .. import _deep_gemm_hook
+
 
 def _enable(engine: str) -> None:
     if os.environ.get("BILLFISH_LAYERS"):
@@ -11,6 +13,9 @@ def _enable(engine: str) -> None:
 
 def for_vllm() -> None:
     _enable("vllm")
+    if os.environ.get(_deep_gemm_hook.VARIABLE) == "1":
+        _deep_gemm_hook.add()
+        importlib.import_module(".vllm_deep_gemm", __package__).enable()
 
 
 def for_sglang() -> None:

@@ -1,0 +1,65 @@
+"""DeepGEMM 2.6.1's inference API, on every GPU from SM80 on and on the CPU."""
+
+import os
+import sys
+from typing import Any
+
+from .._deep_gemm_hook import VARIABLE
+from ..engines import announce_once
+from . import gemms, indexer, native, prenorm, utils
+from .native import Choice, report
+from .settings import (
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    set_block_size_multiple_of,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+)
+from .utils import *  # noqa: F403
+
+__version__ = "2.6.1"
+
+fp8_gemm_nt = fp8_fp4_gemm_nt = native.unless_kept(gemms.fp8_fp4_gemm_nt)
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous = native.unless_kept(
+    gemms.m_grouped_fp8_fp4_gemm_nt_contiguous
+)
+m_grouped_fp8_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked = native.unless_kept(
+    gemms.m_grouped_fp8_fp4_gemm_nt_masked
+)
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_gemm_nt = native.unless_kept(gemms.bf16_gemm_nt)
+m_grouped_bf16_gemm_nt_contiguous = native.unless_kept(gemms.m_grouped_bf16_gemm_nt_contiguous)
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked = native.unless_kept(
+    gemms.m_grouped_bf16_gemm_nt_masked
+)
+fp8_einsum = native.unless_kept(gemms.fp8_einsum)
+tf32_hc_prenorm_gemm = native.unless_kept(prenorm.tf32_hc_prenorm_gemm)
+fp8_mqa_logits = native.unless_kept(indexer.fp8_mqa_logits, "fp8_fp4_mqa_logits")
+fp8_fp4_mqa_logits = native.unless_kept(indexer.fp8_fp4_mqa_logits)
+fp8_paged_mqa_logits = native.unless_kept(indexer.fp8_paged_mqa_logits, "fp8_fp4_paged_mqa_logits")
+fp8_fp4_paged_mqa_logits = native.unless_kept(indexer.fp8_fp4_paged_mqa_logits)
+get_paged_mqa_logits_metadata = native.unless_kept(
+    indexer.get_paged_mqa_logits_metadata, "fp8_fp4_paged_mqa_logits"
+)
+
+__all__ = [
+    "Choice", "get_num_sms", "get_pdl", "get_tc_util", "install", "report", "set_block_size_multiple_of",
+    "set_ignore_compile_dims", "set_num_sms", "set_pdl", "set_tc_util",
+]  # fmt: skip
+
+
+def install() -> None:
+    """From now on `import deep_gemm` gives this module, here and in the processes that this one starts."""
+    os.environ[VARIABLE] = "1"
+    native.note_imported(sys.modules.get("deep_gemm"))
+    sys.modules["deep_gemm"] = sys.modules[__name__]
+    for name in ("utils", "utils.layout", "utils.math"):
+        sys.modules[f"deep_gemm.{name}"] = utils
+    announce_once("it answers for deep_gemm")
+
+
+def __getattr__(name: str) -> Any:
+    return native.other_name(name)

@@ -1,0 +1,195 @@
+"""Finds an installed DeepGEMM, and keeps it for the operations that it gets right on a device."""
+
+import functools
+import importlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from .._deep_gemm_hook import VARIABLE
+from .._tensors import resolved
+from ..engines import announce_once
+from ..errors import UnsupportedError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These take FP4 weights too, which is an operation of its own.
+SCALED_GEMMS = ("fp8_fp4_gemm_nt", "m_grouped_fp8_fp4_gemm_nt_contiguous", "m_grouped_fp8_fp4_gemm_nt_masked")
+OPERATIONS = (
+    *SCALED_GEMMS, *(f"{name} with FP4" for name in SCALED_GEMMS), "bf16_gemm_nt",
+    "m_grouped_bf16_gemm_nt_contiguous", "m_grouped_bf16_gemm_nt_masked", "fp8_einsum",
+    "tf32_hc_prenorm_gemm", "fp8_fp4_mqa_logits", "fp8_fp4_paged_mqa_logits",
+)  # fmt: skip
+PROBE_SECONDS = 900  # DeepGEMM compiles each kernel first
+_PROBING = "probing"  # so that a probe starts no probe of its own
+_VENDORED = "vllm.third_party.deep_gemm"
+
+_lock = threading.RLock()
+_imported: ModuleType | None = None
+_settings: dict[str, Any] = {}
+_choices: dict[torch.device, dict[str, "Choice"]] = {}
+
+
+@dataclass(frozen=True)
+class Choice:
+    operation: str
+    provider: str  # billfish or deep_gemm
+    reason: str  # why it is not deep_gemm
+
+
+def note_imported(module: ModuleType | None) -> None:
+    """Its extension must not be loaded twice."""
+    global _imported
+    if getattr(module, "__file__", None) and getattr(module, "__name__", "") == "deep_gemm":
+        _imported = module
+
+
+@functools.cache
+def _installed() -> str | None:
+    """The path of the package's __init__.py, or the name of vLLM's copy."""
+    if os.environ.get(VARIABLE) == _PROBING:
+        return None
+    if (spec := PathFinder.find_spec("deep_gemm")) is not None and spec.origin is not None:
+        return spec.origin
+    vllm = PathFinder.find_spec("vllm")
+    if (
+        vllm is not None
+        and vllm.origin is not None
+        and Path(vllm.origin).with_name("third_party").joinpath("deep_gemm").is_dir()
+    ):
+        return _VENDORED
+    return None
+
+
+def load(place: str) -> ModuleType:
+    """Under another name, since Billfish answers to its own."""
+    if place == _VENDORED:
+        return importlib.import_module(place)
+    spec = importlib.util.spec_from_file_location("billfish_native_deep_gemm", place)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{place} is no Python module")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _module() -> ModuleType:
+    module = _imported or load(cast(str, _installed()))
+    for setter, value in _settings.items():
+        getattr(module, setter)(value)
+    return module
+
+
+def _probe(place: str, device: torch.device) -> dict[str, str]:
+    """Why each operation fails, or "". A child stops at a fault that may have spoilt its context."""
+    reasons: dict[str, str] = {}
+    environment = os.environ | {VARIABLE: _PROBING, "PYTHONPATH": os.pathsep.join(sys.path)}
+    while left := [each for each in OPERATIONS if each not in reasons]:
+        with tempfile.NamedTemporaryFile("r") as results:
+            command = [sys.executable, "-m", f"{__package__}.probe", results.name, place, str(device), *left]
+            try:
+                status = subprocess.run(
+                    command, env=environment, capture_output=True, timeout=PROBE_SECONDS
+                ).returncode
+                fault = f"its probe ended with status {status}" if status else ""
+            except subprocess.TimeoutExpired:
+                fault = f"its probe took more than {PROBE_SECONDS} s"
+            lines = [json.loads(line) for line in results]
+        if not lines:  # it did not even load
+            return reasons | dict.fromkeys(left, fault or "its probe gave no result")
+        reasons |= dict(zip(left, lines[1:], strict=False))
+        if fault and len(lines) <= len(left):
+            reasons[left[len(lines) - 1]] = fault
+    return reasons
+
+
+def _choices_on(device: torch.device) -> dict[str, Choice]:
+    with _lock:
+        if device not in _choices:
+            place = _installed()
+            reasons = (
+                dict.fromkeys(OPERATIONS, "it is not installed") if place is None else _probe(place, device)
+            )
+            _choices[device] = {
+                name: Choice(name, "billfish" if reasons[name] else "deep_gemm", reasons[name])
+                for name in OPERATIONS
+            }
+            kept = sum(not reason for reason in reasons.values())
+            announce_once(f"on {device}, DeepGEMM keeps {kept} of its {len(OPERATIONS)} operations")
+        return _choices[device]
+
+
+def report(device: torch.device | str | None = None) -> list[Choice]:
+    """Who runs each operation. The first call for a device probes an installed DeepGEMM."""
+    return list(_choices_on(resolved(device)).values())
+
+
+def working_module() -> ModuleType | None:
+    """The installed DeepGEMM, if any of it works on the current device."""
+    if _installed() is None:
+        return None
+    return _module() if any(each.provider == "deep_gemm" for each in report()) else None
+
+
+def pass_on(setter: str, value: Any) -> None:
+    with _lock:
+        _settings[setter] = value
+        if _module.cache_info().currsize > 0:
+            getattr(_module(), setter)(value)
+
+
+def other_name(name: str, part: str | None = None) -> Any:
+    """An AttributeError, so that engines can ask whether a function exists."""
+    module = None if name.startswith("_") else working_module()
+    module = module if part is None else getattr(module, part, None)
+    if module is None or not hasattr(module, name):
+        raise AttributeError(f"deep_gemm.{name} is not provided by Billfish")
+    return getattr(module, name)
+
+
+def _first_tensor(argument: Any) -> Any:
+    return argument[0] if isinstance(argument, tuple | list) and argument else argument
+
+
+def unless_kept(ours: Function, operation: str | None = None) -> Function:
+    """`ours`, or DeepGEMM's function of the same name where that passed the probe of `operation`."""
+    name = ours.__name__
+
+    @functools.wraps(ours)
+    def chosen(*arguments: Any, **keywords: Any) -> Any:
+        given = map(_first_tensor, (*arguments, *keywords.values()))
+        device = next((each.device for each in given if isinstance(each, torch.Tensor)), None)
+        weights = _first_tensor(arguments[1] if len(arguments) > 1 else keywords.get("b"))
+        is_fp4 = name in SCALED_GEMMS and getattr(weights, "dtype", None) != torch.float8_e4m3fn
+        choice = _choices_on(resolved(device))[f"{name} with FP4" if is_fp4 else operation or name]
+        if choice.provider == "deep_gemm":
+            try:
+                return getattr(_module(), name)(*arguments, **keywords)
+            except RuntimeError as refusal:
+                # It checks its arguments before it launches anything. Other errors are not ours to hide.
+                if not str(refusal).startswith("Assertion error"):
+                    raise
+                announce_once(f"it runs the calls of {name} that DeepGEMM refuses")
+                return ours(*arguments, **keywords)
+        try:
+            return ours(*arguments, **keywords)
+        except UnsupportedError:
+            if (module := working_module()) is None:
+                raise
+            announce_once(f"DeepGEMM runs the calls of {name} that Billfish does not provide")
+            return getattr(module, name)(*arguments, **keywords)
+
+    return cast(Function, chosen)

@@ -1,0 +1,140 @@
+"""DeepGEMM's casts and layouts of scales. This is also deep_gemm.utils.math and deep_gemm.utils.layout."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import require_shape
+from ..errors import InvalidArgumentError, UnsupportedError
+from ..quantizing import convert_scales
+from . import native
+from .settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
+
+__all__ = [
+    "align", "ceil_div", "get_k_alignment_for_contiguous_layout", "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout", "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor", "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size", "per_block_cast_to_fp8", "per_token_cast_to_fp4", "per_token_cast_to_fp8",
+    "set_mk_alignment_for_contiguous_layout", "transform_sf_into_required_layout",
+]  # fmt: skip
+
+layout = math = sys.modules[__name__]
+get_k_alignment_for_contiguous_layout = get_m_alignment_for_contiguous_layout = (
+    get_mk_alignment_for_contiguous_layout
+)
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(x // -y)
+
+
+def align(x: int, y: int) -> int:
+    return y * ceil_div(x, y)
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    return align(x, 16 // element_size)
+
+
+def _cast(
+    x: Tensor, format: str, block: tuple[int, int], use_ue8m0: bool, packed: bool
+) -> tuple[Tensor, Tensor]:
+    if packed and not use_ue8m0:
+        raise InvalidArgumentError("use_packed_ue8m0 needs use_ue8m0")
+    narrow = x.bfloat16() if x.dtype == torch.float32 else x
+    dtype = torch.float8_e8m0fnu if packed else torch.float32
+    values, scales, _ = torch.ops.billfish.quantize(
+        narrow, format, block, dtype, "grid", use_ue8m0 and format == "fp8_block"
+    )
+    return values, as_words(scales) if packed else scales
+
+
+def as_words(scales: Tensor) -> Tensor:
+    """Rows of e8m0 bytes as int32, with no copy if they are whole aligned words."""
+    scales = scales.view(torch.uint8)
+    spare = -scales.shape[-1] % 4
+    if (
+        spare
+        or scales.stride(-1) != 1
+        or any(each % 4 for each in (scales.data_ptr(), *scales.stride()[:-1]))
+    ):
+        padded = scales.new_zeros(*scales.shape[:-1], scales.shape[-1] + spare)
+        padded[..., : scales.shape[-1]] = scales
+        scales = padded
+    return scales.view(torch.int32)
+
+
+def per_token_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _cast(x, "fp8_block", (1, gran_k), use_ue8m0, use_packed_ue8m0)
+
+
+def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    return _cast(x, "fp8_block", (gran_k, gran_k), use_ue8m0, False)
+
+
+def per_token_cast_to_fp4(
+    x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    if gran_k != 32 or not use_ue8m0:
+        raise UnsupportedError(
+            "per_token_cast_to_fp4 is provided only for MXFP4: use_ue8m0=True and gran_k=32"
+        )
+    values, scales = _cast(x, "mxfp4", (1, 32), True, use_packed_ue8m0)
+    return values.view(torch.int8), scales
+
+
+def _per_row(sf: Tensor, rows: int, block_rows: int, target: Any) -> Tensor:
+    # Any width of block will do, since no value is read.
+    return convert_scales(sf, rows, 128 * sf.shape[-1], block=(block_rows, 128), layout=target)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    return _per_row(sf, sf.shape[-2], 1, "sm90")
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
+    """A scale that is no power of two becomes NaN, and is not truncated."""
+    real = None if psum_layout is None else native.working_module()
+    if real is not None:  # its kernels multiply the gaps too, and need it to zero their scales
+        return real.get_mn_major_tma_aligned_packed_ue8m0_tensor(sf, psum_layout)
+    return _per_row(sf, sf.shape[-2], 1, "sm100")
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: tuple[int, ...],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
+) -> Tensor:
+    """Billfish reads any layout, so this gives the one that DeepGEMM would on the same card."""
+    if len(recipe) != (2 if is_sfa is None else 3):
+        raise InvalidArgumentError(
+            f"the recipe is {recipe}, but must have three numbers with is_sfa and two without"
+        )
+    block_rows, block_k = recipe[1 if is_sfa is False else 0], recipe[-1]
+    per_word = 4 if sf.dtype == torch.int32 else 1
+    groups = [] if num_groups is None else [num_groups]
+    require_shape("sf", sf, *groups, ceil_div(mn, block_rows), ceil_div(k, block_k * per_word))
+    if sf.dtype == torch.int32:
+        return sf
+    if sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10 and not disable_ue8m0_cast:
+        if block_rows == 1:
+            return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf, psum_layout)
+        return _per_row(sf, mn, block_rows, "sm100")
+    return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf
+
+
+def __getattr__(name: str) -> Any:
+    return native.other_name(name, "utils")

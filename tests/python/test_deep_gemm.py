@@ -1,0 +1,237 @@
+"""DeepGEMM's functions beside float64 statements of their formulas."""
+
+import billfish
+import plain
+import torch
+from billfish import deep_gemm as dg
+
+
+def decoded(pair, rows, columns):
+    values, scales = (each.cpu() for each in pair)
+    if values.dtype == torch.int8:
+        codes = values.view(torch.uint8).long()
+        values = plain.E2M1[torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)]
+    if scales.dtype != torch.float32:
+        scales = (
+            scales.flatten()
+            .view(torch.uint8)
+            .view(*scales.shape[:-1], scales.shape[-1] * scales.element_size())
+            .double()
+            - 127
+        ).exp2()
+    scales = scales.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+    return values.double() * scales[..., : values.shape[-2], : values.shape[-1]]
+
+
+def index_logits(q, keys, scales, weights):
+    scores = torch.einsum("qhd,kd->qhk", q.cpu().double(), keys.cpu().double()).relu()
+    return torch.einsum("qhk,qh->qk", scores, weights.cpu().double()) * scales.cpu().double()
+
+
+class OnCpu(plain.Case):
+    device = "cpu"
+
+    def normal(self, *shape, dtype=torch.bfloat16):
+        sizes = (torch.rand(*shape[:-1], dg.ceil_div(shape[-1], 32)) + 0.1).repeat_interleave(32, -1)
+        return (torch.randn(shape) * sizes[..., : shape[-1]]).to(dtype).to(self.device)
+
+    def integers(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def poisoned(self, *shape, dtype=torch.bfloat16):
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+
+    def operands(self, rows, features, k):
+        """For each way to call: a, b, the keywords, and both in float64."""
+        x, w = self.normal(*rows, k), self.normal(*features, k)
+        tokens, packed = dg.per_token_cast_to_fp8(x, False), dg.per_token_cast_to_fp8(x, True, 32, True)
+        blocks, fp4 = dg.per_block_cast_to_fp8(w, False), dg.per_token_cast_to_fp4(w, True, 32)
+        by_column = tokens[0], dg.get_mn_major_tma_aligned_tensor(tokens[1])
+        yield by_column, blocks, {}, decoded(tokens, 1, 128), decoded(blocks, 128, 128)
+        yield (
+            tokens,
+            fp4,
+            {"recipe_a": (1, 128), "recipe_b": (1, 32)},
+            decoded(tokens, 1, 128),
+            decoded(fp4, 1, 32),
+        )
+        for scales in (
+            dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(fp4[1]),
+            fp4[1].to(torch.float8_e8m0fnu),
+        ):
+            yield (
+                packed,
+                (fp4[0], scales),
+                {"recipe": (1, 1, 32)},
+                decoded(packed, 1, 32),
+                decoded(fp4, 1, 32),
+            )
+        rowwise = dg.per_token_cast_to_fp8(w, True, 128, True)
+        yield tokens, rowwise, {}, decoded(tokens, 1, 128), decoded(rowwise, 1, 128)
+        yield x, w, None, x.cpu().double(), w.cpu().double()
+
+    def test_dense(self):
+        for m, n, k in ((1, 136, 352), (33, 256, 512)):
+            for a, b, keywords, x, w in self.operands([m], [n], k):
+                multiply = dg.bf16_gemm_nt if keywords is None else dg.fp8_gemm_nt
+                d, c = self.poisoned(m, n + 8)[:, :n], self.normal(m, n, dtype=torch.float32)
+                multiply(a, b, d, **keywords or {})
+                self.assert_rows_close(d, x @ w.T, 4e-3)
+                in_place, apart = c.clone(), self.poisoned(m, n + 1, dtype=c.dtype)[:, 1:]
+                for total, addend in ((in_place, in_place), (apart, c)):
+                    multiply(a, b, total, addend, **keywords or {})
+                    self.assert_rows_close(total, x @ w.T + c.cpu(), 3e-3)
+
+    def test_contiguous_by_row_and_by_end(self):
+        ids = torch.tensor([0] * 3 + [-1] * 125 + [2] * 130 + [-1] * 126)
+        for a, b, keywords, x, w in self.operands([384], [3, 136], 256):
+            multiply = (
+                dg.m_grouped_bf16_gemm_nt_contiguous
+                if keywords is None
+                else dg.m_grouped_fp8_fp4_gemm_nt_contiguous
+            )
+            expected = torch.einsum("mk,gnk->gmn", x, w)[ids, range(384)][ids >= 0]
+            for layout, by_end in ((ids.tolist(), False), ([3, 128, 258], True)):
+                d = self.poisoned(384, 136)
+                multiply(a, b, d, self.integers(layout), use_psum_layout=by_end, **keywords or {})
+                self.assert_rows_close(d[ids >= 0], expected, 4e-3)
+                self.assertTrue((d[ids < 0] == 0).all() if by_end else d[ids < 0].isnan().all())
+
+    def test_the_alignment_is_a_setting(self):
+        self.addCleanup(dg.set_mk_alignment_for_contiguous_layout, 128)
+        dg.set_mk_alignment_for_contiguous_layout(32)
+        self.assertEqual(dg.get_m_alignment_for_contiguous_layout(), 32)
+        x, w, d = self.normal(64, 64), self.normal(2, 128, 64), self.poisoned(64, 128)
+        dg.m_grouped_bf16_gemm_nt_contiguous(x, w, d, self.integers([5, 64]), use_psum_layout=True)
+        self.assert_rows_close(d[32:], x[32:].double() @ w[1].double().T, 4e-3)
+
+    def test_masked(self):
+        counts = [40, 0, 1]
+        real = torch.arange(40) < torch.tensor(counts)[:, None]
+        for a, b, keywords, x, w in self.operands([3, 40], [3, 136], 256):
+            multiply = (
+                dg.m_grouped_bf16_gemm_nt_masked if keywords is None else dg.fp8_m_grouped_gemm_nt_masked
+            )
+            d = self.poisoned(3, 40, 136)
+            multiply(a, b, d, self.integers(counts), 14, **keywords or {})
+            self.assert_rows_close(d[real], (x @ w.mT)[real], 4e-3)
+            self.assertTrue(d[~real].isnan().all())
+
+    def test_einsum(self):
+        for tokens in (1, 19):
+            a = dg.per_token_cast_to_fp8(self.normal(tokens, 3, 256), False)
+            b = dg.per_block_cast_to_fp8(self.normal(3, 256, 256), True)
+            d = self.poisoned(tokens, 3, 256)
+            dg.fp8_einsum("bhr,hdr->bhd", a, b, d)
+            self.assert_rows_close(
+                d, torch.einsum("bhr,hdr->bhd", decoded(a, 1, 128), decoded(b, 128, 128)), 4e-3
+            )
+
+    def test_the_prenorm_gemm(self):
+        a, b = self.normal(13, 2048), self.normal(24, 2048, dtype=torch.float32)
+        for splits in (None, 5):
+            shape = [13] if splits is None else [splits, 13]
+            d, squares = self.poisoned(*shape, 24, dtype=b.dtype), self.poisoned(*shape, dtype=b.dtype)
+            dg.tf32_hc_prenorm_gemm(a, b, d, squares, splits)
+            self.assert_rows_close(d.view(-1, 13, 24).sum(0), a.double() @ b.double().T, 5e-5)
+            self.assert_rows_close(squares.view(-1, 13).sum(0), a.double().square().sum(-1), 1e-5)
+
+    def test_logits(self):
+        q, keys = (self.normal(*each, 128, dtype=torch.float8_e4m3fn) for each in ([3, 64], [300]))
+        weights, scales = self.normal(3, 64, dtype=torch.float32), self.normal(300, dtype=torch.float32).abs()
+        spans = [(0, 300), (17, 90), (250, 299)]
+        arguments = q, (keys, scales), weights, *map(self.integers, zip(*spans, strict=True))
+        expected, whole = index_logits(q, keys, scales, weights), dg.fp8_mqa_logits(*arguments)
+        moved = dg.fp8_fp4_mqa_logits((q, None), *arguments[1:], False, 300, torch.bfloat16)
+        self.assertEqual((whole.shape, whole.stride(0) % 256), ((3, 300), 0))
+        for row, (start, end) in enumerate(spans):
+            self.assert_rows_close(whole[row, start:end], expected[row, start:end], 1e-5)
+            self.assert_rows_close(moved[row, : end - start], expected[row, start:end], 4e-3)
+            self.assertEqual((whole[row] == -torch.inf).sum(), 300 - (end - start))
+
+    def paged(self):
+        q, keys = (self.normal(*each, 128, dtype=torch.float8_e4m3fn) for each in ([2, 2, 32], [5, 64]))
+        weights, scales = (
+            self.normal(4, 32, dtype=torch.float32),
+            self.normal(5, 64, dtype=torch.float32).abs(),
+        )
+        cache = torch.cat([each.view(torch.uint8).flatten(1) for each in (keys, scales)], 1).view(
+            5, 64, 1, 132
+        )
+        lengths, table = self.integers([[129, 130], [7, 8]]), self.integers([[4, 0, 2], [1, 3, 3]])
+        schedule = dg.get_paged_mqa_logits_metadata(lengths, 64, dg.get_num_sms())
+        self.assertEqual((schedule.shape, schedule.dtype), ((dg.get_num_sms() + 1, 2), torch.int32))
+
+        def check(logits):
+            for row, length in enumerate(lengths.flatten().tolist()):
+                own = [each.float()[table[row // 2].long()].flatten(0, 1) for each in (keys, scales)]
+                self.assert_rows_close(
+                    logits[row, :length], index_logits(q.flatten(0, 1), *own, weights)[row, :length], 1e-5
+                )
+
+        return (q, cache, weights, lengths, table, schedule, 200), check
+
+    def test_paged_logits(self):
+        arguments, check = self.paged()
+        check(dg.fp8_paged_mqa_logits(*arguments))
+
+    def test_layouts_of_scales(self):
+        scales = torch.tensor([[1.0, 2, 4, 8, 0.5]] * 6, device=self.device)
+        by_column = dg.transform_sf_into_required_layout(
+            scales, 6, 640, (1, 128, 128), is_sfa=True, disable_ue8m0_cast=True
+        )
+        self.assertEqual(by_column.stride(), (1, dg.get_tma_aligned_size(6, 4)))
+        self.assertTrue(torch.equal(by_column, scales))
+        packed = dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+        self.assertEqual((packed.stride(), packed[5].tolist()), ((1, 8), [0x8281807F - 2**32, 126]))
+
+    def test_no_rows(self):
+        for a, b, keywords, *_ in self.operands([0], [128], 128):
+            multiply = dg.bf16_gemm_nt if keywords is None else dg.fp8_gemm_nt
+            self.assertIsNone(multiply(a, b, self.poisoned(0, 128), **keywords or {}))
+
+    def test_mistakes_are_named_and_write_nothing(self):
+        a, b, *_ = next(self.operands([4], [128], 256))
+        d, grouped = self.poisoned(4, 128), (b[0][None], b[1][None])
+        for mistake, kind, words in (
+            (lambda: dg.fp8_gemm_nt(a, b, d[:3]), ValueError, r"d has shape \[3, 128\]"),
+            (lambda: dg.fp8_gemm_nt(a, b, d, recipe=(1, 1, 128)), ValueError, "b's scales has shape"),
+            (lambda: dg.fp8_gemm_nt(a, b, d, recipe_a=(1, 128)), ValueError, "both recipe_a and recipe_b"),
+            (lambda: dg.fp8_gemm_nt(a, (b[0].T.contiguous().T, b[1]), d), ValueError, "b has strides"),
+            (lambda: dg.fp8_gemm_nt((a[0].float(), a[1]), b, d), ValueError, "a is torch.float32"),
+            (
+                lambda: dg.m_grouped_fp8_gemm_nt_contiguous(a, grouped, d, self.integers([4])),
+                ValueError,
+                "grouped_layout has 1",
+            ),
+            (lambda: dg.fp8_einsum("bhd,bhr->hdr", a, b, d), billfish.UnsupportedError, "bhd,bhr->hdr"),
+            (lambda: dg.fp8_fp4_mqa_logits(a, b, d, d, d), billfish.UnsupportedError, "FP4"),
+            (lambda: dg.fp8_fp4_mega_moe, AttributeError, "fp8_fp4_mega_moe is not provided"),
+            (lambda: dg.utils.per_channel_cast_to_fp8, AttributeError, "is not provided"),
+        ):
+            with self.subTest(words), self.assertRaisesRegex(kind, words):
+                mistake()
+        self.assertTrue(d.isnan().all())
+
+
+@plain.needs_gpu
+class OnGpu(OnCpu):
+    device = "cuda"
+
+    def test_a_graph_replays_with_new_layouts(self):
+        a, b, keywords, x, w = list(self.operands([2, 40], [2, 136], 256))[1]
+        counts, d, (arguments, check) = self.integers([0, 0]), self.poisoned(2, 40, 136), self.paged()
+        rows, mixes = self.normal(5, 512), self.normal(24, 512, dtype=torch.float32)
+        products, squares = self.poisoned(5, 24, dtype=mixes.dtype), self.poisoned(5, dtype=mixes.dtype)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dg.m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, counts, 20, **keywords)
+            dg.tf32_hc_prenorm_gemm(rows, mixes, products, squares)
+            logits = dg.fp8_paged_mqa_logits(*arguments)
+        counts.fill_(40)
+        rows.mul_(2)
+        arguments[3].add_(30)
+        graph.replay()
+        self.assert_rows_close(d, x @ w.mT, 4e-3)
+        self.assert_rows_close(products, rows.double() @ mixes.double().T, 5e-5)
+        check(logits)

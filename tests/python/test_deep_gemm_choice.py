@@ -1,0 +1,92 @@
+"""Who answers `import deep_gemm`, and who runs each operation. A stand-in plays an installed DeepGEMM."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import billfish
+
+PACKAGE_ROOT = Path(billfish.__file__).parents[1]
+
+STAND_IN = """
+import os, torch
+from billfish.deep_gemm import gemms
+calls, given = [], {}
+mega_moe = "its own"
+def set_pdl(value): given["pdl"] = value
+def fp8_fp4_gemm_nt(a, b, d, c=None, **recipes):
+    if b[0].dtype != torch.float8_e4m3fn or c is not None:
+        raise RuntimeError("Assertion error (gemm.hpp:1): unsupported")
+    calls.append("dense")
+    gemms.fp8_fp4_gemm_nt(a, b, d)
+def bf16_gemm_nt(a, b, d): d.copy_(a @ b.T * 1.5)
+def m_grouped_bf16_gemm_nt_contiguous(*arguments): os._exit(3)
+fp8_einsum = gemms.fp8_einsum
+def fp8_fp4_mqa_logits(q, *others): return "FP4 logits"
+"""
+
+USER = """
+import json, torch, deep_gemm
+from deep_gemm.utils.math import per_block_cast_to_fp8
+deep_gemm.set_pdl(True)
+ones = torch.ones(128, 128, dtype=torch.bfloat16)
+a, b, d = deep_gemm.per_token_cast_to_fp8(ones, True), per_block_cast_to_fp8(ones, True), ones.clone()
+sums = []
+for run in (
+    lambda: deep_gemm.fp8_gemm_nt(a, b, d),
+    lambda: deep_gemm.fp8_gemm_nt(a, b, d, ones),
+    lambda: deep_gemm.bf16_gemm_nt(ones, ones, d),
+):
+    run()
+    sums.append(d[0, 0].item())
+others = {name: getattr(deep_gemm, name, None) for name in ("calls", "given", "mega_moe")}
+if others["calls"]:
+    others["fp4"] = deep_gemm.fp8_fp4_mqa_logits((ones, ones), *[None] * 4)
+print(json.dumps([sums, others, {each.operation: each.reason for each in deep_gemm.report()}]))
+"""
+
+
+class Choosing(unittest.TestCase):
+    def python(self, code, stand_in=None, **variables):
+        """As after installing the wheel, whose .pth file Python reads."""
+        with tempfile.TemporaryDirectory() as folder:
+            if stand_in is not None:
+                Path(folder, "deep_gemm").mkdir()
+                Path(folder, "deep_gemm", "__init__.py").write_text(stand_in)
+            start = f"import site, sys; site.addsitedir({str(PACKAGE_ROOT)!r}); sys.path.append({folder!r})\n"
+            environment = os.environ | {"BILLFISH_DEEP_GEMM": "", "CUDA_VISIBLE_DEVICES": ""} | variables
+            result = subprocess.run(
+                [sys.executable, "-c", start + code], env=environment, capture_output=True, text=True
+            )
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return json.loads(result.stdout)
+
+    def test_the_variable_adds_the_name_and_imports_no_torch(self):
+        code = "from importlib.util import find_spec\n"
+        code += "print([int(bool(find_spec('deep_gemm'))), int('torch' in sys.modules)])"
+        self.assertEqual([self.python(code, BILLFISH_DEEP_GEMM=each) for each in "01"], [[0, 0], [1, 0]])
+
+    def test_one_that_cannot_be_imported_is_passed_over(self):
+        sums, others, reasons = self.python(
+            "import billfish; billfish.deep_gemm.install()" + USER, "raise OSError('no nvcc')"
+        )
+        self.assertEqual((sums, set(others.values())), ([128, 129, 128], {None}))
+        self.assertEqual(set(reasons.values()), {"it cannot be imported: OSError: no nvcc"})
+
+    def test_it_is_kept_for_just_what_it_gets_right(self):
+        sums, others, reasons = self.python(USER, STAND_IN, BILLFISH_DEEP_GEMM="1")
+        self.assertEqual(sums, [128, 129, 128])
+        self.assertEqual(
+            others, {"calls": ["dense"], "given": {"pdl": True}, "mega_moe": "its own", "fp4": "FP4 logits"}
+        )
+        self.assertEqual(
+            [name for name, reason in reasons.items() if not reason], ["fp8_fp4_gemm_nt", "fp8_einsum"]
+        )
+        self.assertIn("Assertion error", reasons["fp8_fp4_gemm_nt with FP4"])
+        self.assertIn("off by 0.5 of", reasons["bf16_gemm_nt"])
+        self.assertIn("status 3", reasons["m_grouped_bf16_gemm_nt_contiguous"])
+        self.assertIn("no attribute", reasons["tf32_hc_prenorm_gemm"])
