@@ -7,7 +7,7 @@ set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vp
 
 set(objects)
 foreach(room IN ITEMS billfish_layer billfish_checkpoint billfish_cpu billfish_quantize billfish_select
-                      billfish_api_core billfish_api billfish_quantize_abi billfish)
+                      billfish_api_core billfish_api billfish_direct_abi billfish_quantize_abi billfish)
   get_target_property(folder ${room} SOURCE_DIR)
   get_target_property(sources ${room} SOURCES)
   list(FILTER sources EXCLUDE REGEX "^isa/(x86|avx|amx|neon)")
@@ -36,4 +36,5 @@ endfunction()
 
 billfish_add_sanitized(api -*Gpu*:*Graph*:Allocation*)
 billfish_add_sanitized(checkpoint -*HalfAMillion*:*EveryTensor*)
+billfish_add_sanitized(direct -*Large*:*/sm*)
 billfish_add_sanitized(properties *)

@@ -58,8 +58,7 @@ template <size_t kTile>
 constexpr TileShape kShapeOf = kTiles[kTile].shape;
 
 template <size_t kTile, typename Rows>
-__global__ void __launch_bounds__(kThreads, kShapeOf<kTile>.min_blocks)
-    direct_kernel(const __grid_constant__ direct::Gemm job) {
+__global__ void __launch_bounds__(kThreads, 2) direct_kernel(const __grid_constant__ direct::Gemm job) {
   constexpr TileShape kShape = kShapeOf<kTile>;
   auto& shared = ptx::shared_storage<SharedStorage<kShape, Rows>>();
   // A window's blocks are neighbours, and so are a group's windows: both find their operands in L2.

@@ -39,7 +39,7 @@ struct Quarter {
   Words4 chunks[2] = {};
 };
 
-// Sixteen keys, of which a lane has a quarter of two. Those outside the span are zero.
+// Sixteen keys, of which a lane has a quarter of two. Those from `end` on are zero.
 struct Keys {
   Keys() = default;
   __device__ __forceinline__ Keys(const direct::Indexer& job, int query, int first, int end) {

@@ -14,7 +14,6 @@ struct TileShape {
   int k_warps = 1;
   int tokens;
   int depth;  // of one warp's part of a stage
-  int min_blocks;
 
   [[nodiscard]] constexpr int row_warps() const { return kThreads / 32 / k_warps; }
   [[nodiscard]] constexpr int rows() const { return row_warps() * panels * 16; }
@@ -28,10 +27,10 @@ struct Tile {
 
 // Named for weight rows, tokens and warps along k.
 inline constexpr std::array kTiles{
-    Tile{"sm80/32x16k2", {.panels = 1, .k_warps = 2, .tokens = 16, .depth = 128, .min_blocks = 3}},
-    Tile{"sm80/128x16", {.tokens = 16, .depth = 128, .min_blocks = 3}},
-    Tile{"sm80/128x64", {.tokens = 64, .depth = 64, .min_blocks = 2}},
-    Tile{"sm80/128x128", {.tokens = 128, .depth = 64, .min_blocks = 2}},
+    Tile{"sm80/32x16k2", {.panels = 1, .k_warps = 2, .tokens = 16, .depth = 128}},
+    Tile{"sm80/128x16", {.tokens = 16, .depth = 128}},
+    Tile{"sm80/128x64", {.tokens = 64, .depth = 64}},
+    Tile{"sm80/128x128", {.tokens = 128, .depth = 64}},
 };
 
 // To the workspace, in the order of k that the weights' decoder gives.
