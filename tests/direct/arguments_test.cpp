@@ -13,7 +13,7 @@ class Arena {
  public:
   template <typename T = uint8_t>
   T* part(int number) {
-    return buffer_.data<T>() + number * kPartBytes / sizeof(T);
+    return reinterpret_cast<T*>(buffer_.data() + number * kPartBytes);
   }
 
   void expect_refusal(billfish_status status, const char* words) const {

@@ -244,9 +244,9 @@ TEST_P(DirectGemm, AddsToItsOutput) {
 TEST_P(DirectGemm, StopsEachStackAtItsCount) {
   constexpr int kRows = 70;
   const std::vector<int32_t> counts{65, 0, 1, -3, kRows + 9};
-  std::vector<int> row_groups;
+  std::vector<int> row_groups(counts.size() * kRows);
   for (int row = 0; row < 5 * kRows; ++row)
-    row_groups.push_back(row % kRows < counts[row / kRows] ? row / kRows : -1);
+    row_groups[row] = row % kRows < counts[row / kRows] ? row / kRows : -1;
   for (const auto& kinds : kUsualPairs)
     check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
 }
