@@ -251,6 +251,15 @@ class OnDeepGemm(plain.Case):
         self.assert_rows_close(output, plain.decoded(tokens) @ plain.decoded(weight).T, 4e-3)
         self.assertIs(deep_gemm._import_deep_gemm(), billfish.deep_gemm)
 
+        # Key j is j times the query, and a row of logits starts at its own first key.
+        query = torch.zeros(1, 64, 128, device=DEVICE).index_fill(2, torch.tensor(0, device=DEVICE), 1)
+        keys = query[0, :16].to(torch.float8_e4m3fn), torch.arange(16.0, device=DEVICE)
+        span = torch.tensor([[5], [9]], dtype=torch.int32, device=DEVICE)
+        logits = deep_gemm.fp8_fp4_mqa_logits(
+            (query.to(torch.float8_e4m3fn), None), keys, query[..., 0] / 64, *span, 4
+        )
+        self.assertEqual(logits.tolist(), [[5, 6, 7, 8]])
+
 
 if __name__ == "__main__":
     unittest.main()

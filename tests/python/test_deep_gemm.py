@@ -143,6 +143,8 @@ class OnCpu(plain.Case):
         arguments = q, (keys, scales), weights, *map(self.integers, zip(*spans, strict=True))
         expected, whole = index_logits(q, keys, scales, weights), dg.fp8_mqa_logits(*arguments)
         moved = dg.fp8_fp4_mqa_logits((q, None), *arguments[1:], False, 300, torch.bfloat16)
+        as_in_vllm = dg.fp8_fp4_mqa_logits((q, None), *arguments[1:], 300, logits_dtype=torch.bfloat16)
+        self.assertTrue(torch.equal(as_in_vllm[:, :49], moved[:, :49]))
         self.assertEqual((whole.shape, whole.stride(0) % 256), ((3, 300), 0))
         for row, (start, end) in enumerate(spans):
             self.assert_rows_close(whole[row, start:end], expected[row, start:end], 1e-5)

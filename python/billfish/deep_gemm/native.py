@@ -175,7 +175,7 @@ def unless_kept(ours: Function, operation: str | None = None) -> Function:
         weights = _first_tensor(arguments[1] if len(arguments) > 1 else keywords.get("b"))
         is_fp4 = name in SCALED_GEMMS and getattr(weights, "dtype", None) != torch.float8_e4m3fn
         choice = _choices_on(resolved(device))[f"{name} with FP4" if is_fp4 else operation or name]
-        if choice.provider == "deep_gemm":
+        if choice.provider == "deep_gemm" and hasattr(_module(), name):
             try:
                 return getattr(_module(), name)(*arguments, **keywords)
             except RuntimeError as refusal:

@@ -96,9 +96,17 @@ class Trial:
 
     def fp8_fp4_mqa_logits(self, function: Callable[..., Tensor]) -> Tensor:
         queries, keys = (self._e4m3(ROWS, 64, 128), None), (self._e4m3(K, 128), self._scales(K))
-        return function(
-            queries, keys, self._scales(ROWS, 64), self._integers([0] * ROWS), self._integers([K] * ROWS)
+        arguments = (
+            queries,
+            keys,
+            self._scales(ROWS, 64),
+            self._integers([0] * ROWS),
+            self._integers([K] * ROWS),
         )
+        try:
+            return function(*arguments, clean_logits=False, max_seqlen_k=K)
+        except TypeError:  # vLLM's copy has no clean_logits
+            return function(*arguments, max_seqlen_k=K)
 
     def fp8_fp4_paged_mqa_logits(self, function: Callable[..., Tensor]) -> Tensor:
         parts = self._e4m3(4, 64 * 128), self._scales(4, 64)
