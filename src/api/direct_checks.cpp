@@ -4,6 +4,7 @@
 
 #include "api/region.hpp"
 #include "layer/limits.hpp"
+#include "layer/matrix.hpp"
 
 namespace billfish::api {
 namespace {
@@ -31,6 +32,13 @@ int64_t group_stride_of(Name name, int64_t stride, int64_t groups, int64_t dense
   require_multiple(name, stride, alignment);
   if (stride == 0) require_range(name, dense, 0, INT64_MAX / 2 / groups);
   return stride == 0 ? dense : stride;
+}
+
+// One matrix leaves the gaps between its rows free. Several take all that lies between them.
+Region stacked_region(Name name, const void* start, size_t groups, size_t group_stride, size_t rows,
+                      size_t stride, size_t row_bytes) {
+  if (groups == 1) return {name, start, rows, row_bytes, stride};
+  return {name, start, (groups - 1) * group_stride + (rows - 1) * stride + row_bytes};
 }
 
 void check_operand_encoding(const char* name, const billfish_operand& operand) {
@@ -70,15 +78,13 @@ size_t widened_bytes(const direct::Gemm& job) {
 // Fills in its strides, and returns the memory of its values.
 Region check_operand(const char* name, direct::Operand& operand, const direct::Gemm& job, int64_t groups,
                      int64_t rows) {
-  const billfish_format format = operand.encoding.format;
-  const int64_t row_bytes =
-      format == BILLFISH_MXFP4 ? job.k / 2 : job.k * (format == BILLFISH_PLAIN_BF16 ? 2 : 1);
+  const int64_t row_bytes = value_row_bytes(operand.encoding, job.k);
   const int64_t alignment = row_alignment_on(job.device, 1);
   require_aligned({name, ".values"}, operand.values, alignment);
   operand.stride = aligned_stride({name, ".stride"}, operand.stride, row_bytes, alignment);
   operand.group_stride = group_stride_of({name, ".group_stride"}, operand.group_stride, groups,
                                          rows * operand.stride, alignment);
-  if (format != BILLFISH_PLAIN_BF16) {
+  if (has_scales(operand.encoding)) {
     require_dtype({name, ".scales_dtype"}, operand.scales_dtype, {BILLFISH_F32, BILLFISH_E8M0});
     require_aligned({name, ".scales"}, operand.scales, 4);
     for (const auto& [field, stride] : {std::pair{".scales_row_stride", operand.scales_row_stride},
@@ -88,15 +94,8 @@ Region check_operand(const char* name, direct::Operand& operand, const direct::G
       require_multiple({name, field}, stride, 4);
     }
   }
-  if (groups == 1)
-    return {{name, ".values"},
-            operand.values,
-            static_cast<size_t>(rows),
-            static_cast<size_t>(row_bytes),
-            static_cast<size_t>(operand.stride)};
-  return {{name, ".values"},
-          operand.values,
-          static_cast<size_t>((groups - 1) * operand.group_stride + (rows - 1) * operand.stride + row_bytes)};
+  return stacked_region({name, ".values"}, operand.values, groups, operand.group_stride, rows, operand.stride,
+                        row_bytes);
 }
 
 Region check_gemm_output(direct::Gemm& job) {
@@ -108,17 +107,14 @@ Region check_gemm_output(direct::Gemm& job) {
   job.output_stride = aligned_stride("call.output_stride", job.output_stride, row_bytes, element);
   job.output_group_stride = group_stride_of("call.output_group_stride", job.output_group_stride, job.stacks(),
                                             job.m * job.output_stride, element);
-  if (job.stacks() == 1)
-    return {"call.output", job.output, static_cast<size_t>(job.m), static_cast<size_t>(row_bytes),
-            static_cast<size_t>(job.output_stride)};
   const bool follow = job.output_group_stride >= job.output_offset(0, job.m - 1) + row_bytes;
   const bool interleave = job.output_group_stride >= row_bytes &&
                           job.output_stride >= job.output_offset(job.stacks() - 1, 0) + row_bytes;
-  if (!follow && !interleave)
+  if (job.stacks() > 1 && !follow && !interleave)
     fail(BILLFISH_INVALID_ARGUMENT, "call.output_group_stride is {}, so the groups' outputs overlap",
          job.output_group_stride);
-  return {"call.output", job.output,
-          static_cast<size_t>(job.output_offset(job.stacks() - 1, job.m - 1) + row_bytes)};
+  return stacked_region("call.output", job.output, job.stacks(), job.output_group_stride, job.m,
+                        job.output_stride, row_bytes);
 }
 
 void check_pages(direct::Indexer& job, int64_t alignment) {

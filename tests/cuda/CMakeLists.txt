@@ -37,3 +37,6 @@ foreach(number RANGE 1 ${shards})
   billfish_add_batch(${name} host_model_test --gtest_filter=-${repeated})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
 endforeach()
+
+add_library(billfish_model_abi_main OBJECT abi_main.cpp)
+target_link_libraries(billfish_model_abi_main PUBLIC billfish_gpu_model GTest::gtest)

@@ -11,8 +11,8 @@ if(NOT BILLFISH_CUDA)
   set_tests_properties(QuantizeGraph.NeedsABuildWithCuda PROPERTIES DISABLED ON)
 endif()
 
-add_executable(quantize_model_test model_main.cpp)
-target_link_libraries(quantize_model_test PRIVATE billfish_quantize_cases billfish_quantize_abi billfish_gpu_model)
+add_executable(quantize_model_test model.cpp)
+target_link_libraries(quantize_model_test PRIVATE billfish_quantize_cases billfish_quantize_abi billfish_model_abi_main)
 foreach(device sm86 sm90)
   billfish_add_batch(quantize_on_host_model_not_hardware_${device}
     quantize_model_test ${device} --gtest_filter=*/gpu-*4GiB*)

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "format/numbers.hpp"
+#include "format/dtype.hpp"
 
 namespace billfish::cpu {
 
@@ -15,6 +15,10 @@ inline const std::array<float, 256>& e4m3_floats() {
     return floats;
   }();
   return table;
+}
+
+inline void decode_bf16_run(const uint8_t* row, int first, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = bf16_to_float(load_unaligned<uint16_t>(row, first + i));
 }
 
 // `count` is a multiple of 16. The order of the sum is fixed, and any compiler can vectorise it.

@@ -12,10 +12,6 @@ constexpr int kPatchRows = 32;
 constexpr int kPatchFeatures = 16;
 constexpr int kPatchDepth = 256;
 
-void decode_bf16_run(const uint8_t* row, int first, int count, float* to) {
-  for (int i = 0; i < count; ++i) to[i] = bf16_to_float(load_unaligned<uint16_t>(row, first + i));
-}
-
 void decode_run(const direct::Operand& operand, int group, int index, int first, int count, float* to) {
   static constexpr float kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
   const uint8_t* row = operand.row(group, index);

@@ -47,8 +47,8 @@ class IndexerQuery {
 void run_direct(const direct::Indexer& job) {
   constexpr int kPartColumns = 2048;
   const int64_t parts = ceil_div(job.columns, kPartColumns);
-#pragma omp parallel for schedule(dynamic) \
-    num_threads(threads_for(job.columns* job.heads* job.head_size* std::min <int64_t>(job.queries, 1024)))
+  const int64_t work = job.columns * job.heads * job.head_size * std::min<int64_t>(job.queries, 1024);
+#pragma omp parallel for schedule(dynamic) num_threads(threads_for(work))
   for (int64_t number = 0; number < job.queries * parts; ++number) {
     const auto query = static_cast<int>(number / parts);
     const auto first = static_cast<int>(number % parts * kPartColumns);

@@ -8,7 +8,8 @@ namespace billfish::cpu {
 
 void run_direct(const direct::Prenorm& job) {
   constexpr int kDepth = 512;
-#pragma omp parallel for num_threads(threads_for(job.m* job.n* job.k))
+  const int64_t work = job.m * job.n * job.k;
+#pragma omp parallel for num_threads(threads_for(work))
   for (int64_t number = 0; number < job.splits * job.m; ++number) {
     const int64_t split = number / job.m;
     const uint8_t* row = static_cast<const uint8_t*>(job.input) + number % job.m * job.input_stride;
@@ -19,7 +20,7 @@ void run_direct(const direct::Prenorm& job) {
     for (int first = job.first_block(split) * direct::kBlockDepth; first < end; first += kDepth) {
       const int depth = std::min(kDepth, end - first);
       float input[kDepth];
-      for (int i = 0; i < depth; ++i) input[i] = bf16_to_float(load_unaligned<uint16_t>(row, first + i));
+      decode_bf16_run(row, first, depth, input);
       job.squares[number] += dot_product(input, input, depth);
       for (int64_t feature = 0; feature < job.n; ++feature)
         output[feature] +=

@@ -1,5 +1,5 @@
-// The cases on the host model. The count of multiprocessors decides the plans, so they run as two of its
-// devices.
+// Runs cases of the C ABI on the host model, as its SM86 or its SM90. The count of multiprocessors decides
+// plans and the size of teams.
 #include <billfish/billfish.h>
 #include <gtest/gtest.h>
 
