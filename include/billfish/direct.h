@@ -47,13 +47,14 @@ typedef struct billfish_operand {
   int64_t scales_group_stride;
 } billfish_operand;
 
-/* output = input * transpose(weights) + addend, with each row through the weights of its group. An FP8 input
- * is multiplied by its scales and rounded to bf16, which is exact for powers of two. Sums are fp32. */
+/* output = input * transpose(weights) + addend, with each row through the weights of its group. Sums are
+ * fp32. With an FP8 input, "sm90" sums each 128 products in the FP8 tensor core, which keeps about 14 bits.
+ * The others multiply that input by its scales and round it to bf16, which is exact for powers of two. */
 typedef struct billfish_gemm_call {
   size_t struct_size;
   billfish_device device; /* CPU or CUDA */
   void* stream;
-  const char* backend; /* NULL for the fastest */
+  const char* backend; /* "cpu", "sm80", "sm90", or NULL for the fastest that takes the call */
   int64_t m;
   int64_t n;
   int64_t k;      /* a multiple of 32 */
@@ -134,8 +135,9 @@ typedef struct billfish_indexer_call {
   void* logits; /* [queries, columns] */
   int64_t logits_stride;
   int64_t columns;
-  int32_t from_start; /* non-zero puts key j in column j - starts[i], and not in column j */
-  int32_t fill;       /* non-zero sets the other columns to -inf; otherwise they are not written */
+  int32_t from_start;  /* non-zero puts key j in column j - starts[i], and not in column j */
+  int32_t fill;        /* non-zero sets the other columns to -inf; otherwise they are not written */
+  const char* backend; /* as a GEMM's */
 } billfish_indexer_call;
 
 BILLFISH_API billfish_status billfish_indexer_logits(const billfish_indexer_call* call);

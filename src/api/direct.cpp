@@ -13,6 +13,15 @@
 namespace billfish::api {
 namespace {
 
+template <typename Call>
+Call read_call(const Call* call) {
+  const Call given = read_struct("call", call);
+  if (given.device.kind == BILLFISH_CPU && given.backend != nullptr &&
+      std::string_view(given.backend) != "cpu")
+    fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but on the CPU it must be cpu", given.backend);
+  return given;
+}
+
 template <typename Job>
 void run_where_it_lies(const std::optional<Job>& job) {
   if (!job) return;
@@ -40,13 +49,8 @@ billfish_status billfish_gemm(const billfish_gemm_call* call, const billfish_ope
                               const billfish_operand* weights) {
   return api::guarded([&] {
     const api::ProfilerRange range("billfish_gemm");
-    const billfish_gemm_call given = api::read_struct("call", call);
-    if (given.device.kind == BILLFISH_CPU && given.backend != nullptr &&
-        std::string_view(given.backend) != "cpu")
-      billfish::fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but on the CPU it must be cpu",
-                     given.backend);
-    api::run_where_it_lies(
-        api::checked_job(given, api::read_struct("input", input), api::read_struct("weights", weights)));
+    api::run_where_it_lies(api::checked_job(api::read_call(call), api::read_struct("input", input),
+                                            api::read_struct("weights", weights)));
   });
 }
 
@@ -60,6 +64,6 @@ billfish_status billfish_prenorm_gemm(const billfish_prenorm_call* call) {
 billfish_status billfish_indexer_logits(const billfish_indexer_call* call) {
   return api::guarded([&] {
     const api::ProfilerRange range("billfish_indexer_logits");
-    api::run_where_it_lies(api::checked_job(api::read_struct("call", call)));
+    api::run_where_it_lies(api::checked_job(api::read_call(call)));
   });
 }
