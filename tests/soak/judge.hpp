@@ -1,0 +1,23 @@
+// Holds single rows to the float64 oracle.
+#pragma once
+
+#include "reference/oracle.hpp"
+#include "soak/block.hpp"
+
+namespace billfish::soak {
+
+// Some tokens of a batch, as each stage left them. A stage is judged on the input that it really had.
+struct Sample {
+  std::vector<int64_t> tokens;
+  std::vector<double> input;
+  std::vector<double> projected;  // the linear layer's output
+  std::vector<double> hidden;     // the part of it that the experts read
+  reference::Choice choice;
+  bool routed = false;  // the router made the choice
+  std::vector<double> output;
+};
+
+// Throws at the first wrong row.
+void judge(const Block& block, const Sample& sample, Tally& tally);
+
+}  // namespace billfish::soak

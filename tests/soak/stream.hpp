@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "cuda/buffer.hpp"
+
+namespace billfish::soak {
+
+// A CUDA stream that waits for no other. On the CPU, everything is done at once.
+class Stream {
+ public:
+  explicit Stream(const Device& device);
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] void* handle() const { return handle_.get(); }
+
+  // Complete when it returns.
+  void copy(void* to, const void* from, size_t bytes) const;
+  void fill(const Buffer& buffer, uint8_t byte) const;
+  void wait() const;
+  // Returns what replays the calls, as a CUDA graph on a GPU. They are not run now.
+  [[nodiscard]] std::function<void()> capture(const std::function<void()>& calls) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<void> handle_;
+};
+
+}  // namespace billfish::soak

@@ -1,0 +1,50 @@
+#include "soak/summary.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace billfish::soak {
+
+bool report_work(const Tally& first, const Tally& second) {
+  constexpr double kErrorRatio = 1.15;
+  constexpr int64_t kRowsToJudgeRatio = 100;
+  const auto sum = [&](auto Tally::*member) { return first.*member + second.*member; };
+  auto calls = first.calls;
+  for (const auto& [label, counts] : second.calls) {
+    for (size_t format = 0; format < counts.size(); ++format) calls[label][format] += counts[format];
+  }
+  constexpr const char* kRow = "{:<24}{:>11}{:>11}{:>11}{:>11}\n";
+  fmt::print(kRow, "calls", "MXFP4", "block FP8", "NVFP4", "bf16");
+  for (const auto& [label, counts] : calls)
+    fmt::print(kRow, label, counts[0], counts[1], counts[2], counts[3]);
+  fmt::print("router calls: {}\nlayers created and destroyed: {}\nupdates: {} whole, {} partial\n",
+             sum(&Tally::router_calls), sum(&Tally::layers), sum(&Tally::whole_updates),
+             sum(&Tally::partial_updates));
+  fmt::print("graphs: {}, with {} replays, {} of them the first after an update\n", sum(&Tally::graphs),
+             sum(&Tally::replays), sum(&Tally::replays_after_updates));
+  fmt::print("rows: {} repeated bit for bit, {} held to the oracle, the worst at {:.2f} of its limit\n",
+             sum(&Tally::repeated_rows), sum(&Tally::oracle_rows),
+             std::max(first.worst_error, second.worst_error));
+  if (sum(&Tally::rounded_rows) < kRowsToJudgeRatio) return true;
+  const double ratio = std::sqrt(sum(&Tally::rounding_error) / sum(&Tally::reference_error));
+  fmt::print("8-bit activations: {:.2f} times the error of DeepSeek-V4's arithmetic{}\n", ratio,
+             ratio <= kErrorRatio ? "" : ", which is too much");
+  return ratio <= kErrorRatio;
+}
+
+bool report_memory(const std::string& name, const std::vector<int64_t>& bytes) {
+  // The driver loads kernels on first use, and keeps pools that take a few rounds to fill.
+  constexpr int kRoundsCompared = 3;
+  constexpr int64_t kSlack = 32 << 20;
+  const int64_t early = *std::max_element(bytes.begin(), bytes.begin() + kRoundsCompared);
+  const int64_t late = *std::min_element(bytes.end() - kRoundsCompared, bytes.end());
+  const bool is_steady = late - early <= kSlack;
+  fmt::print("{}, in MiB after each round:", name);
+  for (const int64_t reading : bytes) fmt::print(" {}", reading >> 20);
+  fmt::print("{}\n", is_steady ? "" : ", so it grows");
+  return is_steady;
+}
+
+}  // namespace billfish::soak
