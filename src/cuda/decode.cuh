@@ -269,7 +269,16 @@ class FoldedPanel {
   uint32_t offsets_ = 0;
 };
 
-// To two e4m3 fragments. A scale becomes a table of the eight magnitudes.
+// A scale as a table of e2m1's eight magnitudes in e4m3, times 2^(offset - 5). The offset is at most 11.
+struct E4m3Magnitudes {
+  __device__ __forceinline__ explicit E4m3Magnitudes(uint32_t offset)
+      : low(offset * 0x08080800U + 0x14100800U), high(offset * 0x08080808U + 0x24201C18U) {}
+
+  uint32_t low;   // 0, 0.5, 1 and 1.5
+  uint32_t high;  // 2, 3, 4 and 6
+};
+
+// To two e4m3 fragments.
 class FoldedDecoder : public FoldedPanel {
  public:
   using FoldedPanel::FoldedPanel;
@@ -278,9 +287,7 @@ class FoldedDecoder : public FoldedPanel {
     constexpr uint32_t kSigns = 0x80808080U;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t offset = row_offset(half);
-      const uint32_t low = offset * 0x08080800U + 0x14100800U;   // 0, 0.5, 1 and 1.5
-      const uint32_t high = offset * 0x08080808U + 0x24201C18U;  // 2, 3, 4 and 6
+      const auto [low, high] = E4m3Magnitudes(row_offset(half));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t word = codes(i, half);

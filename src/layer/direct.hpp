@@ -39,9 +39,12 @@ struct Operand : billfish_operand {
     return e8m0_to_float(static_cast<uint8_t>(word >> (column >> block_shift() & 3) * 8));
   }
 
+  [[nodiscard]] BILLFISH_HOST_DEVICE const uint32_t* word_of(const uint8_t* row_scales, int column) const {
+    return reinterpret_cast<const uint32_t*>(row_scales + (column >> word_shift()) * scales_word_stride);
+  }
+
   [[nodiscard]] BILLFISH_HOST_DEVICE float scale(int64_t group, int index, int column) const {
-    const uint8_t* word = row_scales(group, index) + (column >> word_shift()) * scales_word_stride;
-    return scale_in(*reinterpret_cast<const uint32_t*>(word), column);
+    return scale_in(*word_of(row_scales(group, index), column), column);
   }
 };
 
@@ -81,6 +84,27 @@ struct Gemm : billfish_gemm_call {
     if (ended > 0 && row - row % row_alignment < layout[ended - 1])
       return zero_gaps != 0 ? kZeroedGap : kPadding;
     return ended < groups ? ended : kPadding;
+  }
+
+  struct Rows {
+    int first;
+    int count;
+    int gap;  // rows after them that are to be zeroed
+  };
+
+  // Unless groups are given by row.
+  [[nodiscard]] BILLFISH_HOST_DEVICE Rows rows_of(int group) const {
+    const auto within = [&](int row, int least) {
+      return row < least ? least : (row < m ? row : static_cast<int>(m));
+    };
+    if (grouping == BILLFISH_GROUPS_STACKED)
+      return {0, within(layout == nullptr ? INT32_MAX : layout[group], 0), 0};
+    const auto aligned = [&](int end) {
+      return end == 0 ? 0 : within(((end - 1) / row_alignment + 1) * row_alignment, 0);
+    };
+    const int first = aligned(within(group == 0 ? 0 : layout[group - 1], 0));
+    const int end = within(layout[group], first);
+    return {first, end - first, zero_gaps != 0 ? aligned(end) - end : 0};
   }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE int64_t output_offset(int64_t stack, int64_t row) const {
@@ -128,17 +152,26 @@ struct Indexer : billfish_indexer_call {
     int key;
   };
 
-  [[nodiscard]] BILLFISH_HOST_DEVICE Place place_of(int query, int key) const {
+  // It may not exist.
+  [[nodiscard]] BILLFISH_HOST_DEVICE int page_of(int query, int key) const {
+    return table == nullptr
+               ? 0
+               : table[query / queries_per_row * (table_stride / 4) + key / static_cast<int>(page_keys)];
+  }
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE Place place_in(int page, int key) const {
     if (table == nullptr) return {0, key};
-    const auto size = static_cast<int>(page_keys);
-    const int page = table[query / queries_per_row * (table_stride / 4) + key / size];
-    return {page >= 0 && page < pages ? page * page_stride : -1, key % size};
+    return {page >= 0 && page < pages ? page * page_stride : -1, key % static_cast<int>(page_keys)};
+  }
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE Place place_of(int query, int key) const {
+    return place_in(page_of(query, key), key);
   }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE const uint8_t* values_at(Place place) const {
     return static_cast<const uint8_t*>(key_values) + place.page_offset + int64_t{place.key} * head_size;
   }
-  [[nodiscard]] BILLFISH_HOST_DEVICE float scale_at(Place place) const {
+  [[nodiscard]] BILLFISH_HOST_DEVICE const float& scale_at(Place place) const {
     return key_scales[place.page_offset / 4 + place.key];
   }
 
@@ -146,7 +179,9 @@ struct Indexer : billfish_indexer_call {
     return static_cast<const uint8_t*>(query_values) + (query * heads + head) * head_size;
   }
   [[nodiscard]] BILLFISH_HOST_DEVICE float weight_of(int64_t query, int head) const {
-    return load_float(static_cast<const uint8_t*>(weights) + query * weights_stride, weights_dtype, head);
+    const uint8_t* row = static_cast<const uint8_t*>(weights) + query * weights_stride;
+    if (weights_dtype == BILLFISH_F32) return reinterpret_cast<const float*>(row)[head];
+    return bf16_to_float(reinterpret_cast<const uint16_t*>(row)[head]);
   }
 
   BILLFISH_HOST_DEVICE void store(int64_t query, int column, float logit) const {

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "cuda/direct/tiles.hpp"
+#include "cuda/sm90/direct/tiles.hpp"
 #include "direct/rig.hpp"
 
 namespace billfish::testing {
@@ -16,7 +17,9 @@ struct Kind {
 constexpr Kind kPlainRows{{BILLFISH_PLAIN_BF16}};
 constexpr Kind kTokenRows{{BILLFISH_FP8_BLOCK, 1, 128}, BILLFISH_F32, true};
 constexpr Kind kPackedRows{{BILLFISH_FP8_BLOCK, 1, 128}, BILLFISH_E8M0, true};
+constexpr Kind kFinePacked{{BILLFISH_FP8_BLOCK, 1, 32}, BILLFISH_E8M0, true};
 constexpr Kind kBlockRows{{BILLFISH_FP8_BLOCK, 128, 128}};
+constexpr Kind kPackedBlocks{{BILLFISH_FP8_BLOCK, 32, 128}, BILLFISH_E8M0};
 constexpr Kind kMxRows{{BILLFISH_MXFP4, 1, 32}, BILLFISH_E8M0};
 
 constexpr std::pair<Kind, Kind> kUsualPairs[] = {
@@ -85,6 +88,7 @@ class DirectGemm : public DirectTest {
     Matrices input = random_matrices(problem.kinds.first, stacks, call.m, problem, problem.interleaved);
     Matrices weights = random_matrices(problem.kinds.second, groups, call.n, problem, false);
     if (problem.change) problem.change(input, weights);
+    const bool taken = takes(problem);
 
     const int64_t row = call.n + problem.gap;
     const int64_t row_step = problem.interleaved ? stacks * row : row;
@@ -92,7 +96,7 @@ class DirectGemm : public DirectTest {
     ExpectedOutput expected(call.output_dtype, stacks * call.m * row + 8);
     Bytes initial = expected.blank();
     std::vector<std::vector<double>> decoded(groups * call.n);
-    for (int64_t number = 0; number < stacks * call.m; ++number) {
+    for (int64_t number = 0; taken && number < stacks * call.m; ++number) {
       const int64_t stack = number / call.m;
       const int64_t group = problem.row_groups.empty() ? stack : problem.row_groups[number];
       if (group == -1) continue;
@@ -116,11 +120,23 @@ class DirectGemm : public DirectTest {
     call.output_stride = row_step * dtype_bytes(call.output_dtype);
     call.output_group_stride = group_step * dtype_bytes(call.output_dtype);
     if (!problem.layout.empty()) call.layout = place(problem.layout).data<int32_t>();
-    run(call, placed(input), placed(weights));
+    run(call, placed(input), placed(weights), taken ? BILLFISH_OK : BILLFISH_UNSUPPORTED);
     expected.check(output.to_host<uint8_t>());
   }
 
  private:
+  // What a backend does not take, it must refuse with nothing written.
+  static bool takes(const Problem& problem) {
+    if (!on_wgmma()) return true;
+    const std::string_view name = GetParam();
+    const auto& [input, weights] = problem.kinds;
+    const auto [format, rows, columns] = weights.encoding;
+    if (problem.call.k == 0 || (name != "sm90" && name.starts_with("sm90/mx") != (format == BILLFISH_MXFP4)))
+      return false;
+    if (format == BILLFISH_MXFP4) return weights.scales_dtype == BILLFISH_E8M0 && columns == 32;
+    return format == BILLFISH_FP8_BLOCK && rows % 32 == 0 && columns == 128 && input.encoding.block_k == 128;
+  }
+
   // Each input may be off by half a step of bf16, at random, unless its scales are powers of two.
   static std::pair<double, double> product_of(const std::vector<double>& token,
                                               const std::vector<double>& weight, const Kind& input) {
@@ -132,6 +148,8 @@ class DirectGemm : public DirectTest {
       squares += product * product;
     }
     const bool rounds = input.encoding.format == BILLFISH_FP8_BLOCK && input.scales_dtype == BILLFISH_F32;
+    // Each of 128 products is cut to 14 bits of a partial sum that may be several times their norm.
+    if (on_wgmma()) return {sum, std::sqrt(squares) * 0x1p-8};
     return {sum, std::sqrt(squares) * (rounds ? 0x1.8p-7 : 0x1p-15)};
   }
 
@@ -184,26 +202,30 @@ class DirectGemm : public DirectTest {
     return operand;
   }
 
-  void run(billfish_gemm_call call, const billfish_operand& input, const billfish_operand& weights) {
+  void run(billfish_gemm_call call, const billfish_operand& input, const billfish_operand& weights,
+           billfish_status status) {
     call.struct_size = sizeof call;
     call.device = device();
     call.backend = GetParam();
     ASSERT_EQ(billfish_gemm_workspace_bytes(&call, &input, &weights, &call.workspace_bytes), BILLFISH_OK);
     call.workspace = place(Bytes(call.workspace_bytes, 0xFF)).data();
-    ASSERT_EQ(billfish_gemm(&call, &input, &weights), BILLFISH_OK) << billfish_last_error();
+    ASSERT_EQ(billfish_gemm(&call, &input, &weights), status) << billfish_last_error();
   }
 };
 
 TEST_P(DirectGemm, TakesEveryFormatAndKindOfScale) {
   constexpr Kind kFineTokens{{BILLFISH_FP8_BLOCK, 1, 32}};
-  constexpr Kind kFinePacked{{BILLFISH_FP8_BLOCK, 1, 32}, BILLFISH_E8M0, true};
   for (const auto& kinds : {kUsualPairs[0],
                             kUsualPairs[1],
                             kUsualPairs[2],
                             {kPackedRows, kPackedRows},
                             {kPackedRows, kTokenRows},
                             {kPackedRows, {{BILLFISH_FP8_BLOCK, 32, 32}}},
+                            {kPackedRows, kPackedBlocks},
                             {kFinePacked, kFinePacked},
+                            {kTokenRows, kMxRows},
+                            {kFineTokens, kMxRows},
+                            {kFinePacked, {kMxRows.encoding, BILLFISH_E8M0, true}},
                             {kFineTokens, {{BILLFISH_MXFP4, 1, 32}}},
                             {kFinePacked, {{BILLFISH_MXFP4, 1, 128}, BILLFISH_E8M0, true}}}) {
     check({kinds, {.m = 9, .n = 136, .k = 672, .output_dtype = BILLFISH_F32}});
@@ -212,7 +234,8 @@ TEST_P(DirectGemm, TakesEveryFormatAndKindOfScale) {
 
 TEST_P(DirectGemm, TakesRaggedShapes) {
   for (const auto& kinds : kUsualPairs) {
-    for (const auto [m, n, k] : {std::array{1, 1, 32}, {17, 35, 96}, {131, 20, 160}, {2, 260, 288}})
+    for (const auto [m, n, k] :
+         {std::array{1, 1, 32}, {17, 35, 96}, {131, 20, 160}, {2, 260, 288}, {37, 200, 32}})
       check({kinds, {.m = m, .n = n, .k = k}});
   }
 }
@@ -235,9 +258,10 @@ TEST_P(DirectGemm, TakesGroupsThatLieBetweenEachOthersRows) {
 
 TEST_P(DirectGemm, AddsToItsOutput) {
   for (const DType dtype : {BILLFISH_BF16, BILLFISH_F32}) {
-    for (const int k : {0, 128})
-      check(
-          {.kinds = kUsualPairs[0], .call = {.m = 5, .n = 24, .k = k, .output_dtype = dtype}, .adds = true});
+    for (const auto& [pair, k] : {std::pair{0, 0}, {0, 128}, {1, 128}})
+      check({.kinds = kUsualPairs[pair],
+             .call = {.m = 5, .n = 24, .k = k, .output_dtype = dtype},
+             .adds = true});
   }
 }
 
@@ -249,6 +273,25 @@ TEST_P(DirectGemm, StopsEachStackAtItsCount) {
     row_groups[row] = row % kRows < counts[row / kRows] ? row / kRows : -1;
   for (const auto& kinds : kUsualPairs)
     check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
+}
+
+// Enough units that every block has several, in rings that keep running.
+TEST_P(DirectGemm, FindsTheRowsOfManyGroups) {
+  constexpr int kGroups = 450;
+  std::vector<int32_t> counts(kGroups);
+  std::vector<int> row_groups;
+  for (int group = 0; group < kGroups; ++group) {
+    counts[group] = group < 40 || group % 16 == 0 ? 0 : 1 + random_below(2);
+    for (int row = 0; row < 2; ++row) row_groups.push_back(row < counts[group] ? group : -1);
+  }
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]})
+    check({kinds, {.m = 2, .n = 8, .k = 32, .groups = kGroups}, counts, row_groups});
+}
+
+TEST_P(DirectGemm, TakesEveryNumberOfTokensInATile) {
+  for (const auto& kinds : {kUsualPairs[1], {kFinePacked, kMxRows}}) {
+    for (int m = 15; m < 128; m += 16) check({kinds, {.m = m, .n = 8, .k = 160}});
+  }
 }
 
 TEST_P(DirectGemm, GivesEachRowItsOwnGroupWhereverItLies) {
@@ -275,10 +318,10 @@ TEST_P(DirectGemm, StartsEachGroupAtTheMultipleAfterTheLastEnd) {
       row_groups.resize(round_up(row_groups.size(), alignment), alignment == 32 ? -2 : -1);
     }
     row_groups.resize(row_groups.size() + 5, -1);
-    for (const auto& kinds : kUsualPairs) {
-      check({kinds,
+    for (const auto& [pair, n] : {std::pair{0, 12}, {0, 16}, {1, 12}, {1, 16}, {2, 12}}) {
+      check({kUsualPairs[pair],
              {.m = std::ssize(row_groups),
-              .n = 12,
+              .n = n,
               .k = 64,
               .groups = 5,
               .grouping = BILLFISH_GROUPS_BY_END,
@@ -298,7 +341,7 @@ void make_one_hot(Matrices& input, int64_t rows, int64_t k) {
 }
 
 TEST_P(DirectGemm, DecodesEveryCodeInEveryColumn) {
-  for (const Kind& kind : {kPackedRows, kMxRows}) {
+  for (const Kind& kind : {kPackedRows, kPackedBlocks, kMxRows}) {
     check({.kinds = {kPackedRows, kind},
            .call = {.m = 64, .n = 256, .k = 64, .output_dtype = BILLFISH_F32},
            .exact = true,
@@ -314,7 +357,7 @@ TEST_P(DirectGemm, DecodesEveryCodeInEveryColumn) {
 }
 
 TEST_P(DirectGemm, DecodesEveryInputCode) {
-  check({.kinds = {kPackedRows, kPackedRows},
+  check({.kinds = {kPackedRows, kPackedBlocks},
          .call = {.m = 256, .n = 32, .k = 32, .output_dtype = BILLFISH_F32},
          .exact = true,
          .change = [](Matrices& input, Matrices& weights) {
@@ -325,27 +368,59 @@ TEST_P(DirectGemm, DecodesEveryInputCode) {
 }
 
 TEST_P(DirectGemm, HonoursExtremeScales) {
-  for (const Kind& kind : {kPackedRows, kMxRows}) {
+  for (const Kind& kind : {kPackedRows, kPackedBlocks, kMxRows}) {
     check({.kinds = {kPackedRows, kind},
-           .call = {.m = 2, .n = 6, .k = 32, .output_dtype = BILLFISH_F32},
+           .call = {.m = 2, .n = 192, .k = 32, .output_dtype = BILLFISH_F32},
            .exact = true,
            .change = [](Matrices& input, Matrices& weights) {
              make_one_hot(input, 2, 32);
              std::ranges::fill(weights.values, weights.value_bits() == 8 ? float_to_e4m3(1) : 0x22);
-             int row = 0;
-             for (const int byte : {0, 1, 127, 134, 254, 255}) *weights.scale_at(0, row++, 0) = byte;
+             int block = 0;
+             for (const int byte : {0, 1, 127, 134, 254, 255}) *weights.scale_at(0, 32 * block++, 0) = byte;
+           }});
+  }
+}
+
+// A kernel that folds scales must notice the one that does not fit, early or late in its row.
+TEST_P(DirectGemm, HonoursAScaleAtAnyDistanceFromTheRestOfItsRow) {
+  static constexpr int kDistances[] = {-120, -15, -12, -9, -8, -7, 3, 4, 5, 11, 12, 16, 120};
+  for (const int column : {32, 608}) {
+    check({.kinds = {kPackedRows, kMxRows},
+           .call = {.m = 9, .n = 32 * std::ssize(kDistances), .k = 640},
+           .exact = true,
+           .change = [column](Matrices& input, Matrices& weights) {
+             make_one_hot(input, 1, 1);
+             for (int row = 1; row < 9; ++row) input.row_at(0, row)[column + 3 * row] = float_to_e4m3(1);
+             std::ranges::fill(weights.scales, 127);
+             for (int i = 0; i < std::ssize(kDistances); ++i)
+               *weights.scale_at(0, 34 * i, column) += kDistances[i];
            }});
   }
 }
 
 TEST_P(DirectGemm, KeepsANanInItsRowOrItsColumn) {
-  check({.kinds = kUsualPairs[0],
-         .call = {.m = 11, .n = 70, .k = 288},
-         .change = [](Matrices& input, Matrices& weights) {
-           input.row_at(0, 9)[257] = 0x7F;
-           weights.row_at(0, 1)[3] = 0xFF;
-           weights.row_at(0, 66)[200] = 0x7F;
-         }});
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]}) {
+    check({.kinds = kinds,
+           .call = {.m = 11, .n = 70, .k = 288},
+           .change = [](Matrices& input, Matrices& weights) {
+             input.row_at(0, 9)[257] = 0x7F;
+             weights.row_at(0, 1)[3] = 0xFF;
+             weights.row_at(0, 66)[100] = 0x7F;
+             if (weights.value_bits() == 4) *weights.scale_at(0, 40, 256) = 0xFF;
+           }});
+  }
+}
+
+// On Hopper, pairs of blocks share these tokens. The columns of tiles are odd in number, and k wraps every
+// ring.
+TEST_P(DirectGemm, TakesALargeBatch) {
+  check({kUsualPairs[0], {.m = 530, .n = 136 + 192, .k = 1408}});
+  std::vector<int32_t> ids(640, -1);
+  std::fill_n(ids.begin(), 300, 1);
+  std::fill_n(ids.begin() + 384, 20, 0);
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]})
+    check(
+        {kinds, {.m = 640, .n = 264, .k = 1408, .groups = 2, .grouping = BILLFISH_GROUPS_BY_ROW}, ids, ids});
 }
 
 TEST_P(DirectGemm, TakesLargeShapesOfV4Flash) {
@@ -356,7 +431,9 @@ TEST_P(DirectGemm, TakesLargeShapesOfV4Flash) {
 }
 
 std::vector<const char*> gemm_backends() {
-  std::vector<const char*> names{"cpu", "sm80"};
+  std::vector<const char*> names{"cpu", "sm80", "sm90"};
+  for (const auto& tile : cuda::sm90::in_place::kFp8Tiles) names.push_back(tile.name);
+  for (const auto& tile : cuda::sm90::in_place::kMxfp4Tiles) names.push_back(tile.name);
   for (const auto& tile : cuda::published::kTiles) names.push_back(tile.name);
   return names;
 }

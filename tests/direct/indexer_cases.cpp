@@ -46,11 +46,15 @@ class Indexer : public DirectTest {
                   random_normal());
     if (search.change) search.change(queries_, pages_);
 
-    const ExpectedOutput expected = expectation(search);
+    // What a backend does not take, it must refuse with nothing written.
+    const bool taken = !on_wgmma() || search.table.empty() || call.page_keys % 64 == 0;
+    const ExpectedOutput expected =
+        taken ? expectation(search) : ExpectedOutput(call.logits_dtype, call.queries * (call.columns + 1));
     const Buffer& logits = place(expected.blank());
     const uint8_t* pages = place(pages_).data();
     call.struct_size = sizeof call;
     call.device = device();
+    call.backend = GetParam();
     call.query_values = place(queries_).data();
     call.weights = place(weights_).data();
     call.key_values = pages;
@@ -60,7 +64,8 @@ class Indexer : public DirectTest {
     call.ends = place(search.ends).data<int32_t>();
     call.logits = logits.data();
     call.logits_stride = (call.columns + 1) * dtype_bytes(call.logits_dtype);
-    ASSERT_EQ(billfish_indexer_logits(&call), BILLFISH_OK) << billfish_last_error();
+    ASSERT_EQ(billfish_indexer_logits(&call), taken ? BILLFISH_OK : BILLFISH_UNSUPPORTED)
+        << billfish_last_error();
     expected.check(logits.to_host<uint8_t>());
   }
 
@@ -83,7 +88,7 @@ class Indexer : public DirectTest {
         if (page < 0 || page >= call.pages) continue;
         const auto [logit, size] =
             logit_of(call, query, &pages_[page * call.page_stride], key % call.page_keys);
-        expected.set(index, logit, size * 0x1p-18);
+        expected.set(index, logit, size * (on_wgmma() ? 0x1p-11 : 0x1p-18));
       }
     }
     return expected;
@@ -144,7 +149,7 @@ TEST_P(Indexer, WritesOnlyEachSpanOrFillsAroundIt) {
 }
 
 TEST_P(Indexer, FollowsATableOfPages) {
-  for (const int page_keys : {16, 64}) {
+  for (const int page_keys : {16, 64, 128}) {
     Search search{usual(page_keys, int64_t{3} * page_keys),
                   {},
                   {page_keys + 1, page_keys + 2, 3 * page_keys + 7, 0},
@@ -156,11 +161,43 @@ TEST_P(Indexer, FollowsATableOfPages) {
   }
 }
 
+TEST_P(Indexer, TakesAnyNumberOfQueriesForARowOfTheTable) {
+  for (const int queries_per_row : {1, 3, 4}) {
+    Search search{usual(64, 128), {}, {100, 101, 7, 128, 65}, {0, 1, 2, 0, 1, 1, 2, 1, 0, 2}};
+    search.call.heads = 8;
+    search.call.pages = 3;
+    search.call.table_pages = 2;
+    search.call.queries_per_row = queries_per_row;
+    search.call.fill = 1;
+    check(search);
+  }
+}
+
 TEST_P(Indexer, ReadsNoPageThatDoesNotExist) {
-  Search search{usual(16, 64), {}, {60}, {1, -1, 2, INT32_MAX}};
-  search.call.pages = 2;
-  search.call.table_pages = 4;
-  check(search);
+  for (const int page_keys : {16, 64}) {
+    Search search{usual(page_keys, int64_t{4} * page_keys), {}, {4 * page_keys - 4}, {1, -1, 2, INT32_MAX}};
+    search.call.pages = 2;
+    search.call.table_pages = 4;
+    check(search);
+  }
+}
+
+// With so many queries no context is divided, so the few long ones wrap a block's ring.
+TEST_P(Indexer, TakesLongContextsAmongManyEmptyOnes) {
+  for (const int queries_per_row : {1, 2, 4}) {
+    const int queries = 1100 * queries_per_row;
+    Search search{usual(64, 720), {}, std::vector<int32_t>(queries), std::vector<int32_t>(size_t{1100} * 12)};
+    search.ends[5] = 720;
+    search.ends[queries - 1] = 700;
+    std::ranges::generate(search.table, [&] { return random_below(9); });
+    search.call.heads = 2;
+    search.call.head_size = 16;
+    search.call.pages = 9;
+    search.call.table_pages = 12;
+    search.call.queries_per_row = queries_per_row;
+    search.call.logits_dtype = BILLFISH_BF16;
+    check(search);
+  }
 }
 
 TEST_P(Indexer, TakesBf16WeightsAndLogits) {
@@ -188,7 +225,7 @@ TEST_P(Indexer, TakesLargeContexts) {
   check(prefill);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Indexer, ::testing::Values("cpu", "sm80"), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(On, Indexer, ::testing::Values("cpu", "sm80", "sm90"), name_of_backend);
 
 }  // namespace
 }  // namespace billfish::testing

@@ -71,7 +71,11 @@ class DirectTest : public ::testing::TestWithParam<const char*> {
     if (std::string_view(GetParam()) == "cpu") return;
     if (const auto reason = cuda::unavailable()) GTEST_SKIP() << *reason;
     device_ = cuda::describe_device(0);
+    if (on_wgmma() && device_.architecture != 90) GTEST_SKIP() << "only SM90 has wgmma";
   }
+
+  // Its FP8 tensor core keeps 14 bits of a sum, where the others keep fp32's.
+  [[nodiscard]] static bool on_wgmma() { return std::string_view(GetParam()).starts_with("sm90"); }
 
   [[nodiscard]] billfish_device device() const { return {device_.kind, device_.index}; }
 

@@ -1,5 +1,6 @@
 // The grouped GEMM on weights as they are published. A block has a window of tokens, and takes each run of
 // one group's rows in it in turn. Callers align their groups, so there is seldom more than one.
+#include "cuda/direct/runs.cuh"
 #include "cuda/direct/warp_tile.cuh"
 #include "cuda/dispatch.cuh"
 #include "cuda/launch.cuh"
@@ -41,17 +42,6 @@ __device__ __forceinline__ void zero_run(const direct::Gemm& job, const Work& wo
 #pragma unroll 1
   for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
     store_float(static_cast<uint8_t*>(job.output) + job.output_offset(0, token), job.output_dtype, row, 0);
-}
-
-// How many of the window's rows, from `first` on, have the same group. All lanes call it.
-template <int kTokens>
-__device__ __forceinline__ int run_length(const int (&groups)[kTokens], int first) {
-#pragma unroll 1
-  for (int start = first;; start += kWarp) {
-    const int own = start + lane_index();
-    const uint32_t others = __ballot_sync(kAllLanes, own >= kTokens || groups[own] != groups[first]);
-    if (others != 0) return start + __ffsll(others) - 1 - first;
-  }
 }
 
 template <size_t kTile>

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/direct/direct.hpp"
+#include "cuda/direct/indexer.cuh"
+#include "cuda/direct/tiles.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -100,8 +101,7 @@ class Heads {
     for (int i = 0; i < 4 * kGroups; ++i)
       sums[i % 4 / 2] =
           fmaf(ptx::max_or_nan(scores[i / 4][i % 4], 0), weights_[i / 4][i % 2], sums[i % 4 / 2]);
-    const bool odd = lane_index() % 2 != 0;
-    float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(kAllLanes, odd ? sums[0] : sums[1], 1);
+    float sum = sum_and_divide(sums[0], sums[1], 1);
     sum += __shfl_xor_sync(kAllLanes, sum, 2);
     return keys.exists ? sum * keys.scale : -INFINITY;
   }
@@ -110,21 +110,6 @@ class Heads {
   uint32_t fragments_[kGroups][kSteps][2];
   float weights_[kGroups][2];
 };
-
-// Part `part` of `parts` of so many things starts here.
-__device__ __forceinline__ int start_of_part(int things, int part, int parts) {
-  return static_cast<int>(int64_t{things} * part / parts);
-}
-
-__device__ __forceinline__ void fill_around(const direct::Indexer& job, int query,
-                                            const direct::Indexer::Span& span, int part, int parts) {
-  const int first = min(span.first - span.origin, static_cast<int>(job.columns));
-  const int live = span.end - span.first;
-  const int others = static_cast<int>(job.columns) - live;
-  const int end = start_of_part(others, part + 1, parts);
-  for (int other = start_of_part(others, part, parts) + lane_index(); other < end; other += kWarp)
-    job.store(query, other < first ? other : other + live, -INFINITY);
-}
 
 // Neighbouring warps have neighbouring queries, which mostly read the same keys.
 template <int kGroups>
@@ -139,13 +124,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   if (part >= arguments.parts) return;
   const direct::Indexer::Span span = job.span_of(query);
   if (job.fill != 0) fill_around(job, query, span, part, arguments.parts);
-  if (span.first == span.end) return;
-
-  // Tiles are aligned, so that none crosses a page.
-  const int base = span.first / direct::kKeyTile * direct::kKeyTile;
-  const int tiles = ceil_div(span.end - base, direct::kKeyTile);
-  const int first = base + start_of_part(tiles, part, arguments.parts) * direct::kKeyTile;
-  const int end = min(span.end, base + start_of_part(tiles, part + 1, arguments.parts) * direct::kKeyTile);
+  const auto [first, end] = part_of<direct::kKeyTile>(span, part, arguments.parts);
   if (first >= end) return;
   Keys keys(job, query, first, end);
   const Heads<kGroups> heads(job, query);
@@ -162,9 +141,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 }  // namespace
 }  // namespace billfish::cuda::indexer
 
-namespace billfish::cuda {
+namespace billfish::cuda::published {
 
-void run_direct(const Queue& queue, const direct::Indexer& job) {
+void launch_indexer(const Queue& queue, const direct::Indexer& job) {
   // Several waves of warps even out contexts of different lengths, but each has to load its query.
   constexpr int kWarpsPerProcessor = 32;
   constexpr int kLeastKeys = 128;
@@ -176,4 +155,4 @@ void run_direct(const Queue& queue, const direct::Indexer& job) {
   launch<indexer::indexer_kernel<8>>(queue, grid, arguments);
 }
 
-}  // namespace billfish::cuda
+}  // namespace billfish::cuda::published

@@ -1,46 +1,162 @@
-// Chooses the kernel of a direct GEMM. The rules are estimates: no tile has been timed.
+// Chooses the kernel of a direct call.
+#include <algorithm>
+#include <optional>
+#include <span>
 #include <string_view>
 
 #include "cuda/direct/tiles.hpp"
+#include "cuda/sm90/direct/tiles.hpp"
 #include "layer/error.hpp"
 
 namespace billfish::cuda {
 namespace published {
 namespace {
 
-int64_t rows_of_a_group(const direct::Gemm& job) {
-  if (job.expected_rows > 0) return std::min<int64_t>(job.expected_rows, job.m);
-  // Callers pad each group to 128 rows or so, and half of those are real.
-  return job.stacks() == job.groups ? job.m : std::max<int64_t>(job.m / job.groups - 64, 32);
-}
+namespace in_place = sm90::in_place;
 
-size_t planned_tile(const Device& device, const direct::Gemm& job) {
-  const int64_t rows = rows_of_a_group(job);
+// How many groups probably have rows, and how many rows the busier of them have.
+struct Load {
+  explicit Load(const direct::Gemm& job) : groups(job.groups), rows(job.m) {
+    if (job.layout == nullptr) return;
+    int64_t usual = job.expected_rows > 0 ? job.expected_rows : job.m;
+    if (job.grouping != BILLFISH_GROUPS_STACKED) {
+      // Callers pad each group to 128 rows or so, and half of those are real.
+      groups = std::min<int64_t>(groups, ceil_div(job.m, 128));
+      if (job.expected_rows == 0) usual = job.m < 140 * groups ? 16 : job.m / groups - 64;
+    }
+    rows = std::min(usual + usual / 4, job.m);
+  }
+
+  [[nodiscard]] int64_t blocks(const direct::Gemm& job, int tile_rows, int tile_tokens) const {
+    return groups * ceil_div(rows, tile_tokens) * ceil_div(job.n, tile_rows);
+  }
+
+  int64_t groups;
+  int64_t rows;
+};
+
+size_t planned_mma_tile(const Device& device, const direct::Gemm& job) {
+  const Load load(job);
   size_t tile = 1;
-  while (tile + 1 < kTiles.size() && kTiles[tile].shape.tokens < rows) ++tile;
-  const auto blocks = [&](const TileShape& shape) {
-    return job.groups * ceil_div(rows, shape.tokens) * ceil_div(job.n, shape.rows());
-  };
-  while (tile > 0 && blocks(kTiles[tile].shape) < device.processors * 3 / 4) --tile;
+  while (tile + 1 < kTiles.size() && kTiles[tile].shape.tokens < load.rows) ++tile;
+  while (tile > 0 &&
+         load.blocks(job, kTiles[tile].shape.rows(), kTiles[tile].shape.tokens) < device.processors * 3 / 4)
+    --tile;
   return tile;
 }
 
-size_t tile_of(const Device& device, const direct::Gemm& job) {
-  const std::string_view name = job.backend == nullptr ? "sm80" : job.backend;
-  if (name == "sm80") return planned_tile(device, job);
-  for (size_t tile = 0; tile < kTiles.size(); ++tile) {
-    if (name == kTiles[tile].name) return tile;
+size_t planned_fp8_tile(const Device& device, const direct::Gemm& job) {
+  constexpr int kBytesPerNanosecond = 24;  // one multiprocessor's share of memory
+  const Load load(job);
+  const auto time = [&](const in_place::Tile& tile) {
+    const in_place::TileShape& shape = tile.shape;
+    // A window of rows that are given one by one may hold two groups.
+    const int tokens = job.grouping == BILLFISH_GROUPS_BY_ROW && load.rows < 2048
+                           ? std::min(shape.tokens, 128)
+                           : shape.tokens;
+    const int64_t waves = ceil_div(load.blocks(job, shape.rows, tokens), device.processors);
+    const int64_t reading =
+        int64_t{shape.rows} * in_place::kLineDepth / kBytesPerNanosecond / ceil_div(load.rows, tokens);
+    return waves *
+           (std::max<int64_t>(tile.step_nanoseconds, reading) * ceil_div(job.k, in_place::kLineDepth) +
+            tile.end_nanoseconds);
+  };
+  return std::ranges::min_element(in_place::kFp8Tiles, {}, time) - in_place::kFp8Tiles.begin();
+}
+
+size_t planned_mxfp4_tile(const Device& device, const direct::Gemm& job) {
+  const Load load(job);
+  const auto shape = [](size_t tile) { return in_place::kMxfp4Tiles[tile].shape; };
+  size_t tile = 0;
+  while (tile + 1 < in_place::kMxfp4Tiles.size() && shape(tile).tokens < load.rows) ++tile;
+  while (tile > 0 && load.blocks(job, shape(tile).rows, shape(tile).tokens) < device.processors * 3 / 4)
+    --tile;
+  return tile;
+}
+
+// These give null if wgmma takes the call.
+const char* wgmma_refusal(const Device& device) {
+  if (device.architecture != 90) return "only SM90 has wgmma";
+  return BILLFISH_WGMMA_BUILT ? nullptr : "this build has no machine code for SM90";
+}
+
+const char* wgmma_refusal(const Device& device, const direct::Gemm& job) {
+  if (const char* reason = wgmma_refusal(device)) return reason;
+  const billfish_encoding& weights = job.weights.encoding;
+  if (job.k == 0) return "k is 0";
+  if (weights.format == BILLFISH_PLAIN_BF16) return "the weights are bf16";
+  if (job.input.encoding.block_rows != 1) return "the input's rows share scales";
+  if (weights.format == BILLFISH_MXFP4) {
+    const bool usual = job.weights.scales_dtype == BILLFISH_E8M0 && weights.block_rows == 1 &&
+                       weights.block_k == direct::kBlockDepth;
+    return usual ? nullptr : "MXFP4's scales are not e8m0, one for each 32 weights";
   }
-  fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but on {} it must be sm80", name, device.name);
+  if (weights.block_k != in_place::kLineDepth || job.input.encoding.block_k != in_place::kLineDepth)
+    return "block FP8's scales are finer than 128 k";
+  return weights.block_rows % 32 == 0 ? nullptr : "the weights' blocks are not a multiple of 32 rows";
+}
+
+const char* wgmma_refusal(const Device& device, const direct::Indexer& job) {
+  if (const char* reason = wgmma_refusal(device)) return reason;
+  if (job.pages == 0) return "there are no keys";
+  return job.table == nullptr || job.page_keys % in_place::kTileKeys == 0
+             ? nullptr
+             : "a page is not a multiple of 64 keys";
+}
+
+// A backend that is asked for by name runs or fails.
+template <typename Job>
+bool runs_on_wgmma(const Device& device, const Job& job) {
+  const char* refusal = wgmma_refusal(device, job);
+  if (job.backend == nullptr) return refusal == nullptr;
+  const std::string_view name = job.backend;
+  const std::string_view backend = name.substr(0, name.find('/'));
+  if (backend == "sm80") return false;
+  if (backend != "sm90")
+    fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but on a GPU it must be sm80 or sm90", name);
+  if (refusal != nullptr) fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but {}", name, refusal);
+  return true;
+}
+
+// The tests name a tile after the backend.
+template <typename Tiles>
+std::optional<size_t> named_tile(const char* backend, const Tiles& tiles) {
+  if (backend == nullptr || std::string_view(backend).find('/') == std::string_view::npos)
+    return std::nullopt;
+  for (size_t tile = 0; tile < tiles.size(); ++tile) {
+    if (std::string_view(backend) == tiles[tile].name) return tile;
+  }
+  fail(BILLFISH_UNSUPPORTED, "call.backend is '{}', but this call has no such tile", backend);
+}
+
+void run_gemm(const Queue& queue, const direct::Gemm& job) {
+  const Device& device = queue.device;
+  if (!runs_on_wgmma(device, job)) {
+    const size_t tile = named_tile(job.backend, kTiles).value_or(planned_mma_tile(device, job));
+    if (job.widens_input() && job.k > 0) launch_widen_input(queue, job);
+    return launch_gemm(queue, tile, job);
+  }
+  if constexpr (BILLFISH_WGMMA_BUILT) {
+    if (job.weights.encoding.format == BILLFISH_MXFP4)
+      return in_place::launch_mxfp4(
+          queue, named_tile(job.backend, in_place::kMxfp4Tiles).value_or(planned_mxfp4_tile(device, job)),
+          job);
+    in_place::launch_fp8(
+        queue, named_tile(job.backend, in_place::kFp8Tiles).value_or(planned_fp8_tile(device, job)), job);
+  }
+}
+
+void run_indexer(const Queue& queue, const direct::Indexer& job) {
+  named_tile(job.backend, std::span<const Tile>());
+  if (!runs_on_wgmma(queue.device, job)) return launch_indexer(queue, job);
+  if constexpr (BILLFISH_WGMMA_BUILT) in_place::launch_indexer(queue, job);
 }
 
 }  // namespace
 }  // namespace published
 
-void run_direct(const Queue& queue, const direct::Gemm& job) {
-  const size_t tile = published::tile_of(queue.device, job);
-  if (job.widens_input() && job.k > 0) published::launch_widen_input(queue, job);
-  published::launch_gemm(queue, tile, job);
-}
+void run_direct(const Queue& queue, const direct::Gemm& job) { published::run_gemm(queue, job); }
+
+void run_direct(const Queue& queue, const direct::Indexer& job) { published::run_indexer(queue, job); }
 
 }  // namespace billfish::cuda

@@ -38,4 +38,6 @@ void launch_widen_input(const Queue& queue, const direct::Gemm& job);
 
 void launch_gemm(const Queue& queue, size_t tile, const direct::Gemm& job);
 
+void launch_indexer(const Queue& queue, const direct::Indexer& job);
+
 }  // namespace billfish::cuda::published

@@ -8,30 +8,32 @@
 #include <cstdint>
 
 #include "cuda/check.hpp"
+#include "cuda/mapped_rows.hpp"
 
 namespace billfish::cuda::ptx {
 
 using RowMap = CUtensorMap;
 
-// Of rows of bytes, aligned to 16. A box is 128 bytes of `box_rows` rows, and lands in the 128-byte swizzle.
-// What lies outside the rows reads as zeros.
-inline RowMap map_rows(const void* first, uint64_t rows, uint64_t row_bytes, uint64_t stride,
-                       uint32_t box_rows) {
+// A box is 128 bytes of `box_rows` rows of one stack, and lies in shared memory in the 128-byte swizzle. What
+// is outside the rows reads as zeros, and is not written.
+inline RowMap map_rows(const MappedRows& rows, int box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
           "finding the driver's tensor maps");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint64_t extents[] = {row_bytes, rows};
-  const cuuint64_t strides[] = {stride};
-  const cuuint32_t box[] = {128, box_rows};
-  const cuuint32_t steps[] = {1, 1};
+  const auto extent = [](int64_t count) { return static_cast<cuuint64_t>(count); };
+  const cuuint64_t extents[] = {extent(rows.row_bytes), extent(rows.rows), extent(rows.stacks)};
+  const cuuint64_t strides[] = {extent(rows.stride),
+                                extent(rows.stacks > 1 ? rows.stack_stride : rows.stride)};
+  const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
   RowMap map{};
   if (encode == nullptr ||
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(first), extents, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(rows.first), extents, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     check(cudaErrorInvalidValue, "describing rows as a tensor map");
   }
   return map;
@@ -42,31 +44,54 @@ __device__ __forceinline__ void prefetch_map(const RowMap& map) {
 }
 
 // `barrier` counts the whole box's bytes.
-__device__ __forceinline__ void copy_box(uint32_t to, const RowMap& map, int row, int byte,
-                                         uint32_t barrier) {
+__device__ __forceinline__ void copy_box(uint32_t to, const RowMap& map, BoxPlace from, uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
-      "[%4];" ::"r"(to),
-      "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(to),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.stack), "r"(barrier)
       : "memory");
 }
 
-// The same, to the same places in both blocks of a pair.
-__device__ __forceinline__ void copy_box_to_pair(uint32_t to, const RowMap& map, int row, int byte,
+__device__ __forceinline__ void copy_box(uint32_t to, const RowMap& map, BoxPlace from, uint32_t barrier,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.stack), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// To the same places in both blocks of a pair.
+__device__ __forceinline__ void copy_box_to_pair(uint32_t to, const RowMap& map, BoxPlace from,
                                                  uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
-      "[%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(byte), "r"(row), "r"(barrier), "h"(uint16_t{3})
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(from.byte), "r"(from.row), "r"(from.stack), "r"(barrier), "h"(uint16_t{3})
       : "memory");
 }
 
-// At the same barrier in a block of the cluster. A block that has no partner is block 0.
-__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier, int block) {
+// Whoever wrote the box calls fence_async_proxy() first.
+__device__ __forceinline__ void store_box(const RowMap& map, BoxPlace to, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(to.byte), "r"(to.row), "r"(to.stack), "r"(from)
+      : "memory");
+}
+
+// Until the boxes that this thread has stored may be overwritten.
+__device__ __forceinline__ void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// At the same barrier in the other block of a pair. It publishes no writes to that block, so it serves only
+// to say that reads are over.
+__device__ __forceinline__ void arrive_at_partner(uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
       "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
-      "r"(block)
+      "r"(blockIdx.x % 2 ^ 1)
       : "memory");
 }
 

@@ -23,7 +23,7 @@ __device__ __forceinline__ void hold(uint32_t& value) { asm volatile("" : "+r"(v
 
 // sums (64 x kWidth) += a (64 x 32 bytes) * b, in e4m3 or bf16. B has a row of 128 bytes for each column, in
 // the 128-byte swizzle, and `b` is the shared address of its 32 bytes divided by 16.
-// run_from_shared takes an e4m3 A in the same way, and overwrites the sums unless it `adds`.
+// run_from_shared takes an e4m3 A in the same way. Either overwrites the sums unless it adds.
 template <int kWidth>
 struct Wgmma;
 
@@ -61,11 +61,11 @@ struct Wgmma;
 
 // A and B are listed as outputs so that their numbers do not depend on the width. The descriptor's high word
 // gives the swizzle, and 1024 bytes from one group of eight rows to the next.
-#define BILLFISH_WGMMA_TEXT(width, types, options)                                           \
+#define BILLFISH_WGMMA_TEXT(width, types, adds, options)                                     \
   asm volatile("{ .reg .b64 b; mov.b64 b, {%4, 0x40000040};\n"                               \
                "wgmma.mma_async.sync.aligned.m64n" #width types                              \
                " {%5, %6, %7, %8" BILLFISH_SUMS_##width(BILLFISH_SUM_NAMES) "},"             \
-               " {%0, %1, %2, %3}, b, 1, 1, 1" options "; }"                                 \
+               " {%0, %1, %2, %3}, b, " adds ", 1, 1" options "; }"                          \
                : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+r"(b)                     \
                  BILLFISH_SUM_OPERANDS(5, 6, 7, 8) BILLFISH_SUMS_##width(BILLFISH_SUM_OPERANDS))
 
@@ -84,12 +84,15 @@ struct Wgmma;
 #define BILLFISH_WGMMA(width)                                                                \
   template <>                                                                                \
   struct Wgmma<width> {                                                                      \
-    template <bool kE4m3>                                                                    \
+    template <bool kE4m3, bool kAdds = true>                                                 \
     static __device__ __forceinline__ void run(float* sums, uint32_t (&a)[4], uint32_t b) {  \
-      if constexpr (kE4m3) {                                                                 \
-        BILLFISH_WGMMA_TEXT(width, "k32.f32.e4m3.e4m3", "");                                 \
+      static_assert(kE4m3 || kAdds);                                                         \
+      if constexpr (!kAdds) {                                                                \
+        BILLFISH_WGMMA_TEXT(width, "k32.f32.e4m3.e4m3", "0", "");                            \
+      } else if constexpr (kE4m3) {                                                          \
+        BILLFISH_WGMMA_TEXT(width, "k32.f32.e4m3.e4m3", "1", "");                            \
       } else {                                                                               \
-        BILLFISH_WGMMA_TEXT(width, "k16.f32.bf16.bf16", ", 0");                              \
+        BILLFISH_WGMMA_TEXT(width, "k16.f32.bf16.bf16", "1", ", 0");                         \
       }                                                                                      \
     }                                                                                        \
     static __device__ __forceinline__ void run_from_shared(float* sums, uint32_t a,          \

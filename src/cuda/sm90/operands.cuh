@@ -1,4 +1,4 @@
-// What both main loops need to hand operands to wgmma.
+// What the main loops need to hand operands to wgmma.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
@@ -15,6 +15,16 @@ template <int kWidth>
 __device__ __forceinline__ void hold_sums(float* sums) {
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) ptx::hold(sums[i]);
+}
+
+// Starts to overwrite the sums with the product of 128 k of e4m3. Both operands are places.
+template <int kWidth>
+__device__ __forceinline__ void multiply_line(float* sums, uint32_t rows, uint32_t columns) {
+  hold_sums<kWidth>(sums);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) ptx::Wgmma<kWidth>::run_from_shared(sums, rows + i * 2, columns + i * 2, i > 0);
+  ptx::wgmma_commit();
 }
 
 }  // namespace billfish::cuda::sm90

@@ -146,7 +146,7 @@ __device__ __forceinline__ void gather_scales(const GemmArguments& gemm, const U
 #pragma unroll
     for (int line = 0; line < kShape.lines; ++line) {
       ptx::copy_word_async(
-          scales + offsetof(Scales, tokens) + (line * kShape.tokens + Scales::place(token)) * sizeof(float),
+          scales + offsetof(Scales, tokens) + (line * kShape.tokens + scale_place(token)) * sizeof(float),
           gemm.quantized.scale(row, min(first_group + line, gemm.layout.steps - 1)));
     }
   }

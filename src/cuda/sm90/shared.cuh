@@ -70,16 +70,16 @@ struct OutputStaging {
   alignas(16) uint8_t buffers[2][kBatchTokens * kRowBytes];
 };
 
+// The scales of a lane's tokens of two groups lie together, for one load.
+constexpr int scale_place(unsigned token) {
+  return static_cast<int>(token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2);
+}
+
 // Block FP8's scales for a stage. Those of the weights lie apart from their slabs, which wgmma needs aligned.
 template <TileShape kShape>
 struct alignas(16) StageScales {
   float weights[kShape.strips()][kShape.lines][2][2][4];  // as in E4m3Slab
-  float tokens[kShape.lines][kShape.tokens];
-
-  // A lane's tokens of two groups lie together, for one load.
-  static constexpr int place(unsigned token) {
-    return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
-  }
+  float tokens[kShape.lines][kShape.tokens];              // by scale_place
 };
 
 template <TileShape kShape, bool kFp8, typename Slab>

@@ -51,7 +51,7 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   const int team = queue.device.has_clusters && columns > 1 && gemm.slots >= 512 ? 2 : 1;
   const QuantizedRows& rows = gemm.quantized;
   const KernelArguments arguments{
-      ptx::map_rows(rows.values, gemm.slots, rows.row_bytes, rows.stride, shape.tokens() / 2), gemm, team,
+      ptx::map_rows({rows.values, rows.row_bytes, gemm.slots, rows.stride}, shape.tokens() / 2), gemm, team,
       ceil_div(columns, team)};
   const int64_t teams =
       std::min<int64_t>(int64_t{gemm.tile_count} * arguments.team_columns, queue.device.processors / team);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/dense/shared.cuh"
+#include "cuda/sm90/pairs.cuh"
 
 namespace billfish::cuda::sm90::dense {
 
@@ -35,11 +36,7 @@ __device__ __forceinline__ void stream_weights(const KernelArguments& arguments,
       }
     }
   });
-  // The block has to stay until its partner has no more barriers of it to arrive at.
-#pragma unroll 1
-  for (int left = (arguments.team - 1) * Shared::kStages; left > 0; --left, stage.advance()) {
-    stage.wait_until_vacant(addresses.stage_empty());
-  }
+  outlast_partner(arguments.team, stage, addresses.stage_empty());
 }
 
 // One warp streams the tokens.
@@ -64,10 +61,10 @@ __device__ __forceinline__ void stream_tokens(const KernelArguments& arguments,
         const int byte = (step + line) * kLineBytes;
         if (arguments.team == 2) {
           const int own = block_index() % 2 * kHalf;
-          ptx::copy_box_to_pair(to + own * kLineBytes, arguments.tokens, first_token + own, byte, barrier);
+          ptx::copy_box_to_pair(to + own * kLineBytes, arguments.tokens, {byte, first_token + own}, barrier);
         } else {
-          ptx::copy_box(to, arguments.tokens, first_token, byte, barrier);
-          ptx::copy_box(to + kHalf * kLineBytes, arguments.tokens, first_token + kHalf, byte, barrier);
+          ptx::copy_box(to, arguments.tokens, {byte, first_token}, barrier);
+          ptx::copy_box(to + kHalf * kLineBytes, arguments.tokens, {byte, first_token + kHalf}, barrier);
         }
       }
     }

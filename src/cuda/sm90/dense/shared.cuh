@@ -1,9 +1,8 @@
 // What the dense kernel's roles share: its arguments, the order of its tiles, and its ring of stages.
 #pragma once
 
-#include "cuda/ptx/row_map.cuh"
+#include "cuda/sm90/dense/loop.cuh"
 #include "cuda/sm90/dense/tiles.hpp"
-#include "cuda/sm90/shared.cuh"
 
 namespace billfish::cuda::sm90::dense {
 
@@ -13,8 +12,6 @@ inline constexpr int kScaleThreads = 2 * kWarp;
 struct KernelArguments {
   ptx::RowMap tokens;  // in boxes of half a tile
   GemmArguments gemm;
-  // With 2, neighbouring blocks take the same tokens and different weights, and each fetches half of the
-  // tokens for both.
   int team;
   int team_columns;  // how many teams' tiles cover the weights
 };
@@ -22,28 +19,21 @@ struct KernelArguments {
 // Calls `body(first_token, first_strip)` for each tile of this block. The strips may lie past the last.
 template <TileShape kShape, typename Body>
 __device__ __forceinline__ void for_each_tile(const KernelArguments& arguments, Body body) {
-  // A band of tokens meets all the weights before the next, so that one wave of blocks reads little of each.
-  constexpr unsigned kBandTiles = 2048 / kShape.tokens();
   const unsigned shift = arguments.team - 1;
   const unsigned token_tiles = arguments.gemm.tile_count;
-  const unsigned band_size = kBandTiles * arguments.team_columns;
 #pragma unroll 1
   for (unsigned number = blockIdx.x >> shift; number < token_tiles * arguments.team_columns;
        number += gridDim.x >> shift) {
-    const unsigned first = number / band_size * kBandTiles;
-    const unsigned height = min(kBandTiles, token_tiles - first);
-    const unsigned column = number % band_size / height << shift | (blockIdx.x & shift);
-    body(static_cast<int>(first + number % band_size % height) * kShape.tokens(),
-         static_cast<int>(column) * kShape.strips);
+    const TilePlace place =
+        place_in_bands<kShape.tokens()>(number, token_tiles, arguments.team_columns, arguments.team);
+    body(static_cast<int>(place.token_tile) * kShape.tokens(),
+         static_cast<int>(place.column) * kShape.strips);
   }
 }
 
 template <TileShape kShape>
 struct SharedStorage {
-  struct alignas(16) Scales {
-    float weights[kShape.lines][kShape.strips][2][2];  // [pair of panels][half]
-    float tokens[kShape.lines][kShape.tokens()];
-  };
+  using Scales = LineScales<kShape.lines, kShape.strips * kStripRows, kShape.tokens()>;
 
   static constexpr int kTokenLineBytes = kShape.tokens() * kLineBytes;
   static constexpr int kSlabLineBytes = kShape.strips * kCodesBytes;

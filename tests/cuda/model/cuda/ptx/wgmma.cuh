@@ -21,9 +21,9 @@ inline void hold(uint32_t& /*value*/) {}
 
 template <int kWidth>
 struct Wgmma {
-  template <bool kE4m3>
+  template <bool kE4m3, bool kAdds = true>
   static void run(float* sums, uint32_t (&a)[4], uint32_t b) {
-    gpu_model::start_wgmma({kE4m3, kWidth, sums, a, b * 16});
+    gpu_model::start_wgmma({kE4m3, kWidth, sums, a, b * 16, 0, kAdds});
   }
 
   static void run_from_shared(float* sums, uint32_t a, uint32_t b, bool adds) {

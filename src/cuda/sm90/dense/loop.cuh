@@ -1,0 +1,116 @@
+// The main loop for e4m3 tokens that are the rows of a wgmma, and e4m3 weights with a scale for each 128 k. A
+// lane has only two tokens' scales to apply.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/sm90/dense/tiles.hpp"
+#include "cuda/sm90/operands.cuh"
+#include "cuda/sm90/pairs.cuh"
+
+namespace billfish::cuda::sm90::dense {
+
+inline constexpr int kScaleRows = 32;
+
+template <int kLineCount, int kRowCount, int kTokenCount>
+struct alignas(16) LineScales {
+  static constexpr int kLines = kLineCount;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kTokens = kTokenCount;
+
+  float weights[kLines][kRows / kScaleRows]
+               [2];  // the second is for alternate groups of 8 rows, if those differ
+  float tokens[kLines][kTokens];
+};
+
+// `Shared` has a ring of `tokens`, `slabs` and LineScales.
+template <typename Shared, int kPasses, int kHalves>
+class MainLoop {
+ public:
+  using Scales = typename Shared::Scales;
+  static constexpr int kWidth = Scales::kRows;
+  using Sums = float[kWidth / 2];  // [8 rows][token][2 rows]
+
+  __device__ __forceinline__ MainLoop(Shared& shared, int consumer)
+      : addresses_(shared), first_token_(consumer * kPasses * kPassTokens) {}
+
+  // The first of this lane's two tokens in the tile. The other is 8 further.
+  [[nodiscard]] __device__ __forceinline__ int lane_token(int pass) const {
+    return first_token_ + pass * kPassTokens + thread_index() % kWarpgroup / kWarp * 16 + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ void multiply(Sums (&sums)[kPasses], int lines, int team) {
+    Sums partial[kLines] = {};
+    stage_.wait_until_filled(addresses_.stage_full());
+#pragma unroll 1
+    for (int left = lines; left > 0; left -= kLines) {
+      RingCursor<Shared::kStages> next = stage_;
+      next.advance();
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const bool last = pass == kPasses - 1;
+        Factors factors[kLines];
+#pragma unroll
+        for (int line = 0; line < kLines; ++line) load_factors(factors[line], pass, line);
+#pragma unroll
+        for (int line = 0; line < kLines; ++line) start_mmas(partial[line], pass, line);
+        // Behind the MMAs, this costs nothing.
+        if (last && left > kLines) next.wait_until_filled(addresses_.stage_full());
+        for_each_while<kLines>([&](auto line) {
+          ptx::wgmma_wait<kLines - 1 - decltype(line)::value>();
+          hold_sums<kWidth>(partial[line]);
+          if (last && line == kLines - 1) release_to_team(team, stage_.barrier(addresses_.stage_empty()));
+#pragma unroll
+          for (int i = 0; i < kWidth / 2; ++i) {
+            sums[pass][i] =
+                fmaf(partial[line][i], factors[line][i / 16][i / 4 % kHalves][i / 2 % 2], sums[pass][i]);
+          }
+          return true;
+        });
+      }
+      stage_ = next;
+    }
+  }
+
+ private:
+  static constexpr int kLines = Scales::kLines;
+  static constexpr int kBlocks = kWidth / kScaleRows;
+  using Factors = float[kBlocks][kHalves][2];  // the last is the token
+
+  __device__ __forceinline__ void start_mmas(Sums& partial, int pass, int line) const {
+    const uint32_t place = stage_.index() * kLines + line;
+    const uint32_t tokens = wgmma_place(addresses_.tokens()) + place * (Scales::kTokens * kLineChunks) +
+                            (first_token_ + pass * kPassTokens) * kLineChunks;
+    const uint32_t weights = wgmma_place(addresses_.slabs()) + place * (kWidth * kLineChunks);
+    multiply_line<kWidth>(partial, tokens, weights);
+  }
+
+  __device__ __forceinline__ void load_factors(Factors& factors, int pass, int line) const {
+    constexpr int kLoadBlocks = std::min(kBlocks, 2);
+    const uint32_t scales = addresses_.scales(stage_.index());
+    uint32_t tokens[2][1];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      ptx::load_shared(tokens[i], scales + offsetof(Scales, tokens) +
+                                      (line * Scales::kTokens + lane_token(pass) + i * 8) * sizeof(float));
+    }
+#pragma unroll
+    for (int first = 0; first < kBlocks; first += kLoadBlocks) {
+      uint32_t weights[2 * kLoadBlocks];
+      ptx::load_shared(weights, scales + (line * kBlocks + first) * sizeof(Scales::weights[0][0]));
+#pragma unroll
+      for (int i = 0; i < 2 * kLoadBlocks * kHalves; ++i) {
+        const int block = i / (2 * kHalves);
+        const int half = i / 2 % kHalves;
+        float& factor = factors[first + block][half][i % 2];
+        factor = float_from_bits(weights[block * 2 + half]) * float_from_bits(tokens[i % 2][0]);
+        ptx::hold(factor);  // so that it is ready before the MMAs are
+      }
+    }
+  }
+
+  SharedAddresses<Shared> addresses_;
+  int first_token_;  // in the tile
+  RingCursor<Shared::kStages> stage_;
+};
+
+}  // namespace billfish::cuda::sm90::dense

@@ -1,0 +1,98 @@
+// Block FP8 as it is published, on the dense kernel's main loop. A warp's outputs wait in shared memory, and
+// leave while it multiplies its next tile.
+#include "cuda/ptx/math.cuh"
+#include "cuda/sm90/direct/gemm.cuh"
+
+namespace billfish::cuda::sm90::in_place {
+namespace {
+
+template <size_t kTile>
+class Fp8Consumer {
+ public:
+  static constexpr TileShape kShape = kFp8Tiles[kTile].shape;
+  using Shared = SharedStorage<kShape>;
+
+  __device__ __forceinline__ Fp8Consumer(const KernelArguments& arguments, Shared& shared, int index)
+      : arguments_(arguments), shared_(shared), loop_(shared, index) {}
+
+  __device__ __forceinline__ void multiply(const Work& unit) {
+    Sums sums[kShape.passes()] = {};
+    loop_.multiply(sums, arguments_.lines, arguments_.team);
+    finish();
+#pragma unroll
+    for (int pass = 0; pass < kShape.passes(); ++pass) {
+      const int token = loop_.lane_token(pass);
+      if (arguments_.plain_output) {
+        store(unit, sums[pass], uniform(token));
+      } else {
+        store_slowly(arguments_.job, unit, sums[pass], [&](int i) {
+          return std::pair{token + i / 2 % 2 * 8, i / 4 * 8 + lane_index() % 4 * 2 + i % 2};
+        });
+      }
+    }
+  }
+
+  // Until this warp's staging is free.
+  __device__ __forceinline__ void finish() const {
+    if (lane_index() == 0) ptx::wait_for_stored_boxes();
+    __syncwarp();
+  }
+
+ private:
+  using Loop = dense::MainLoop<Shared, kShape.passes(), 1>;
+  using Sums = typename Loop::Sums;
+  static constexpr int kRowChunks = kShape.rows * 2 / kChunkBytes;
+
+  static __device__ __forceinline__ int staged_at(int token, int chunk) {
+    return chunk / kLineChunks * kBoxBytes + token * kLineBytes + (chunk ^ token) % kLineChunks * kChunkBytes;
+  }
+
+  __device__ __forceinline__ void store(const Work& unit, const Sums& sums, int first_token) const {
+    const int tokens = min(unit.tokens - first_token, kWarpRows);
+    if (tokens <= 0) return;
+    uint8_t* staging = shared_.staging + first_token / kWarpRows * Shared::kRowBoxes * kBoxBytes;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowChunks; ++i) {
+      *reinterpret_cast<uint32_t*>(staging + staged_at(lane_index() / 4, i / 2) + i % 2 * 8 * kLineBytes +
+                                   lane_index() % 4 * 4) =
+          ptx::round_to_pair<BILLFISH_BF16>(sums[2 * i], sums[2 * i + 1]);
+    }
+    if (tokens == kWarpRows && arguments_.stores_boxes) {
+      ptx::fence_async_proxy();
+      __syncwarp();
+      const BoxPlace to{uniform(unit.first_row) * 2, uniform(unit.first_token) + first_token,
+                        uniform(unit.stack)};
+#pragma unroll
+      for (int box = 0; box < Shared::kRowBoxes && lane_index() == 0; ++box)
+        ptx::store_box(arguments_.output, {to.byte + box * kLineBytes, to.row, to.stack},
+                       ptx::shared_address(staging) + box * kBoxBytes);
+      return;
+    }
+    __syncwarp();
+    const direct::Gemm& job = arguments_.job;
+    uint8_t* output = static_cast<uint8_t*>(job.output) +
+                      job.output_offset(unit.stack, unit.first_token + first_token) + unit.first_row * 2;
+    const int chunks = (static_cast<int>(job.n) - unit.first_row) / 8;
+#pragma unroll 2
+    for (int i = lane_index(); i < tokens * kRowChunks; i += kWarp) {
+      const int token = i / kRowChunks;
+      const int chunk = i % kRowChunks;
+      if (chunk >= chunks) continue;
+      reinterpret_cast<Words4*>(output + token * job.output_stride)[chunk] =
+          *reinterpret_cast<const Words4*>(staging + staged_at(token, chunk));
+    }
+  }
+
+  const KernelArguments& arguments_;
+  Shared& shared_;
+  Loop loop_;
+};
+
+}  // namespace
+
+void launch_fp8(const Queue& queue, size_t tile, const direct::Gemm& job) {
+  with_index<kFp8Tiles.size()>(
+      tile, [&](auto index) { launch_tile<Fp8Consumer<decltype(index)::value>>(queue, job); });
+}
+
+}  // namespace billfish::cuda::sm90::in_place

@@ -1,0 +1,122 @@
+// The frame of the wgmma GEMMs on weights as they are published: persistent and warp-specialised.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/sm90/direct/producers.cuh"
+#include "cuda/sm90/direct/scheduler.cuh"
+
+namespace billfish::cuda::sm90::in_place {
+
+// Stores a warp's sums whatever the output is, and spoils them. `place_of(i)` gives the token and the row of
+// sum i in the unit. It is rare, so the sums move past one piece of code.
+template <int kSums, typename PlaceOf>
+__device__ __forceinline__ void store_slowly(const direct::Gemm& job, const Work& unit, float (&sums)[kSums],
+                                             PlaceOf place_of) {
+#pragma unroll 1
+  for (int first = 0; first < kSums; first += 2) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto [token, row] = place_of(first + i);
+      if (token < unit.tokens && unit.first_row + row < job.n)
+        job.store(job.output_offset(unit.stack, unit.first_token + token), unit.first_row + row, sums[i]);
+    }
+#pragma unroll
+    for (int i = 0; i + 2 < kSums; ++i) sums[i] = sums[i + 2];
+  }
+}
+
+// All consumers call it.
+template <TileShape kShape>
+__device__ __forceinline__ void zero_gap(const KernelArguments& arguments, const Work& unit) {
+  constexpr int kRowChunks = kShape.rows * 2 / kChunkBytes;
+  const direct::Gemm& job = arguments.job;
+  const int gap = unit.gap;
+#pragma unroll 1
+  for (int64_t i = thread_index(); i < int64_t{gap} * kRowChunks; i += kShape.consumers * kWarpgroup) {
+    uint8_t* to = static_cast<uint8_t*>(job.output) +
+                  job.output_offset(0, unit.first_token + unit.tokens + i / kRowChunks);
+    const int first = unit.first_row + static_cast<int>(i % kRowChunks) * 8;
+    if (arguments.plain_output) {
+      if (first < job.n) *reinterpret_cast<Words4*>(to + first * 2) = {};
+      continue;
+    }
+#pragma unroll 1
+    for (int row = first; row < min(first + 8, static_cast<int>(job.n)); ++row)
+      store_float(to, job.output_dtype, row, 0);
+  }
+}
+
+// A `Consumer` has a kShape, and can `multiply` a unit and `finish`.
+template <typename Consumer>
+__global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.resident)
+    in_place_kernel(const __grid_constant__ KernelArguments arguments) {
+  constexpr TileShape kShape = Consumer::kShape;
+  auto& shared = ptx::shared_storage<SharedStorage<kShape>>();
+  shared.initialize_barriers(arguments.team);
+  if (thread_index() == kWarp) ptx::prefetch_map(arguments.tokens);
+  if (thread_index() == 2 * kWarp) ptx::prefetch_map(arguments.weights);
+  __syncthreads();
+  if (arguments.team == 2) ptx::synchronize_pair();
+
+  const int warp = warp_index();
+  const int role = warp - kShape.consumers * kGroupWarps;
+  // Without a layout the scheduler reads nothing.
+  if (role != 0 || arguments.job.layout != nullptr) ptx::wait_for_predecessor();
+  ptx::release_successor();
+  if (role < 0) {
+    if constexpr (kShape.moves_registers()) ptx::take_registers<232>();
+    Consumer consumer(arguments, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps);
+    for_each_unit(shared, [&](const Work& unit) {
+      consumer.multiply(unit);
+      zero_gap<kShape>(arguments, unit);
+    });
+    consumer.finish();
+  } else {
+    if constexpr (kShape.moves_registers()) ptx::give_up_registers<40>();
+    if (role == 0) return Scheduler<kShape>(arguments, shared).run();
+    if (role == 1) return stream_values(arguments, shared);
+    ScaleGatherer<kShape>(arguments.job, shared).run(role == 2);
+  }
+}
+
+template <typename Consumer>
+void launch_tile(const Queue& queue, const direct::Gemm& job) {
+  constexpr TileShape kShape = Consumer::kShape;
+  const auto columns = static_cast<int>(ceil_div(job.n, kShape.rows));
+  // Pairs wait for each other, which pays only where L2 is busy.
+  const int team = !kShape.mxfp4 && kShape.tokens > 64 && queue.device.has_clusters && columns > 1 &&
+                           job.stacks() * job.m >= 512
+                       ? 2
+                       : 1;
+  const bool plain =
+      job.output_dtype == BILLFISH_BF16 && job.addend == nullptr &&
+      (reinterpret_cast<uintptr_t>(job.output) | job.n * 2 | job.output_stride | job.output_group_stride) %
+              kChunkBytes ==
+          0;
+  const auto mapped = [&](const direct::Operand& operand, int64_t row_bytes, int64_t rows, int stacks,
+                          int box) {
+    return ptx::map_rows({operand.values, row_bytes, rows, operand.stride, stacks, operand.group_stride},
+                         box);
+  };
+  KernelArguments arguments{
+      .tokens = mapped(job.input, job.k, job.m, job.stacks(), kShape.box_tokens()),
+      .weights = mapped(job.weights, kShape.mxfp4 ? job.k / 2 : job.k, job.n, job.groups, kShape.rows),
+      .output = {},
+      .job = job,
+      .lines = static_cast<int>(ceil_div(job.k, kLineDepth)),
+      .team = team,
+      .team_columns = ceil_div(columns, team),
+      .plain_output = plain,
+      .stores_boxes = plain && !kShape.mxfp4 && kShape.tokens > 64};
+  if (arguments.stores_boxes) {
+    arguments.output = ptx::map_rows(
+        {job.output, job.n * 2, job.m, job.output_stride, job.stacks(), job.output_group_stride}, kWarpRows);
+  }
+  const int64_t most_tiles = job.stacks() * ceil_div(job.m, kShape.tokens) + job.groups - job.stacks();
+  const int64_t teams = std::min<int64_t>(most_tiles * arguments.team_columns,
+                                          queue.device.processors * kShape.resident / team);
+  launch<in_place_kernel<Consumer>>(
+      queue, {teams * team, kShape.threads(), sizeof(SharedStorage<kShape>), team}, arguments);
+}
+
+}  // namespace billfish::cuda::sm90::in_place

@@ -1,0 +1,209 @@
+// MXFP4 as it is published, times e4m3 tokens. Weights are the wgmma's A operand, folded in registers, and
+// tokens are its N, chosen for each unit. Sums move to fp32 with each of the tokens' scales.
+#include "cuda/sm90/direct/folding.cuh"
+#include "cuda/sm90/direct/gemm.cuh"
+
+namespace billfish::cuda::sm90::in_place {
+namespace {
+
+template <size_t kTile>
+class Mxfp4Consumer {
+ public:
+  static constexpr TileShape kShape = kMxfp4Tiles[kTile].shape;
+  using Shared = SharedStorage<kShape>;
+
+  __device__ __forceinline__ Mxfp4Consumer(const KernelArguments& arguments, Shared& shared, int /*index*/)
+      : arguments_(arguments), job_(arguments.job), addresses_(shared) {}
+
+  __device__ __forceinline__ void multiply(const Work& unit) {
+    Rows rows;
+    prefetch(unit, rows, 0);
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) rows.scales[i / 2][i % 2].choose_window(depth());
+    float sums[kPasses][kShape.tokens / 2] = {};
+    with_width<1, std::min(kShape.tokens, kWidestMma + kWidthStep) / kWidthStep>(
+        ceil_div(uniform(unit.tokens), kWidthStep), [&](auto steps) {
+          constexpr int kNeeded = decltype(steps)::value * kWidthStep;
+          constexpr int kWidth = kNeeded > kWidestMma ? kShape.tokens : kNeeded;
+          if (job_.input.encoding.block_k == kLineDepth) return run<kWidth, kLineBlocks>(unit, rows, sums);
+          run<kWidth, 1>(unit, rows, sums);
+        });
+
+    const bool folded = __ballot_sync(kAllLanes, rows.outside) == 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses && folded; ++pass) store(unit, pass, rows.scales[pass], sums[pass]);
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses && !folded; ++pass)
+      multiply_unfolded(job_, unit, unit.first_row + warp_row(pass));
+  }
+
+  __device__ __forceinline__ void finish() const {}
+
+ private:
+  static constexpr int kPasses = kShape.passes();
+  static constexpr int kWidthStep = 2 * kTokenGroup;
+  static constexpr int kWidestMma = 96;  // whose partial sums fit in registers. More tokens take two
+  static_assert(kShape.lines == 2);
+  using Sums = float[kShape.tokens / 2];
+
+  struct Rows {
+    RowScales scales[kPasses][2];
+    bool outside = false;
+  };
+
+  [[nodiscard]] __device__ __forceinline__ int depth() const { return static_cast<int>(job_.k); }
+
+  // In the tile. A lane has the rows lane / 4 and 8 further.
+  static __device__ __forceinline__ int warp_row(int pass) {
+    return (thread_index() / kWarp * kPasses + pass) * kWarpRows;
+  }
+
+  __device__ __forceinline__ void prefetch(const Work& unit, Rows& rows, int first_line) const {
+    const uint8_t* scales = job_.weights.row_scales(unit.group, 0);
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) {
+      const int row =
+          min(unit.first_row + warp_row(0) + i * 8 + lane_index() / 4, static_cast<int>(job_.n) - 1);
+      rows.scales[i / 2][i % 2].prefetch(job_, scales + row * job_.weights.scales_row_stride, first_line);
+    }
+  }
+
+  // The tokens have a scale for every kBlocks blocks.
+  template <int kWidth, int kBlocks>
+  __device__ __forceinline__ void run(const Work& unit, Rows& rows, Sums (&sums)[kPasses]) {
+    const int lane = lane_index();
+    const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
+                                           lane / 4 * kChunkBytes + lane % 4 * 2);
+    constexpr int kFirstWidth = kWidth > kWidestMma ? kWidth / 2 : kWidth;
+#pragma unroll 1
+    for (int line = 0; line < arguments_.lines; ++line) {
+      if (line % 4 == 0) {
+#pragma unroll
+        for (int i = 0; i < 2 * kPasses; ++i)
+          rows.outside |= rows.scales[i / 2][i % 2].advance(depth(), line);
+        prefetch(unit, rows, line + 4);
+      }
+      const int odd = line % 2;
+      if (odd == 0) stage_.wait_until_filled(addresses_.stage_full());
+      const uint32_t codes =
+          (own_codes + stage_.index() * sizeof(Shared::slabs[0])) ^ odd * kLineBlocks * kChunkBytes;
+      const uint32_t tokens = wgmma_place(addresses_.tokens()) +
+                              (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks;
+      const uint32_t scales = addresses_.scales(stage_.index()) +
+                              (odd * kLineBlocks / kBlocks * kShape.tokens + lane % 4 * 4) * sizeof(float);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        Fragment weights[kLineBlocks];
+        decode(codes, pass, rows.scales[pass], line, weights);
+        multiply_line<kFirstWidth, kBlocks>(sums[pass], weights, tokens, scales);
+        if constexpr (kWidth > kFirstWidth) {
+          multiply_line<kWidth - kFirstWidth, kBlocks>(sums[pass] + kFirstWidth / 2, weights,
+                                                       tokens + kFirstWidth * kLineChunks,
+                                                       scales + kFirstWidth * sizeof(float));
+        }
+      }
+      if (odd == 0 && line + 1 < arguments_.lines) continue;
+      arrive_as_warp(stage_.barrier(addresses_.stage_empty()));
+      stage_.advance();
+    }
+  }
+
+  // An MMA wants four neighbouring values from a lane, which are half a word.
+  static __device__ __forceinline__ void decode(uint32_t address, int pass, const RowScales (&scales)[2],
+                                                int line, Fragment (&weights)[kLineBlocks]) {
+    const uint32_t offsets[2] = {scales[0].offsets(line), scales[1].offsets(line)};
+#pragma unroll
+    for (int i = 0; i < 4 * kLineBlocks; ++i) {
+      const int block = i / 4;
+      const int half = i % 2;
+      const uint32_t codes = ptx::load_shared_half((address ^ block * kChunkBytes) +
+                                                   (2 * pass + half) * 8 * kLineBytes + i % 4 / 2 * 8);
+      weights[block][i % 4] =
+          fold_codes(E4m3Magnitudes(ptx::permute_bytes(offsets[half], 0, 0x4440 + block)), codes);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kLineBlocks; ++i) ptx::hold(weights[i / 4][i % 4]);
+  }
+
+  template <int kWidth, int kBlocks>
+  static __device__ __forceinline__ void multiply_line(float* sums, Fragment (&weights)[kLineBlocks],
+                                                       uint32_t tokens, uint32_t scales) {
+    float partial[kWidth / 2];  // which the first MMA overwrites
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block) {
+      if (block % kBlocks == 0) {
+        ptx::wgmma_fence();
+        ptx::Wgmma<kWidth>::template run<true, false>(partial, weights[block], tokens + block * 2);
+      } else {
+        ptx::Wgmma<kWidth>::template run<true>(partial, weights[block], tokens + block * 2);
+      }
+      if (block % kBlocks < kBlocks - 1) continue;
+      ptx::wgmma_commit();
+      promote<kWidth>(sums, partial, scales + block / kBlocks * kShape.tokens * sizeof(float));
+    }
+  }
+
+  // Waits for the MMAs, behind which it loads the first scales.
+  template <int kWidth>
+  static __device__ __forceinline__ void promote(float* sums, float* partial, uint32_t address) {
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kWidthStep) {
+      uint32_t scales[4];
+      ptx::load_shared(scales, address + first * sizeof(float));
+      if (first == 0) {
+        ptx::wgmma_wait<0>();
+        hold_sums<kWidth>(partial);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        sums[first / 2 + i] =
+            fmaf(partial[first / 2 + i], float_from_bits(scales[i / 4 * 2 + i % 2]), sums[first / 2 + i]);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Work& unit, int pass, const RowScales (&scales)[2],
+                                        Sums& sums) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < kShape.tokens / 2; ++i) sums[i] *= scales[i / 2 % 2].factor();
+    if (!arguments_.plain_output) {
+      return store_slowly(job_, unit, sums, [&](int i) {
+        return std::pair{i / 4 * 8 + lane % 4 * 2 + i % 2, warp_row(pass) + i / 2 % 2 * 8 + lane / 4};
+      });
+    }
+    // Lanes of neighbouring rows swap a half each, so that a store fills a sector for each of four tokens.
+    const bool odd = lane / 4 % 2 != 0;
+    const int row = unit.first_row + warp_row(pass) + lane / 8 * 2 + (odd ? 8 : 0);
+    const int tokens = unit.tokens;
+    const int own_tokens = row < job_.n ? tokens - lane % 4 * 2 : 0;
+    uint8_t* to = static_cast<uint8_t*>(job_.output) +
+                  job_.output_offset(unit.stack, unit.first_token + lane % 4 * 2) + row * 2;
+#pragma unroll
+    for (int first = 0; first < kShape.tokens; first += kTokenGroup, to += kTokenGroup * job_.output_stride) {
+      if (first >= tokens) break;
+      const uint32_t upper = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2], sums[first / 2 + 1]);
+      const uint32_t lower = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2 + 2], sums[first / 2 + 3]);
+      const uint32_t given = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (first + i >= own_tokens) continue;
+        *reinterpret_cast<uint32_t*>(to + i * job_.output_stride) =
+            ptx::permute_bytes(odd ? given : upper, odd ? lower : given, i == 0 ? 0x5410 : 0x7632);
+      }
+    }
+  }
+
+  const KernelArguments& arguments_;
+  const direct::Gemm& job_;
+  SharedAddresses<Shared> addresses_;
+  RingCursor<Shared::kStages> stage_;
+};
+
+}  // namespace
+
+void launch_mxfp4(const Queue& queue, size_t tile, const direct::Gemm& job) {
+  with_index<kMxfp4Tiles.size()>(
+      tile, [&](auto index) { launch_tile<Mxfp4Consumer<decltype(index)::value>>(queue, job); });
+}
+
+}  // namespace billfish::cuda::sm90::in_place

@@ -1,0 +1,147 @@
+// One warp finds its block's units, ahead of the others. Teams take units in turn, so none waits for another.
+#pragma once
+
+#include "cuda/direct/runs.cuh"
+#include "cuda/sm90/direct/shared.cuh"
+
+namespace billfish::cuda::sm90::in_place {
+
+template <TileShape kShape>
+class Scheduler {
+ public:
+  using Shared = SharedStorage<kShape>;
+
+  __device__ __forceinline__ Scheduler(const KernelArguments& arguments, Shared& shared)
+      : arguments_(arguments), job_(arguments.job), shared_(shared), addresses_(shared) {}
+
+  __device__ __forceinline__ void run() {
+    if (job_.grouping == BILLFISH_GROUPS_BY_ROW) {
+      schedule_windows();
+    } else {
+      schedule_spans();
+    }
+    publish(0, [] { return Work{}; });
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ unsigned first_number() const {
+    return blockIdx.x >> (arguments_.team - 1);
+  }
+  [[nodiscard]] __device__ __forceinline__ unsigned teams() const {
+    return gridDim.x >> (arguments_.team - 1);
+  }
+
+  static __device__ __forceinline__ unsigned tiles_of(unsigned tokens) {
+    return ceil_div(tokens, static_cast<unsigned>(kShape.tokens));
+  }
+
+  // Each lane counts the tiles of a run of groups, and describes the units that fall in it.
+  __device__ __forceinline__ void schedule_spans() {
+    const int share = ceil_div(job_.groups, kWarp);
+    int group = lane_index() * share;
+    const int end_group = min(group + share, job_.groups);
+    unsigned own = 0;
+#pragma unroll 4
+    for (int each = group; each < end_group; ++each) own += tiles_of(job_.rows_of(each).count);
+    unsigned end = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const unsigned earlier = __shfl_up_sync(kAllLanes, end, distance);
+      if (lane_index() >= distance) end += earlier;
+    }
+    unsigned first = end - own;  // tile of `group`
+#pragma unroll 1
+    for (unsigned number = first_number();; number += teams()) {
+      const unsigned tile = number / arguments_.team_columns;
+      const uint32_t later = __ballot_sync(kAllLanes, tile < end);
+      if (later == 0) return;
+      publish(__ffsll(later) - 1, [&] {
+#pragma unroll 1
+        for (; group < end_group; ++group) {
+          const direct::Gemm::Rows rows = job_.rows_of(group);
+          const unsigned tiles = tiles_of(rows.count);
+          if (tile - first < tiles) {
+            const TilePlace place = place_in_bands<kShape.tokens>(
+                number - first * arguments_.team_columns, tiles, arguments_.team_columns, arguments_.team);
+            return unit_of(job_.stacks() > 1 ? group : 0, group, rows, place);
+          }
+          first += tiles;
+        }
+        return Work{};
+      });
+    }
+  }
+
+  // A team has a window of rows, and takes each run of one group's in turn. Callers align their groups, so
+  // there is seldom more than one.
+  __device__ __forceinline__ void schedule_windows() {
+    constexpr int kWindow = Shared::kWindow;
+    const unsigned shift = arguments_.team - 1;
+#pragma unroll 1
+    for (unsigned number = first_number();; number += teams()) {
+      const int window = static_cast<int>(number / arguments_.team_columns) * kWindow;
+      if (window >= job_.m) return;
+      const unsigned column = number % arguments_.team_columns << shift | (blockIdx.x & shift);
+      int groups[kWindow / kWarp];
+#pragma unroll
+      for (int i = 0; i < kWindow / kWarp; ++i)
+        groups[i] = job_.layout[min(window + i * kWarp + lane_index(), static_cast<int>(job_.m) - 1)];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kWindow / kWarp; ++i)
+        shared_.groups[i * kWarp + lane_index()] =
+            window + i * kWarp + lane_index() < job_.m ? groups[i] : direct::kPadding;
+      __syncwarp();
+#pragma unroll 1
+      for (int first = 0; first < kWindow;) {
+        const int group = shared_.groups[first];
+        const direct::Gemm::Rows rows{window + first, published::run_length(shared_.groups, first), 0};
+        first += rows.count;
+        if (group < 0 || group >= job_.groups) continue;
+#pragma unroll 1
+        for (unsigned tile = 0; tile < tiles_of(rows.count); ++tile) {
+          publish(0, [&] {
+            Work unit = unit_of(0, group, rows, {tile, column});
+            unit.read_once = unit.read_once && rows.count < kWindow;  // or the group may go on
+            return unit;
+          });
+        }
+      }
+    }
+  }
+
+  // Tiles are as even as whole warps' rows allow, or some blocks would get only full ones.
+  static __device__ __forceinline__ Work unit_of(int stack, int group, direct::Gemm::Rows rows,
+                                                 TilePlace place) {
+    const unsigned tiles = tiles_of(rows.count);
+    const auto size =
+        static_cast<int>(round_up(ceil_div(static_cast<unsigned>(rows.count), tiles), unsigned{kWarpRows}));
+    const int first = static_cast<int>(place.token_tile) * size;
+    return {.stack = stack,
+            .group = group,
+            .first_token = rows.first + first,
+            .tokens = min(size, rows.count - first),
+            .first_row = static_cast<int>(place.column) * kShape.rows,
+            .gap = place.token_tile + 1 == tiles ? rows.gap : 0,
+            .read_once = tiles == 1};
+  }
+
+  template <typename Describe>
+  __device__ __forceinline__ void publish(int lane, Describe describe) {
+    cursor_.wait_until_vacant(addresses_.unit_done());
+    if (lane_index() == lane) {
+      shared_.units[cursor_.index()] = describe();
+      ptx::arrive(cursor_.barrier(addresses_.unit_ready()));
+    }
+    __syncwarp();
+    cursor_.advance();
+  }
+
+  const KernelArguments& arguments_;
+  const direct::Gemm& job_;
+  Shared& shared_;
+  SharedAddresses<Shared> addresses_;
+  RingCursor<Shared::kUnitRing> cursor_;
+};
+
+}  // namespace billfish::cuda::sm90::in_place
