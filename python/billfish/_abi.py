@@ -348,4 +348,5 @@ class IndexerCall(Growable):
         columns=c_int64,
         from_start=c_int32,
         fill=c_int32,
+        backend=c_char_p,
     )

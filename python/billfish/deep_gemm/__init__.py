@@ -6,7 +6,7 @@ from typing import Any
 
 from .._deep_gemm_hook import VARIABLE
 from ..engines import announce_once
-from . import gemms, indexer, native, prenorm, utils
+from . import gemms, indexer, native, own, prenorm, utils  # noqa: F401 (else asking for `own` starts a probe)
 from .native import Choice, report
 from .settings import (
     get_num_sms,

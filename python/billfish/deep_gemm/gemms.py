@@ -9,6 +9,7 @@ from .. import _abi
 from .._library import call, size_from
 from .._tensors import address, device_struct, dtype_code, require_device, require_shape, stream_of
 from ..errors import InvalidArgumentError, UnsupportedError
+from .backend import backend_on
 from .settings import get_mk_alignment_for_contiguous_layout
 from .tensors import indices, require_kind, strides_of
 from .utils import as_words, ceil_div
@@ -125,7 +126,7 @@ def _multiply(
     gemm = _abi.GemmCall(
         device=device_struct(d.device), stream=stream_of(d.device), m=m, n=n, k=a.k, groups=sum(groups),
         layout=address(layout), output=address(d), output_stride=row, output_group_stride=sum(group),
-        addend=address(c), output_dtype=dtype_code("d", d.dtype), **settings,
+        addend=address(c), output_dtype=dtype_code("d", d.dtype), backend=backend_on(d.device), **settings,
     )  # fmt: skip
     operands = a.struct("a"), b.struct("b")
     gemm.workspace_bytes = size_from("gemm_workspace_bytes", gemm, *operands)

@@ -8,6 +8,7 @@ from .._library import call
 from .._tensors import address, device_struct, dtype_code, require_device, require_shape, stream_of
 from ..errors import InvalidArgumentError, UnsupportedError
 from . import tensors
+from .backend import backend_on
 from .tensors import require_kind, strides_of
 from .utils import align
 
@@ -34,7 +35,8 @@ def _logits(
         head_size=head_size, query_values=address(q), weights=address(weights),
         weights_stride=strides_of("weights", weights)[0], weights_dtype=dtype_code("weights", weights.dtype),
         logits_dtype=dtype_code("logits_dtype", dtype), ends=address(ends), logits=address(logits),
-        logits_stride=strides_of("logits", logits)[0], columns=columns, **fields,
+        logits_stride=strides_of("logits", logits)[0], columns=columns, backend=backend_on(q.device),
+        **fields,
     )  # fmt: skip
     call("indexer_logits", indexer)
     return logits

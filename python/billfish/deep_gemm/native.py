@@ -22,6 +22,7 @@ from .._deep_gemm_hook import VARIABLE
 from .._tensors import resolved
 from ..engines import announce_once
 from ..errors import UnsupportedError
+from .backend import demanded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,7 +58,7 @@ def note_imported(module: ModuleType | None) -> None:
 
 
 @functools.cache
-def _installed() -> str | None:
+def installed() -> str | None:
     """The path of the package's __init__.py, or the name of vLLM's copy."""
     if os.environ.get(VARIABLE) == _PROBING:
         return None
@@ -87,7 +88,7 @@ def load(place: str) -> ModuleType:
 
 @functools.cache
 def _module() -> ModuleType:
-    module = _imported or load(cast(str, _installed()))
+    module = _imported or load(cast(str, installed()))
     for setter, value in _settings.items():
         getattr(module, setter)(value)
     return module
@@ -119,10 +120,12 @@ def _probe(place: str, device: torch.device) -> dict[str, str]:
 def _choices_on(device: torch.device) -> dict[str, Choice]:
     with _lock:
         if device not in _choices:
-            place = _installed()
-            reasons = (
-                dict.fromkeys(OPERATIONS, "it is not installed") if place is None else _probe(place, device)
-            )
+            if (place := installed()) is None:
+                reasons = dict.fromkeys(OPERATIONS, "it is not installed")
+            elif (backend := demanded(device)) is not None:
+                reasons = dict.fromkeys(OPERATIONS, f"BILLFISH_BACKEND asks for {backend}")
+            else:
+                reasons = _probe(place, device)
             _choices[device] = {
                 name: Choice(name, "billfish" if reasons[name] else "deep_gemm", reasons[name])
                 for name in OPERATIONS
@@ -139,7 +142,7 @@ def report(device: torch.device | str | None = None) -> list[Choice]:
 
 def working_module() -> ModuleType | None:
     """The installed DeepGEMM, if any of it works on the current device."""
-    if _installed() is None:
+    if installed() is None:
         return None
     return _module() if any(each.provider == "deep_gemm" for each in report()) else None
 

@@ -8,13 +8,12 @@ RESULTS gets a line of JSON once DeepGEMM is loaded, and then one for each opera
 import json
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import gemms, indexer, native, prenorm
+from . import native, own
 
 TOLERANCE = 1e-2  # of the output's norm; FP8 tensor cores and bf16 outputs stay far below it
 ROWS, FEATURES, K, GROUPS = 128, 256, 512, 2
@@ -124,7 +123,6 @@ def _words_of(failure: Exception) -> str:
 
 def main(results_path: str, place: str, device_name: str, *operations: str) -> None:
     device = torch.device(device_name)
-    ours = SimpleNamespace(**vars(gemms) | vars(indexer) | vars(prenorm), get_num_sms=lambda: 1)
     with open(results_path, "w") as results:
 
         def record(*reasons: str) -> None:
@@ -138,7 +136,7 @@ def main(results_path: str, place: str, device_name: str, *operations: str) -> N
             return record("", *[f"it cannot be imported: {_words_of(failure)}"] * len(operations))
         record("")
         for operation in operations:
-            expected = Trial(ours, torch.device("cpu")).run(operation).double()
+            expected = Trial(own, torch.device("cpu")).run(operation).double()
             try:
                 error = (
                     Trial(theirs, device).run(operation).cpu().double() - expected

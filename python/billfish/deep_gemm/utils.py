@@ -118,7 +118,7 @@ def transform_sf_into_required_layout(
     disable_ue8m0_cast: bool = False,
     psum_layout: Tensor | None = None,
 ) -> Tensor:
-    """Billfish reads any layout, so this gives the one that DeepGEMM would on the same card."""
+    """The layout that DeepGEMM would give on the same card, and for MXFP4 the one that it gives on SM100."""
     if len(recipe) != (2 if is_sfa is None else 3):
         raise InvalidArgumentError(
             f"the recipe is {recipe}, but must have three numbers with is_sfa and two without"
@@ -129,7 +129,10 @@ def transform_sf_into_required_layout(
     require_shape("sf", sf, *groups, ceil_div(mn, block_rows), ceil_div(k, block_k * per_word))
     if sf.dtype == torch.int32:
         return sf
-    if sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10 and not disable_ue8m0_cast:
+    # The wgmma kernels take MXFP4 only with e8m0 scales.
+    of_mxfp4 = (block_rows, block_k) == (1, 32) and not is_sfa
+    on_blackwell = sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10
+    if (of_mxfp4 or on_blackwell) and (sf.element_size() == 1 or not disable_ue8m0_cast):
         if block_rows == 1:
             return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf, psum_layout)
         return _per_row(sf, mn, block_rows, "sm100")
