@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from .subjects.interface import Run
-
-Call = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Run = Callable[..., torch.Tensor]
+Call = tuple[Any, ...]
 
 
 class Stopwatch:

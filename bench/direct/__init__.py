@@ -1,0 +1,1 @@
+"""Times DeepGEMM's functions as Billfish provides them, beside an installed DeepGEMM."""
