@@ -1,6 +1,7 @@
 """LMDeploy's own layers, loaders and engine."""
 
 import copy
+import importlib.util
 import multiprocessing
 import unittest
 import unittest.mock
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 import billfish
 import contract
+import deep_gemm_calls
 import lmdeploy
 import plain
 import tiny_models
@@ -272,17 +274,132 @@ class OnDeepGemm(plain.Case):
 
         self.assertIs(nsa._get_deep_gemm(), billfish.deep_gemm)
 
-    @plain.needs_gpu
-    def test_the_indexer_of_v4_warms_up(self):
-        from lmdeploy.pytorch.backends.cuda import v4_indexer
 
-        with unittest.mock.patch.object(
-            billfish.deep_gemm.indexer, "call", wraps=billfish._library.call
-        ) as calls:
-            object.__new__(v4_indexer._V4PagedMQALogitsWarmup)._warm_logits(
-                billfish.deep_gemm, 64, 64, 128, 1000
-            )
-        self.assertEqual(calls.call_args.args[0], "indexer_logits")
+@plain.needs_gpu
+class OnDeepGemmWithItsKernels(plain.Case):
+    """All that LMDeploy has around these calls, with its own Triton kernels between them."""
+
+    KEYS, CHOSEN = 256, 64  # its Triton top-k overruns its buffers if rows of logits are padded
+
+    def setUp(self):
+        super().setUp()
+        billfish.deep_gemm.install()
+
+    def integers(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    def test_the_linear_layer(self):
+        from lmdeploy.pytorch.backends.cuda import blockedf8_modules
+
+        blockedf8_modules._has_deep_gemm.cache_clear()
+        stock = Fp8Linear()
+        weights = stock.random()
+        with contract.settings(LAYERS="experts"):
+            layer = stock.loaded(weights)
+        self.assertIsInstance(layer.impl, blockedf8_modules.DeepGemmLinearBlockedF8Impl)
+        for tokens in (7, 300):
+            (rows,) = stock.inputs(tokens)
+            self.assert_rows_close(layer(rows), stock.expected(weights, rows), 0.05)
+
+    def experts(self, format, *leading):
+        """Four, their stacks, and an input for them with its values in float64."""
+        routed = [plain.random_expert(format, 1024, WIDTH) for _ in range(4)]
+
+        def stack(part, *roles):
+            parts = [[getattr(each[role], part) for role in roles] for each in routed]
+            whole = torch.stack([torch.cat([tensor.view(torch.uint8) for tensor in each]) for each in parts])
+            return whole.view(parts[0][0].dtype).to(DEVICE)
+
+        rows = torch.randn(*leading, 1024).to(DEVICE, torch.bfloat16)
+        if format == "bf16":
+            return routed, [stack("values", 0, 1), stack("values", 2)], rows, rows.cpu().double()
+        stacks = [(stack("values", *roles), stack("scales", *roles)) for roles in ((0, 1), (2,))]
+        tokens = billfish.quantize(rows, "fp8_block", block=(1, 128))
+        return routed, stacks, (tokens.values, tokens.scales), plain.decoded(tokens)
+
+    def test_experts_for_a_prefill(self):
+        from lmdeploy.pytorch.kernels.cuda.moe import ep, ep_fp8
+
+        ids = torch.rand(50, 4).argsort()[:, :2].contiguous().to(DEVICE)
+        weights = (torch.rand(50, 2) + 0.5).to(DEVICE)
+        # With block FP8, LMDeploy rounds the gated rows to e4m3.
+        for format, run, tolerance in (
+            ("fp8_block", ep_fp8.fused_moe_v3_fp8, 0.06),
+            ("bf16", ep.fused_moe_v3, 1e-2),
+        ):
+            with self.subTest(format):
+                routed, stacks, given, rows = self.experts(format, 50)
+                output = run(given, ids, weights, *stacks, [128] * 4)
+                self.assert_rows_close(output, plain.experts(routed, None, rows, ids, weights), tolerance)
+
+    def test_experts_for_decoding(self):
+        from lmdeploy.pytorch.backends.cuda.moe import blocked_fp8, default
+
+        counts = [128, 0, 1, 37]
+        for format, module, tolerance in (("fp8_block", blocked_fp8, 0.06), ("bf16", default, 1e-2)):
+            with self.subTest(format):
+                routed, stacks, given, rows = self.experts(format, 4, 128)
+                layer = object.__new__(module.FusedMoELowLatency)  # its constructor starts DeepEP
+                layer.block_size, layer.out_dtype = 128, torch.bfloat16
+                stacks = deep_gemm_calls.tensors_in(tuple(stacks))
+                output = layer.experts(given, *stacks, self.integers(counts), 40)
+                for number in (0, 2, 3):
+                    expected = plain.swiglu(routed[number], rows[number, : counts[number]])
+                    self.assert_rows_close(output[number, : counts[number]], expected, tolerance)
+
+    def index(self, sequences, ends):
+        """Queries of those sequences, their weights, a cache, its table, and a check of the chosen keys."""
+        calls = deep_gemm_calls.Calls(DEVICE, None)
+        q = calls.normal(len(ends), 64, 128, dtype=torch.float8_e4m3fn)
+        weights = calls.normal(len(ends), 64, dtype=torch.float32)
+        keys, scales = calls.normal(8, 64, 128, dtype=torch.float8_e4m3fn), calls.positive(8, 64)
+        cache = torch.cat([each.view(torch.uint8).flatten(1) for each in (keys, scales)], 1)
+        table = calls.integers(torch.randperm(8).view(2, 4))
+
+        def check(chosen):
+            for row, (sequence, end) in enumerate(zip(sequences, ends, strict=True)):
+                own = [each.float()[table[sequence]].flatten(0, 1)[:end] for each in (keys, scales)]
+                logits = deep_gemm_calls.index_logits(q[row, None], *own, weights[row, None])[0]
+                # By their logits, since a near tie may go either way.
+                theirs = logits[chosen[row]].sort(descending=True).values
+                self.assert_rows_close(theirs, logits.topk(self.CHOSEN).values, 1e-3)
+
+        return q, weights, cache.view(8, 64, 1, 132), table, check
+
+    def test_the_indexer_of_v3_2(self):
+        from lmdeploy.pytorch.backends.cuda import nsa
+
+        nsa._get_deep_gemm.cache_clear()
+        indexer = nsa.TritonNSAIndexFP8Impl(self.CHOSEN, 1.0, 64, -1)
+        for sequences, ends in (([0, 1], [256, 100]), ([0, 0, 0, 1, 1], [254, 255, 256, 99, 100])):
+            with self.subTest(queries=len(ends)):
+                q, weights, cache, table, check = self.index(sequences, ends)
+                meta = nsa.NSAIndexMeta(
+                    cu_seqlen_q=self.integers([0, sequences.count(0), len(ends)]),
+                    q_seqlens=self.integers([sequences.count(0), sequences.count(1)]),
+                    k_seqlens=self.integers([256, 100]), cu_seqlen_k=self.integers([0, 256, 356]),
+                    block_offset=table, indexer_kv_seqlens=self.integers(ends), max_kv_seqlen=self.KEYS,
+                    kv_flatten_size=356, block_size=64, is_decoding=len(ends) == 2,
+                )  # fmt: skip
+                meta.score_meta = nsa._build_deep_gemm_score_meta(meta)
+                self.assertIsNotNone(meta.score_meta)
+                check(indexer._score_and_select(q, weights, cache, meta))
+
+    @unittest.skipUnless(importlib.util.find_spec("tilelang"), "this part of LMDeploy imports tilelang")
+    def test_the_indexer_of_v4(self):
+        from lmdeploy.pytorch.backends.cuda import v4_indexer
+        from lmdeploy.pytorch.backends.cuda.attention.v4 import CudaV4AttentionMetadata
+
+        v4_indexer._V4PagedMQALogitsWarmup(4, 64, 128)._warm_logits(billfish.deep_gemm, 64, 64, 128, 1000)
+        ends = self.integers([256, 100])
+        q, weights, cache, table, check = self.index([0, 1], ends.tolist())
+        meta = v4_indexer.V4IndexerMetadata(
+            table, True, kv_seqlens=4 * ends, q_seqlens=self.integers([1, 1]), block_size=4 * 64
+        )
+        meta.index_score_meta = CudaV4AttentionMetadata._build_index_score_meta(meta, 4, ends, table)
+        indexer = v4_indexer.TritonV4IndexerImpl(self.CHOSEN, 4, 64, 128)
+        caches = {v4_indexer.V4_INDEX_KV_R4_CACHE_NAME: cache}
+        check(indexer.forward(q.bfloat16()[None], weights[None], caches, meta).indices_in_kvcache)
 
 
 def kernel_of_a_new_layer(_config=None):

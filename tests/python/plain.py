@@ -70,7 +70,7 @@ class Case(unittest.TestCase):
 
     def assert_rows_close(self, actual, expected, tolerance=1e-2):
         self.assertEqual(actual.shape, expected.shape)
-        actual, expected = actual.cpu().double(), expected.cpu().double()
+        actual, expected = actual.to(expected.device).double(), expected.double()
         self.assertLessEqual(
             ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item(), tolerance
         )

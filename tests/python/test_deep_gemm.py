@@ -1,34 +1,27 @@
 """DeepGEMM's functions beside float64 statements of their formulas."""
 
+import itertools
+import os
+import unittest.mock
+
 import billfish
+import deep_gemm_calls as calls
 import plain
 import torch
 from billfish import deep_gemm as dg
 
+LAYOUTS = ("masked", "row ids", "psum")
+
 
 def decoded(pair, rows, columns):
-    values, scales = (each.cpu() for each in pair)
-    if values.dtype == torch.int8:
-        codes = values.view(torch.uint8).long()
-        values = plain.E2M1[torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)]
-    if scales.dtype != torch.float32:
-        scales = (
-            scales.flatten()
-            .view(torch.uint8)
-            .view(*scales.shape[:-1], scales.shape[-1] * scales.element_size())
-            .double()
-            - 127
-        ).exp2()
-    scales = scales.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
-    return values.double() * scales[..., : values.shape[-2], : values.shape[-1]]
+    return calls.decoded([each.cpu() for each in pair], rows, columns)
 
 
-def index_logits(q, keys, scales, weights):
-    scores = torch.einsum("qhd,kd->qhk", q.cpu().double(), keys.cpu().double()).relu()
-    return torch.einsum("qhk,qh->qk", scores, weights.cpu().double()) * scales.cpu().double()
+def index_logits(*tensors):
+    return calls.index_logits(*(each.cpu() for each in tensors))
 
 
-class OnCpu(plain.Case):
+class OnCpu(calls.Case):
     device = "cpu"
 
     def normal(self, *shape, dtype=torch.bfloat16):
@@ -39,7 +32,7 @@ class OnCpu(plain.Case):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def poisoned(self, *shape, dtype=torch.bfloat16):
-        return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+        return self.calls.poisoned(*shape, dtype=dtype)
 
     def operands(self, rows, features, k):
         """For each way to call: a, b, the keywords, and both in float64."""
@@ -147,35 +140,25 @@ class OnCpu(plain.Case):
         self.assertTrue(torch.equal(as_in_vllm[:, :49], moved[:, :49]))
         self.assertEqual((whole.shape, whole.stride(0) % 256), ((3, 300), 0))
         for row, (start, end) in enumerate(spans):
-            self.assert_rows_close(whole[row, start:end], expected[row, start:end], 1e-5)
+            self.assert_rows_close(whole[row, start:end], expected[row, start:end], self.logits_tolerance)
             self.assert_rows_close(moved[row, : end - start], expected[row, start:end], 4e-3)
             self.assertEqual((whole[row] == -torch.inf).sum(), 300 - (end - start))
 
-    def paged(self):
+    def test_paged_logits(self):
         q, keys = (self.normal(*each, 128, dtype=torch.float8_e4m3fn) for each in ([2, 2, 32], [5, 64]))
         weights, scales = (
             self.normal(4, 32, dtype=torch.float32),
             self.normal(5, 64, dtype=torch.float32).abs(),
         )
-        cache = torch.cat([each.view(torch.uint8).flatten(1) for each in (keys, scales)], 1).view(
-            5, 64, 1, 132
-        )
+        cache = torch.cat([each.view(torch.uint8).flatten(1) for each in (keys, scales)], 1)
         lengths, table = self.integers([[129, 130], [7, 8]]), self.integers([[4, 0, 2], [1, 3, 3]])
         schedule = dg.get_paged_mqa_logits_metadata(lengths, 64, dg.get_num_sms())
         self.assertEqual((schedule.shape, schedule.dtype), ((dg.get_num_sms() + 1, 2), torch.int32))
-
-        def check(logits):
-            for row, length in enumerate(lengths.flatten().tolist()):
-                own = [each.float()[table[row // 2].long()].flatten(0, 1) for each in (keys, scales)]
-                self.assert_rows_close(
-                    logits[row, :length], index_logits(q.flatten(0, 1), *own, weights)[row, :length], 1e-5
-                )
-
-        return (q, cache, weights, lengths, table, schedule, 200), check
-
-    def test_paged_logits(self):
-        arguments, check = self.paged()
-        check(dg.fp8_paged_mqa_logits(*arguments))
+        logits = dg.fp8_paged_mqa_logits(q, cache.view(5, 64, 1, 132), weights, lengths, table, schedule, 200)
+        for row, length in enumerate(lengths.flatten().tolist()):
+            own = [each.float()[table[row // 2].long()].flatten(0, 1) for each in (keys, scales)]
+            expected = index_logits(q.flatten(0, 1), *own, weights)[row, :length]
+            self.assert_rows_close(logits[row, :length], expected, self.logits_tolerance)
 
     def test_layouts_of_scales(self):
         scales = torch.tensor([[1.0, 2, 4, 8, 0.5]] * 6, device=self.device)
@@ -186,6 +169,20 @@ class OnCpu(plain.Case):
         self.assertTrue(torch.equal(by_column, scales))
         packed = dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
         self.assertEqual((packed.stride(), packed[5].tolist()), ((1, 8), [0x8281807F - 2**32, 126]))
+
+    def test_scales_of_mxfp4_are_packed_on_every_device(self):
+        scales = torch.tensor([[[1.0, 2, 4, 8]] * 6] * 2, device=self.device)
+
+        def transformed(scales, *recipe, **keywords):
+            return dg.transform_sf_into_required_layout(scales, 6, 128, recipe, 2, **keywords)
+
+        for packed in (
+            transformed(scales, 1, 32),
+            transformed(scales, 1, 1, 32, is_sfa=False),
+            transformed(scales.to(torch.float8_e8m0fnu), 1, 32, disable_ue8m0_cast=True),
+        ):
+            self.assertEqual((packed.stride(), packed[1, 5].tolist()), ((8, 1, 8), [0x8281807F - 2**32]))
+        self.assertTrue(torch.equal(transformed(scales, 1, 32, disable_ue8m0_cast=True), scales))
 
     def test_no_rows(self):
         for a, b, keywords, *_ in self.operands([0], [128], 128):
@@ -220,20 +217,88 @@ class OnCpu(plain.Case):
 class OnGpu(OnCpu):
     device = "cuda"
 
-    def test_a_graph_replays_with_new_layouts(self):
-        a, b, keywords, x, w = list(self.operands([2, 40], [2, 136], 256))[1]
-        counts, d, (arguments, check) = self.integers([0, 0]), self.poisoned(2, 40, 136), self.paged()
-        rows, mixes = self.normal(5, 512), self.normal(24, 512, dtype=torch.float32)
-        products, squares = self.poisoned(5, 24, dtype=mixes.dtype), self.poisoned(5, dtype=mixes.dtype)
-        graph = torch.cuda.CUDAGraph()
+    def test_graphs_replay_with_new_data(self):
+        cases = [("einsum", "fp8", 19, 3, 256, 256), ("prenorm", 13, 24, 2048, 4)]
+        cases += [("logits", 37, 300), ("paged_logits", 3, 2, 320)]
+        for weights, group in (("fp8", 128), ("fp8 e8m0", 128), ("mxfp4", 128), ("mxfp4", 32), ("bf16", 0)):
+            cases += [("dense", weights, m, 264, 512, group) for m in (3, 300)]
+            cases += [("grouped", weights, layout, 5, 200, 264, 512, group) for layout in LAYOUTS]
+        for kind, *sizes in cases:
+            with self.subTest(kind, sizes=sizes):
+                make, graph = getattr(self.calls, kind), torch.cuda.CUDAGraph()
+                call = make(*sizes)
+                with torch.cuda.graph(graph):
+                    result = call.run()
+                for _ in range(2):
+                    call.take_data_of(make(*sizes))
+                    graph.replay()
+                    self.assert_right(call, result)
+
+    def test_a_graph_casts_and_lays_out_new_data(self):
+        def everything(rows):
+            tokens, fp4 = dg.per_token_cast_to_fp8(rows, True), dg.per_token_cast_to_fp4(rows, True, 32)
+            return (
+                *tokens, *fp4, *dg.per_block_cast_to_fp8(rows, False),
+                dg.get_mn_major_tma_aligned_tensor(tokens[1]),
+                dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(tokens[1]),
+                dg.transform_sf_into_required_layout(fp4[1], 37, 512, (1, 32)),
+            )  # fmt: skip
+
+        rows, graph = self.normal(37, 512), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            dg.m_grouped_fp8_fp4_gemm_nt_masked(a, b, d, counts, 20, **keywords)
-            dg.tf32_hc_prenorm_gemm(rows, mixes, products, squares)
-            logits = dg.fp8_paged_mqa_logits(*arguments)
-        counts.fill_(40)
-        rows.mul_(2)
-        arguments[3].add_(30)
+            results = everything(rows)
+        rows.copy_(5 * self.normal(37, 512))
         graph.replay()
-        self.assert_rows_close(d, x @ w.mT, 4e-3)
-        self.assert_rows_close(products, rows.double() @ mixes.double().T, 5e-5)
-        check(logits)
+        self.assert_same_bytes(dict(enumerate(results)), dict(enumerate(everything(rows.cpu()))))
+
+    def test_the_variable_reaches_the_library(self):
+        for call in (self.calls.dense("fp8", 1, 128, 128), self.calls.logits(2, 64)):
+            with (
+                unittest.mock.patch.dict(os.environ, BILLFISH_BACKEND="sm1"),
+                self.assertRaisesRegex(billfish.BillfishError, "sm1"),
+            ):
+                call.run()
+
+
+class OnGpuWithSm80(OnGpu):
+    backend = "sm80"
+
+
+@plain.needs_gpu
+class AtFullSize(calls.Case):
+    """DeepSeek-V4-Flash's shapes. Hopper's kernels are named, so that no other can stand in for them."""
+
+    def setUp(self):
+        self.backend = self.backend or "sm90" * calls.on_hopper()
+        super().setUp()
+
+    def test_projections(self):
+        shapes = (1024, 4096), (32768, 1024), (512, 4096), (4096, 8192), (8192, 1024), (4096, 2048)
+        for weights, m, (n, k) in itertools.product(("fp8", "fp8 e8m0"), (1, 77, 2051), shapes):
+            self.check("dense", weights, m, n, k)
+        for m, group in itertools.product((1, 77, 2051), (128, 32)):
+            self.check("dense", "mxfp4", m, 4096, 4096, group)
+
+    def test_experts(self):
+        kinds = ("mxfp4", 128), ("mxfp4", 32), ("fp8", 128)
+        for (weights, group), layout, tokens in itertools.product(kinds, LAYOUTS, (1, 200, 6000)):
+            for k in (4096, 2048):
+                self.check("grouped", weights, layout, 256, 6 * tokens, 4096, k, group)
+
+    def test_the_einsum(self):
+        for weights, tokens in itertools.product(("fp8", "fp8 e8m0"), (1, 77, 2051)):
+            self.check("einsum", weights, tokens, 8, 1024, 4096)
+
+    def test_the_prenorm_gemm(self):
+        for tokens, splits in ((1, 64), (77, 16), (4099, 1)):
+            self.check("prenorm", tokens, 24, 16384, splits)
+
+    def test_logits(self):
+        for queries, keys in ((2051, 515), (1000, 16381)):
+            self.check("logits", queries, keys)
+        for batch, next_n, keys in ((1, 1, 65536), (77, 1, 4096), (16, 2, 8192)):
+            self.check("paged_logits", batch, next_n, keys)
+
+
+class AtFullSizeWithSm80(AtFullSize):
+    backend = "sm80"

@@ -1,14 +1,18 @@
-"""Who answers `import deep_gemm`, and who runs each operation. A stand-in plays an installed DeepGEMM."""
+"""Who answers `import deep_gemm`, and who runs each operation. A stand-in plays DeepGEMM on the CPU."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import unittest
+import unittest.mock
 from pathlib import Path
 
 import billfish
+import deep_gemm_calls as calls
+import plain
+import torch
+from billfish import deep_gemm as dg
 
 PACKAGE_ROOT = Path(billfish.__file__).parents[1]
 
@@ -90,3 +94,47 @@ class Choosing(unittest.TestCase):
         self.assertIn("off by 0.5 of", reasons["bf16_gemm_nt"])
         self.assertIn("status 3", reasons["m_grouped_bf16_gemm_nt_contiguous"])
         self.assertIn("no attribute", reasons["tf32_hc_prenorm_gemm"])
+
+
+@plain.needs_gpu
+@unittest.skipUnless(dg.native.installed(), "DeepGEMM is not installed")
+class BesideTheRealOne(calls.Case):
+    def setUp(self):
+        super().setUp()
+        self.major = torch.cuda.get_device_capability()[0]
+        if self.major not in (9, 10):
+            self.skipTest("DeepGEMM 2.6.1 has no kernels for this card")
+
+    def provider_of(self, call):
+        """Also checks its output."""
+        spy = unittest.mock.Mock(wraps=billfish._library.call)
+        with (
+            unittest.mock.patch.object(dg.gemms, "call", spy),
+            unittest.mock.patch.object(dg.indexer, "call", spy),
+        ):
+            self.assert_right(call, call.run())
+        return "billfish" if spy.called else "deep_gemm"
+
+    def test_it_keeps_all_that_it_has_for_this_card(self):
+        taken = {each.operation: each.reason for each in dg.report() if each.provider == "billfish"}
+        lacking = [name for name in dg.native.OPERATIONS if "FP4" in name and self.major == 9]
+        self.assertEqual(list(taken), lacking, taken)
+        self.assertTrue(all("Assertion error" in reason for reason in taken.values()), taken)
+
+    def test_each_call_goes_to_one_that_takes_it(self):
+        # The probe's shapes, which DeepGEMM has compiled.
+        self.assertEqual(self.provider_of(self.calls.paged_logits(2, 1, 128)), "deep_gemm")
+        if self.major == 9:  # SM100 takes F32 scales only if they are powers of two
+            self.assertEqual(self.provider_of(self.calls.dense("fp8", 128, 256, 512)), "deep_gemm")
+        for call in (
+            self.calls.dense("fp8 e8m0", 128, 256, 512),
+            self.calls.grouped("mxfp4", "masked", 4, 50, 256, 512),
+        ):
+            self.assertEqual(self.provider_of(call), "billfish")
+
+    def test_it_gets_the_setters_and_lends_its_other_names(self):
+        self.addCleanup(dg.set_tc_util, 100)
+        dg.set_tc_util(90)
+        real = dg.native.working_module()
+        self.assertEqual(real.get_tc_util(), 90)
+        self.assertIs(dg.cublaslt_gemm_nt, real.cublaslt_gemm_nt)
