@@ -3,6 +3,7 @@
 
 #include "cpu/direct/direct.hpp"
 #include "cpu/direct/floats.hpp"
+#include "cpu/e2m1.hpp"
 #include "cpu/team.hpp"
 
 namespace billfish::cpu {
@@ -13,7 +14,6 @@ constexpr int kPatchFeatures = 16;
 constexpr int kPatchDepth = 256;
 
 void decode_run(const direct::Operand& operand, int group, int index, int first, int count, float* to) {
-  static constexpr float kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
   const uint8_t* row = operand.row(group, index);
   if (operand.encoding.format == BILLFISH_PLAIN_BF16) return decode_bf16_run(row, first, count, to);
   const auto& e4m3 = e4m3_floats();
@@ -24,7 +24,7 @@ void decode_run(const direct::Operand& operand, int group, int index, int first,
     } else {
       const float rounded = bf16_to_float(float_to_bf16(scale));
       for (int i = 0; i < direct::kBlockDepth; ++i)
-        to[i] = kE2m1[row[(start + i) / 2] >> i % 2 * 4 & 15] * rounded;
+        to[i] = kE2m1Values[row[(start + i) / 2] >> i % 2 * 4 & 15] * rounded;
     }
   }
 }

@@ -42,7 +42,7 @@ struct Avx512Layer {
 
   // The permutation looks only at the low four bits.
   BILLFISH_INLINE static void e2m1(Words words, int odd, Floats* columns) {
-    const Floats values{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    const auto values = load<Floats>(&kE2m1Values);
     BILLFISH_UNROLL
     for (int byte = 0; byte < 4; ++byte) {
       columns[byte] = _mm512_permutexvar_ps(as<__m512i>(words >> (8 * byte + 4 * odd)), values);

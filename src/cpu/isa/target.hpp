@@ -9,6 +9,7 @@
 #include <span>
 #include <type_traits>
 
+#include "cpu/e2m1.hpp"
 #include "cpu/kernel.hpp"
 
 #define BILLFISH_PRAGMA(...) _Pragma(#__VA_ARGS__)

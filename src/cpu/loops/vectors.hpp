@@ -35,20 +35,18 @@ inline constexpr int kDoubledLimit = 12;
 
 // What a byte shuffle needs for doubled(), once for each 16 bytes of the widest vector.
 constexpr std::array<uint8_t, 64> doubled_table(int bias) {
-  constexpr int kMagnitudes[] = {0, 1, 2, 3, 4, 6, 8, 12};
   std::array<uint8_t, 64> table{};
   for (int code = 0; code < 64; ++code) {
-    table[code] = static_cast<uint8_t>(bias + ((code & 8) != 0 ? -1 : 1) * kMagnitudes[code & 7]);
+    table[code] = static_cast<uint8_t>(bias + static_cast<int>(2 * kE2m1Values[code % 16]));
   }
   return table;
 }
 
 // Byte 2 or 3 of each e2m1 code's float. The other two are zero.
 constexpr std::array<uint8_t, 64> float_byte_table(int byte) {
-  constexpr int kBf16[] = {0, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0};
   std::array<uint8_t, 64> table{};
   for (int code = 0; code < 64; ++code) {
-    table[code] = static_cast<uint8_t>(((code & 8) << 12 | kBf16[code & 7]) >> 8 * (byte - 2));
+    table[code] = static_cast<uint8_t>(__builtin_bit_cast(uint32_t, kE2m1Values[code % 16]) >> 8 * byte);
   }
   return table;
 }
