@@ -1,4 +1,5 @@
-target_sources(billfish_cli PRIVATE bench.cpp cpu_ceilings.cpp models.cpp stopwatch.cpp subject.cpp workload.cpp)
+target_sources(billfish_cli PRIVATE
+  bench.cpp cpu_ceilings.cpp models.cpp multipliers.cpp stopwatch.cpp subject.cpp workload.cpp)
 target_link_libraries(billfish_cli PUBLIC billfish_cpu billfish_reference billfish_runtime OpenMP::OpenMP_CXX)
 if(BILLFISH_CUDA)
   target_sources(billfish_cli PRIVATE gpu_ceilings.cu)

@@ -21,14 +21,15 @@ struct Ceilings {
   }
 };
 
-Ceilings measure_cpu_ceilings(const Device& device);
+Ceilings measure_cpu_ceilings(const Device& device,
+                              billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT);
 Ceilings measure_gpu_ceilings(const Device& device, billfish_activations activations);
 
-inline Ceilings measure_ceilings(const Device& device, [[maybe_unused]] billfish_activations activations) {
+inline Ceilings measure_ceilings(const Device& device, billfish_activations activations) {
 #if BILLFISH_CUDA_BUILT
   if (device.kind == BILLFISH_CUDA) return measure_gpu_ceilings(device, activations);
 #endif
-  return measure_cpu_ceilings(device);
+  return measure_cpu_ceilings(device, activations);
 }
 
 }  // namespace billfish::cli

@@ -1,10 +1,5 @@
-#include <omp.h>
-
-#include <array>
-#include <cmath>
-#include <numeric>
-
 #include "bench/ceilings.hpp"
+#include "bench/multipliers.hpp"
 #include "bench/stopwatch.hpp"
 #include "cuda/buffer.hpp"
 
@@ -18,8 +13,6 @@ namespace billfish::cli {
 namespace {
 
 constexpr int64_t kChunkWords = 1 << 17;
-constexpr int kChains = 96;  // twelve vectors of eight hide the latency of two FMA units
-constexpr int kChainLength = 1 << 20;
 
 // Several streams at once keep more prefetchers busy than one.
 BILLFISH_WIDEST_VECTORS uint64_t read_chunk(const uint64_t* words) {
@@ -31,19 +24,9 @@ BILLFISH_WIDEST_VECTORS uint64_t read_chunk(const uint64_t* words) {
   return total;
 }
 
-BILLFISH_WIDEST_VECTORS float multiply_and_add(float factor) {
-  std::array<float, kChains> sums{};
-  std::iota(sums.begin(), sums.end(), 0.0F);
-  for (int step = 0; step < kChainLength; ++step) {
-#pragma omp simd
-    for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + factor;
-  }
-  return std::accumulate(sums.begin(), sums.end(), 0.0F);
-}
-
 }  // namespace
 
-Ceilings measure_cpu_ceilings(const Device& device) {
+Ceilings measure_cpu_ceilings(const Device& device, billfish_activations activations) {
   const size_t bytes = std::max(size_t{256} << 20, 4 * device.cache_bytes);
   const auto chunks = static_cast<int64_t>(bytes / sizeof(uint64_t) / kChunkWords);
   const Buffer memory(device, bytes);
@@ -57,15 +40,8 @@ Ceilings measure_cpu_ceilings(const Device& device) {
       words[chunk * kChunkWords] = read_chunk(words + chunk * kChunkWords);
     }
   });
-  const double multiply = median_microseconds(device, 1, [](int /*index*/, void* /*stream*/) {
-#pragma omp parallel
-    {
-      volatile float kept = 0.5F;
-      kept = multiply_and_add(kept);
-    }
-  });
   return {static_cast<double>(chunks * kChunkWords * sizeof(uint64_t)) / read,
-          2.0 * kChains * kChainLength * omp_get_max_threads() / multiply};
+          cpu_operations_per_microsecond(activations)};
 }
 
 }  // namespace billfish::cli

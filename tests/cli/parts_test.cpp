@@ -1,4 +1,5 @@
 // The parts of the program that its output does not show enough of.
+#include "bench/multipliers.hpp"
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tiny_model.hpp"
 #include "comparison.hpp"
@@ -17,6 +18,13 @@ TEST(ReadableBytes, UsesBinaryUnits) {
   EXPECT_EQ(cli::readable_bytes(1023), "1023 B");
   EXPECT_EQ(cli::readable_bytes((1 << 20) - 1), "1.0 MiB");
   EXPECT_EQ(cli::readable_bytes(147169738752), "137.1 GiB");
+}
+
+// Every instruction set multiplies at least twice as many bytes as wider numbers.
+TEST(CpuPeak, IsHigherForInt8) {
+  const double exact = cli::cpu_operations_per_microsecond(BILLFISH_ACTIVATIONS_EXACT);
+  EXPECT_GT(exact, 0);
+  EXPECT_GT(cli::cpu_operations_per_microsecond(BILLFISH_ACTIVATIONS_INT8), 1.1 * exact);
 }
 
 TEST(RouterComparison, ExcusesOnlyAFewNearTies) {

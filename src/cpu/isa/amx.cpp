@@ -19,14 +19,6 @@ constexpr int kLeastTileInputs = 8;                   // fewer leave most of a t
 constexpr size_t kPanelStride = sizeof(PanelValues);  // of sums, and of both kinds of weights
 static_assert(kInputSlack >= kTileRows - 1 && kTileInputs % kTileRows == 0);
 
-struct alignas(kLineBytes) TileShapes {
-  uint8_t palette = 1;
-  uint8_t reserved[15] = {};
-  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-  uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-};
-constexpr TileShapes kTileShapes;
-
 // GCC's loads of tiles do not tell it that they read memory.
 BILLFISH_INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 

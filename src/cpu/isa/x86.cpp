@@ -1,4 +1,4 @@
-#include "cpu/isa/x86.hpp"
+#include "cpu/isa/features.hpp"
 
 #include <cpuid.h>
 #include <sys/syscall.h>

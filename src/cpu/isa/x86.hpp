@@ -10,17 +10,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "cpu/isa/features.hpp"
 #include "cpu/isa/target.hpp"
 
 #define BILLFISH_IN_REGISTER(vector) asm("" : "+v"(vector))
-
-namespace billfish::cpu {
-
-// As Kernel::missing.
-const char* missing_for_avx2();
-const char* missing_for_avx512();
-const char* missing_for_avx512_bf16();
-// Also asks Linux to let the process use tiles.
-const char* missing_for_amx();
-
-}  // namespace billfish::cpu

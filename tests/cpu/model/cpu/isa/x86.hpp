@@ -7,6 +7,7 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
+#include "cpu/isa/features.hpp"
 #include "cpu/isa/target.hpp"
 #include "tiles.hpp"
 
