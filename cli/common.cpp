@@ -50,11 +50,10 @@ billfish_device parse_device(const std::string& text) {
 }
 
 int parse_architecture(std::string_view text) {
-  constexpr std::string_view kPrefix = "sm_";
-  if (!text.starts_with(kPrefix)) {
+  if (!text.starts_with("sm")) {
     throw UsageError(fmt::format("--as-device is \"{}\", but must be an architecture, such as sm_86", text));
   }
-  text.remove_prefix(kPrefix.size());
+  text.remove_prefix(text.starts_with("sm_") ? 3 : 2);  // nvcc spells it sm_90, and the backends sm90
   if (text.ends_with('a') || text.ends_with('f')) text.remove_suffix(1);
   return static_cast<int>(parse_number("the XX of --as-device sm_XX", text, 10, 999));
 }

@@ -202,6 +202,12 @@ int parse_and_run(int argc, const char* const* argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
+    if (app.get_subcommands().empty() && argc > 1 && argv[1][0] != '-') {
+      std::string names;
+      for (const auto& command : commands) names.append(names.empty() ? "" : ", ").append(command.first);
+      throw UsageError(std::string("the command is \"") + argv[1] + "\", but must be one of " + names +
+                       " (see --help)");
+    }
     throw UsageError(std::string(error.what()) + " (see --help)");
   }
   if (app.get_subcommands().empty()) {

@@ -18,7 +18,7 @@ TEST_F(Program, HelpAndVersionSucceed) {
 TEST_F(Program, AWrongCallExitsWithTwo) {
   const std::vector<std::pair<std::vector<std::string>, std::string>> cases{
       {{}, "Usage"},
-      {{"fly"}, "fly"},
+      {{"fly"}, "\"fly\", but must be one of bench, check, doctor, inspect, run, sample"},
       {{"inspect"}, "CHECKPOINT"},
       {{"inspect", "model", "--fast"}, "--fast"},
       {{"run", "model", "--input", "a", "--output", "b"}, "--layer N or --linear NAME"},

@@ -88,6 +88,7 @@ TEST_F(Program, DoctorPlansForEveryListedArchitecture) {
     }
   }
   EXPECT_EQ(billfish({"doctor", "--as-device", "sm_120a", "--json"}).json()["architecture"], "120");
+  EXPECT_EQ(billfish({"doctor", "--as-device", "sm90", "--json"}).json()["architecture"], "90");
   EXPECT_EQ(billfish({"doctor", "--as-device", "sm_75", "--json"}).json()["choices.0.backend"], "null");
 }
 
