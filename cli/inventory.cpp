@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <unordered_map>
 
 #include "checkpoint/missing.hpp"
 #include "checkpoint/tensor_store.hpp"
@@ -69,9 +68,9 @@ class Formats {
       if (twin && files_.tensors().lists(*twin)) return std::string(checkpoint::format_key(BILLFISH_MXFP4));
     }
     if (tensor.name.ends_with(".bias")) return tensor.dtype;
-    const auto [entry, is_new] = known_.try_emplace(tensor.name.substr(0, tensor.name.rfind('.')));
-    if (is_new) entry->second = quantised_format(entry->first);
-    return entry->second.empty() ? tensor.dtype : entry->second;
+    const std::string_view weight = std::string_view(tensor.name).substr(0, tensor.name.rfind('.'));
+    if (weight != last_weight_) last_format_ = quantised_format(last_weight_.assign(weight));
+    return last_format_.empty() ? tensor.dtype : last_format_;
   }
 
  private:
@@ -86,7 +85,9 @@ class Formats {
   }
 
   const checkpoint::Checkpoint& files_;
-  std::unordered_map<std::string, std::string> known_;
+  // A weight's tensors mostly come together.
+  std::string last_weight_;
+  std::string last_format_;
 };
 
 std::vector<const Tensor*> read_headers(const checkpoint::TensorStore& store, Inventory& inventory) {

@@ -86,7 +86,7 @@ void add_separate_experts(const Checkpoint& checkpoint, const std::string& prefi
     layer.shape.shared_encoding = shared.encoding();
   } else if (const auto found = checkpoint.tensors().names_under(shared_prefix); !found.empty()) {
     fail(BILLFISH_BAD_DATA, "{}: n_shared_experts is 0, but the model has {}", checkpoint.config().file,
-         found.front());
+         found.front().name);
   }
 }
 
@@ -107,7 +107,8 @@ bool is_expert_part(const SeparateExperts& names, std::string_view part) {
 // In a model that is known only by its keys, a tensor that we would skip may be a step that we would skip.
 void refuse_other_tensors(const Checkpoint& checkpoint, const std::string& prefix) {
   const Layout& layout = checkpoint.layout();
-  for (const std::string_view name : checkpoint.tensors().names_under(prefix)) {
+  for (const TensorNames::Entry& listed : checkpoint.tensors().names_under(prefix)) {
+    const std::string_view name = listed.name;
     const std::string_view part = name.substr(prefix.size());
     if (part == layout.router_weight || is_expert_part(layout.separate, part)) continue;
     if (layout.only_selects(name) && checkpoint.config().selection_bias.value_or(true)) continue;

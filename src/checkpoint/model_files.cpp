@@ -78,9 +78,15 @@ ModelFiles find_model_files(const fs::path& path) {
     const fs::path twin = twin_of(files.config, kConfigName, kQuantConfigName);
     if (is_present(twin)) files.quant_config = twin;
   }
-  if (files.index.empty() && is_present(files.folder / kIndexName)) files.index = files.folder / kIndexName;
-  const bool whole_model = !files.named_weights.empty() && name.find("-of-") == std::string::npos;
-  files.weights = whole_model ? std::vector{path} : files_ending(files.folder, ".safetensors");
+  if (files.index.empty() && is_present(files.folder / kIndexName)) {
+    files.index = files.folder / kIndexName;
+    // transformers prefers this file too, so a model that was saved again whole may keep its old index.
+    const fs::path whole = files.folder / kWholeModelName;
+    if (files.named_weights.empty() && fs::is_regular_file(whole, error)) files.named_weights = whole;
+  }
+  const bool whole_model =
+      !files.named_weights.empty() && lower_case_name(files.named_weights).find("-of-") == std::string::npos;
+  files.weights = whole_model ? std::vector{files.named_weights} : files_ending(files.folder, ".safetensors");
   if (files.index.empty() && files.weights.empty() && is_folder) {
     for (const fs::path& other : files_ending(files.folder, ".gguf")) require_readable(other);
   }

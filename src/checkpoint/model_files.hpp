@@ -10,6 +10,7 @@ namespace billfish::checkpoint {
 inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kQuantConfigName = "hf_quant_config.json";  // ModelOpt's
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+inline constexpr std::string_view kWholeModelName = "model.safetensors";
 
 struct ModelFiles {
   std::filesystem::path folder;
@@ -17,7 +18,7 @@ struct ModelFiles {
   std::filesystem::path quant_config;          // empty without one
   std::filesystem::path index;                 // empty without one
   std::vector<std::filesystem::path> weights;  // for when there is no index
-  std::filesystem::path named_weights;         // the path, if it is a safetensors file
+  std::filesystem::path named_weights;         // a file that comes before any index that leaves it out
 };
 
 // Links are not resolved: in a hub cache, a file's neighbours are beside its link.

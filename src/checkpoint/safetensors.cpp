@@ -1,6 +1,8 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 #include <utility>
 
 #include "checkpoint/json.hpp"
@@ -17,7 +19,8 @@ struct Entry {
   bool has_dtype = false;
   bool has_shape = false;
   bool has_offsets = false;
-  std::vector<int64_t> offsets;  // where it begins and ends
+  size_t offsets_read = 0;
+  std::array<int64_t, 2> offsets{};  // where it begins and ends
 };
 
 uint64_t header_length(const InputFile& input) {
@@ -43,7 +46,7 @@ uint64_t header_length(const InputFile& input) {
 
 // `path` begins with the entry's name and the field's.
 void read_field(Entry& entry, JsonPath path, const JsonValue& value, const std::string& file) {
-  const std::string& field = path[1];
+  const std::string_view field = path[1];
   const bool is_dtype = field == "dtype";
   const bool is_shape = field == "shape";
   if (!is_dtype && !is_shape && field != "data_offsets") return;
@@ -60,17 +63,31 @@ void read_field(Entry& entry, JsonPath path, const JsonValue& value, const std::
     fail(BILLFISH_BAD_DATA, "{}: {} has {} in its {}, which must be a list of sizes", file, entry.spec.name,
          value.describe(), field);
   }
-  std::vector<int64_t>& list = is_shape ? entry.spec.shape : entry.offsets;
-  if (const size_t limit = is_shape ? kMaxRank : 2; list.size() == limit) {
+  const size_t limit = is_shape ? kMaxRank : entry.offsets.size();
+  if ((is_shape ? entry.spec.shape.size() : entry.offsets_read) == limit) {
     fail(BILLFISH_BAD_DATA, "{}: {} has more numbers in its {} than the limit of {}", file, entry.spec.name,
          field, limit);
   }
-  list.push_back(*value.integer);
+  if (is_shape) {
+    entry.spec.shape.push_back(*value.integer);
+  } else {
+    entry.offsets[entry.offsets_read++] = *value.integer;
+  }
+}
+
+// Empty if the value may stand there. The format's own reader also takes null for the whole.
+std::string metadata_fault(JsonPath path, const JsonValue& value) {
+  if (path.size() == 1) {
+    if (value.kind == JsonValue::kObject || value.kind == JsonValue::kNull) return "";
+    return fmt::format("{} is {}, but must be an object", path[0], value.describe());
+  }
+  if (value.kind == JsonValue::kString) return "";
+  return fmt::format("{}.{} is {}, but must be a string", path[0], path[1], value.describe());
 }
 
 void check_entry(const Entry& entry, const std::string& file) {
   const TensorSpec& spec = entry.spec;
-  if (spec.dtype.empty() || !entry.has_shape || entry.offsets.size() != 2 ||
+  if (spec.dtype.empty() || !entry.has_shape || entry.offsets_read != 2 ||
       entry.offsets[0] > entry.offsets[1]) {
     fail(BILLFISH_BAD_DATA, "{}: {} needs a dtype, a shape and two rising data_offsets", file, spec.name);
   }
@@ -88,22 +105,33 @@ std::vector<Entry> read_entries(std::string_view header, const std::string& file
     fail(BILLFISH_BAD_DATA, "{}: the file has more tensors than the limit of {}", file, kMaxTensors);
   };
   check_count(std::max<size_t>(most_members(header), 1) - 1);  // one may be the metadata
+  // The parser would take it for the end, and pass over whatever follows.
+  if (const size_t zero = header.find('\0'); zero != std::string_view::npos) {
+    fail(BILLFISH_BAD_DATA, "{}: the file is damaged or unfinished: byte {} of its JSON header is zero", file,
+         zero);
+  }
   std::vector<Entry> entries;
+  bool has_metadata = false;
+  std::string fault;  // in the metadata, which comes second to one in the JSON
   visit_json(header, file, [&](JsonPath path, const JsonValue& value) {
-    if (path[0] == "__metadata__") return;
+    if (path[0] == kMetadataKey) {
+      if (path.size() == 1 && std::exchange(has_metadata, true)) fault = path[0] + " is in the header twice";
+      if (fault.empty()) fault = metadata_fault(path, value);
+      return;
+    }
     if (path.size() > 1) return read_field(entries.back(), path, value, file);
     if (!entries.empty()) check_entry(entries.back(), file);
     check_count(entries.size() + 1);
     entries.push_back({{path[0]}});
   });
+  if (!fault.empty()) fail(BILLFISH_BAD_DATA, "{}: {}", file, fault);
   if (!entries.empty()) check_entry(entries.back(), file);
   return entries;
 }
 
 void check_coverage(std::vector<Entry>& entries, uint64_t data_start, uint64_t file_bytes,
                     const std::string& file) {
-  std::sort(entries.begin(), entries.end(),
-            [](const Entry& left, const Entry& right) { return left.offsets < right.offsets; });
+  if (!std::ranges::is_sorted(entries, {}, &Entry::offsets)) std::ranges::sort(entries, {}, &Entry::offsets);
   int64_t end = 0;
   for (const Entry& entry : entries) {
     if (entry.offsets[0] != end) {
@@ -129,12 +157,16 @@ SafetensorsFile::SafetensorsFile(const InputFile& input)
   check_coverage(entries, kLengthBytes + header.size(), file_.bytes().size(), name_);
 
   const auto* data = reinterpret_cast<const uint8_t*>(header.data() + header.size());
+  // Writers leave a sorted run for each dtype, on which a merge is quick and a quicksort is slow.
+  std::vector<Entry*> by_name(entries.size());
+  std::iota(by_name.begin(), by_name.end(), entries.data());
+  std::stable_sort(by_name.begin(), by_name.end(),
+                   [](const Entry* left, const Entry* right) { return left->spec.name < right->spec.name; });
   tensors_.reserve(entries.size());
-  for (Entry& entry : entries) {
-    tensors_.push_back(
-        {std::move(entry.spec), name_, data + entry.offsets[0], entry.offsets[1] - entry.offsets[0]});
+  for (Entry* entry : by_name) {
+    const auto [begin, end] = entry->offsets;
+    tensors_.push_back({std::move(entry->spec), name_, data + begin, end - begin});
   }
-  std::ranges::sort(tensors_, {}, &Tensor::name);
   const auto repeated = std::ranges::adjacent_find(tensors_, {}, &Tensor::name);
   if (repeated != tensors_.end()) fail(BILLFISH_BAD_DATA, "{} is in the header twice", repeated->label());
 }

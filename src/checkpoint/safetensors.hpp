@@ -1,6 +1,7 @@
 // Reads a safetensors file.
 #pragma once
 
+#include <bit>
 #include <span>
 
 #include "checkpoint/mapped_file.hpp"
@@ -8,6 +9,9 @@
 
 namespace billfish::checkpoint {
 
+static_assert(std::endian::native == std::endian::little, "the format's numbers are used as they lie");
+
+inline constexpr std::string_view kMetadataKey = "__metadata__";
 inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
 inline constexpr size_t kMaxTensors = 2'000'000;          // in a model
 inline constexpr size_t kMaxRank = 16;

@@ -1,13 +1,20 @@
 #include "checkpoint/safetensors_writer.hpp"
 
+#include <set>
+
 #include "checkpoint/json.hpp"
+#include "checkpoint/safetensors.hpp"
 
 namespace billfish::checkpoint {
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorSpec> tensors)
     : file_(path) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
+  std::set<std::string_view> names{kMetadataKey};
   for (const TensorSpec& tensor : tensors) {
+    if (!names.insert(tensor.name).second) {
+      fail(BILLFISH_INVALID_ARGUMENT, "{}: {} would be in the header twice", file_.name(), tensor.name);
+    }
     const std::optional<int64_t> bytes = tensor_bytes(tensor);
     if (!bytes) {
       fail(BILLFISH_INVALID_ARGUMENT, "{}: {} cannot have dtype {} with shape {}", file_.name(), tensor.name,
@@ -20,6 +27,10 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::spa
   }
   header += '}';
   const uint64_t length = round_up(std::ssize(header), 8);
+  if (length > kMaxHeaderBytes) {
+    fail(BILLFISH_INVALID_ARGUMENT, "{}: the header would have {} bytes, and the limit is {}", file_.name(),
+         length, kMaxHeaderBytes);
+  }
   header.resize(length, ' ');
   file_.write(&length, sizeof length);
   file_.write(header.data(), header.size());

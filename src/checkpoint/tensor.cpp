@@ -92,11 +92,12 @@ std::optional<int> dtype_bits(std::string_view dtype) {
 std::optional<int64_t> tensor_bytes(const TensorSpec& spec) {
   const std::optional<int> element_bits = dtype_bits(spec.dtype);
   if (!element_bits) return std::nullopt;
-  int64_t bits = *element_bits;
+  int64_t elements = 1;
   for (const int64_t size : spec.shape) {
-    if (__builtin_mul_overflow(bits, size, &bits)) return std::nullopt;
+    if (size < 0 || __builtin_mul_overflow(elements, size, &elements)) return std::nullopt;
   }
-  if (bits % 8 != 0) return std::nullopt;
+  int64_t bits = 0;
+  if (__builtin_mul_overflow(elements, *element_bits, &bits) || bits % 8 != 0) return std::nullopt;
   return bits / 8;
 }
 

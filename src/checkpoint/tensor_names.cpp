@@ -39,9 +39,12 @@ const TensorNames::Entry* TensorNames::find(std::string_view name) const {
 
 std::span<const TensorNames::Entry> TensorNames::under(std::string_view prefix) const {
   const auto first = std::ranges::lower_bound(entries_, prefix, {}, &Entry::name);
-  return {first, std::partition_point(first, entries_.end(), [prefix](const Entry& entry) {
-            return entry.name.starts_with(prefix);
-          })};
+  const auto is_under = [prefix](const Entry& entry) { return entry.name.starts_with(prefix); };
+  // Most prefixes are a weight's, which has only a few tensors.
+  const ptrdiff_t left = entries_.end() - first;
+  ptrdiff_t bound = 2;
+  while (bound < left && is_under(first[bound])) bound *= 2;
+  return {first, std::partition_point(first, first + std::min(bound, left), is_under)};
 }
 
 }  // namespace billfish::checkpoint

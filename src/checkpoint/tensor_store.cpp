@@ -24,7 +24,7 @@ TensorStore::TensorStore(const ModelFiles& files) {
     const auto is_named = [&](const Shard& shard) {
       return shard.path.filename() == files.named_weights.filename();
     };
-    // A file that is asked for by name, but is no part of the index, is another model.
+    // An index that leaves that file out is another model's.
     has_index_ = files.named_weights.empty() || std::ranges::any_of(shards_, is_named);
     if (has_index_) return;
     shards_.clear();
@@ -49,7 +49,7 @@ void TensorStore::read_index(const ModelFiles& files) {
   std::unordered_map<std::string, size_t> numbers;
   bool has_map = false;
   visit_json(index.bytes(), source_, [&](JsonPath path, const JsonValue& value) {
-    if (path[0] != "weight_map") return;
+    if (path[0] != std::string_view("weight_map")) return;
     if (path.size() == 1) has_map = value.kind == JsonValue::kObject;
     if (path.size() == 1 || !has_map) return;
     const auto [number, is_new] = numbers.try_emplace(value.text, shards_.size());
@@ -82,12 +82,6 @@ void TensorStore::read_headers(const ModelFiles& files) {
   names_.sort();
 }
 
-std::vector<std::string_view> TensorStore::names_under(std::string_view prefix) const {
-  std::vector<std::string_view> names;
-  for (const TensorNames::Entry& entry : names_.under(prefix)) names.push_back(entry.name);
-  return names;
-}
-
 bool TensorStore::takes_from(size_t shard, const std::string& name) const {
   const TensorNames::Entry* found = names_.find(name);
   return found != nullptr && found->shard == shard;
@@ -102,11 +96,15 @@ const Tensor& TensorStore::at(const std::string& name) const {
     throw Missing(fmt::format("{}: the tensor {} is missing{}", source_, name,
                               shards_.empty() ? ", since there are no safetensors files" : ""));
   }
-  if (!has_index_ && found->earlier_shard) {
-    fail(BILLFISH_BAD_DATA, "{} is in both {} and {}, and there is no index to choose between them", name,
-         shard_path(*found->earlier_shard).native(), shard_path(found->shard).native());
+  return at(*found);
+}
+
+const Tensor& TensorStore::at(const TensorNames::Entry& listed) const {
+  if (!has_index_ && listed.earlier_shard) {
+    fail(BILLFISH_BAD_DATA, "{} is in both {} and {}, and there is no index to choose between them",
+         listed.name, shard_path(*listed.earlier_shard).native(), shard_path(listed.shard).native());
   }
-  return open(found->shard).at(name);
+  return open(listed.shard).at(listed.name);
 }
 
 const SafetensorsFile& TensorStore::open(size_t shard) const {

@@ -18,14 +18,17 @@ inline constexpr size_t kMaxShards = 32768;
 // at once. Either way, a shard that is damaged or missing only fails those who need it. Thread-safe.
 class TensorStore {
  public:
+  using Listing = std::span<const TensorNames::Entry>;
+
   explicit TensorStore(const ModelFiles& files);
 
   // Whether the index or a header has the name. These open nothing.
   [[nodiscard]] bool lists(const std::string& name) const { return names_.find(name) != nullptr; }
   [[nodiscard]] bool lists_prefix(std::string_view prefix) const { return !names_.under(prefix).empty(); }
-  [[nodiscard]] std::vector<std::string_view> names_under(std::string_view prefix) const;
+  [[nodiscard]] Listing names_under(std::string_view prefix) const { return names_.under(prefix); }
 
   [[nodiscard]] const Tensor& at(const std::string& name) const;
+  [[nodiscard]] const Tensor& at(const TensorNames::Entry& listed) const;
 
   // The index, or else the only file, or else the folder.
   [[nodiscard]] const std::string& source() const { return source_; }

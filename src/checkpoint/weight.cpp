@@ -22,45 +22,6 @@ bool is_one_of(std::string_view text, std::span<const std::string_view> choices)
   fail(BILLFISH_UNSUPPORTED, "{}, which means an integer format; Billfish reads {}", evidence, kFormatList);
 }
 
-// Zero points, smoothing factors, rotations and low-rank corrections all change the product.
-void refuse_unknown_parts(const Checkpoint& checkpoint, const std::string& name) {
-  const TensorStore& tensors = checkpoint.tensors();
-  for (const std::string_view part : tensors.names_under(name + ".")) {
-    const std::string_view ending = part.substr(name.size());
-    if (is_one_of(ending, kValueEndings) || is_one_of(ending, kScaleEndings) ||
-        ending == kMultiplyingGlobal || ending == kDividingGlobal || ending == ".bias" ||
-        is_one_of(ending, kUnneededEndings) || ending.ends_with("amax") ||
-        checkpoint.layout().only_selects(part)) {
-      continue;
-    }
-    fail(BILLFISH_UNSUPPORTED, "{}: {} comes with {}, whose arithmetic Billfish does not know",
-         tensors.source(), name, part);
-  }
-}
-
-// Null if the weight has no tensor with any of the endings.
-const Tensor* find_part(const TensorStore& tensors, const std::string& name,
-                        std::span<const std::string_view> endings) {
-  const Tensor* found = nullptr;
-  for (const std::string_view ending : endings) {
-    const std::string part = name + std::string(ending);
-    if (!tensors.lists(part)) continue;
-    if (found != nullptr) {
-      fail(BILLFISH_BAD_DATA, "{}: there is both {} and {}, and no way to choose between them",
-           tensors.source(), found->name, part);
-    }
-    found = &tensors.at(part);
-  }
-  return found;
-}
-
-const Tensor& find_values(const TensorStore& tensors, const std::string& name) {
-  if (tensors.lists(name + ".qweight"))
-    refuse_integers(fmt::format("{} has {}.qweight", tensors.source(), name));
-  const Tensor* values = find_part(tensors, name, kValueEndings);
-  return values != nullptr ? *values : tensors.at(name + ".weight");
-}
-
 bool holds_nibbles(const Tensor& values) {
   return values.dtype == "I8" || values.dtype == "U8" || values.dtype == "F4";
 }
@@ -76,23 +37,81 @@ Dimensions grid_of(const Encoding& encoding, int64_t features, int64_t k) {
 
 }  // namespace
 
+// A weight's tensors, by their endings. They are neighbours among the model's names, so one search finds all.
+class StoredWeight::Parts {
+ public:
+  Parts(const TensorStore& tensors, const std::string& name)
+      : tensors_(tensors), name_(name), listed_(tensors.names_under(name + ".")) {}
+
+  // Null if there is none with any of the endings.
+  [[nodiscard]] const Tensor* find(std::span<const std::string_view> endings) const {
+    const Tensor* found = nullptr;
+    for (const std::string_view ending : endings) {
+      const auto part = with(ending);
+      if (part == listed_.end()) continue;
+      if (found != nullptr) {
+        fail(BILLFISH_BAD_DATA, "{}: there is both {} and {}, and no way to choose between them",
+             tensors_.source(), found->name, part->name);
+      }
+      found = &tensors_.at(*part);
+    }
+    return found;
+  }
+
+  [[nodiscard]] const Tensor& at(std::string_view ending) const {
+    return tensors_.at(name_ + std::string(ending));
+  }
+
+  [[nodiscard]] const Tensor& values() const {
+    if (with(".qweight") != listed_.end())
+      refuse_integers(fmt::format("{} has {}.qweight", tensors_.source(), name_));
+    const Tensor* found = find(kValueEndings);
+    return found != nullptr ? *found : at(".weight");
+  }
+
+  // Zero points, smoothing factors, rotations and low-rank corrections all change the product.
+  void refuse_unknown(const Layout& layout) const {
+    for (const TensorNames::Entry& part : listed_) {
+      const std::string_view ending = part.name.substr(name_.size());
+      if (is_one_of(ending, kValueEndings) || is_one_of(ending, kScaleEndings) ||
+          ending == kMultiplyingGlobal || ending == kDividingGlobal || ending == ".bias" ||
+          is_one_of(ending, kUnneededEndings) || ending.ends_with("amax") || layout.only_selects(part.name)) {
+        continue;
+      }
+      fail(BILLFISH_UNSUPPORTED, "{}: {} comes with {}, whose arithmetic Billfish does not know",
+           tensors_.source(), name_, part.name);
+    }
+  }
+
+ private:
+  [[nodiscard]] TensorStore::Listing::iterator with(std::string_view ending) const {
+    return std::ranges::find_if(
+        listed_, [&](const TensorNames::Entry& part) { return part.name.substr(name_.size()) == ending; });
+  }
+
+  const TensorStore& tensors_;
+  const std::string& name_;
+  TensorStore::Listing listed_;
+};
+
 StoredWeight::StoredWeight(const Checkpoint& checkpoint, const std::string& name)
-    : config_(checkpoint.config()), values_(&find_values(checkpoint.tensors(), name)) {
-  const std::string dtype_text = fmt::format("{} has dtype {}", values_->label(), values_->dtype);
-  if (is_one_of(values_->dtype, kIntegerDtypes)) refuse_integers(dtype_text);
-  if (values_->dtype != "BF16" && values_->dtype != "F8_E4M3" && !holds_nibbles(*values_)) {
+    : config_(checkpoint.config()) {
+  const Parts parts(checkpoint.tensors(), name);
+  values_ = &parts.values();
+  if (!holds_nibbles(*values_) && values_->dtype != "BF16" && values_->dtype != "F8_E4M3") {
+    const std::string dtype_text = fmt::format("{} has dtype {}", values_->label(), values_->dtype);
+    if (is_one_of(values_->dtype, kIntegerDtypes)) refuse_integers(dtype_text);
     fail(BILLFISH_UNSUPPORTED, "{}, but must be MXFP4 or NVFP4 (I8, U8 or F4), FP8 (F8_E4M3) or BF16",
          dtype_text);
   }
-  find_scales(checkpoint, name);
-  refuse_unknown_parts(checkpoint, name);
+  find_scales(parts, checkpoint.layout());
+  parts.refuse_unknown(checkpoint.layout());
 }
 
-void StoredWeight::find_scales(const Checkpoint& checkpoint, const std::string& name) {
-  const TensorStore& tensors = checkpoint.tensors();
+void StoredWeight::find_scales(const Parts& parts, const Layout& layout) {
   const bool packed = values_->name.ends_with(kValueEndings[1]);
-  scales_ = find_part(tensors, name, kScaleEndings);
-  global_scale_ = find_part(tensors, name, std::array{kMultiplyingGlobal, kDividingGlobal});
+  scales_ = parts.find(kScaleEndings);
+  global_scale_ = parts.find(std::array{kMultiplyingGlobal, kDividingGlobal});
   const auto refuse_any = [&](const Tensor* part) {
     if (part == nullptr) return;
     fail(BILLFISH_BAD_DATA, "{} has dtype {}, which has no use for {}", values_->label(), values_->dtype,
@@ -104,7 +123,7 @@ void StoredWeight::find_scales(const Checkpoint& checkpoint, const std::string& 
   // A tensor that must be there is asked for under its likeliest name, which the error then gives.
   if (scales_ == nullptr) {
     const bool own_name = !packed && global_scale_ == nullptr && values_->dtype != "U8";
-    scales_ = &tensors.at(name + std::string(own_name ? checkpoint.layout().scales : ".weight_scale"));
+    scales_ = &parts.at(own_name ? layout.scales : ".weight_scale");
   }
   if (!holds_nibbles(*values_)) {
     format_ = BILLFISH_FP8_BLOCK;
@@ -121,7 +140,7 @@ void StoredWeight::find_scales(const Checkpoint& checkpoint, const std::string& 
   format_ = BILLFISH_NVFP4;
   scales_->require_dtype({"F8_E4M3"});
   if (global_scale_ == nullptr) {
-    global_scale_ = &tensors.at(name + std::string(packed ? kDividingGlobal : kMultiplyingGlobal));
+    global_scale_ = &parts.at(packed ? kDividingGlobal : kMultiplyingGlobal);
   }
   global_scale_->require_dtype({"F32"});
   if (!global_scale_->shape.empty()) global_scale_->require_shape({1});

@@ -32,7 +32,9 @@ class StoredWeight {
   [[nodiscard]] LinearLayer as_found() const;
 
  private:
-  void find_scales(const Checkpoint& checkpoint, const std::string& name);
+  class Parts;
+
+  void find_scales(const Parts& parts, const Layout& layout);
   [[nodiscard]] Encoding fp8_encoding(int64_t features, int64_t k) const;
   [[nodiscard]] int values_per_element() const;
 

@@ -60,6 +60,26 @@ TEST_F(Files, AFileOutsideTheIndexIsReadOnItsOwn) {
   EXPECT_TRUE(layer_refused(1, {"other.safetensors", "values-1.safetensors", "no index"}));
 }
 
+TEST_F(Files, AModelSavedAgainWholeComesBeforeItsOldIndex) {
+  const TinyModel newer = TinyModel::deepseek(BILLFISH_FP8_BLOCK);
+  write_tensors(folder_ / "model.safetensors", newer.tensors);
+  expect_layer(Checkpoint(folder_), newer, 1);
+  expect_layer(Checkpoint(folder_ / "config.json"), newer, 1);
+  expect_layer(Checkpoint(index_), model_, 1);
+  expect_layer(Checkpoint(folder_ / "values-1.safetensors"), model_, 1);
+  fs::remove(folder_ / "values-1.safetensors");
+  expect_layer(Checkpoint(folder_), newer, 1);
+}
+
+TEST_F(Files, AnIndexMayHaveModelSafetensorsAmongItsShards) {
+  for (auto& [name, tensor] : model_.tensors) {
+    if (tensor.file == "values-1.safetensors") tensor.file = "model.safetensors";
+  }
+  model_.write_sharded(scratch_ / "mixed");
+  ASSERT_TRUE(fs::exists(scratch_ / "mixed/model.safetensors"));
+  expect_layer(Checkpoint(scratch_ / "mixed"), model_, 1);
+}
+
 TEST_F(Files, AHubCacheOfLinksIsRead) {
   const fs::path snapshot = scratch_ / "hub/snapshots/0abc";
   fs::create_directories(snapshot);

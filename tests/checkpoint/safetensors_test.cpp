@@ -84,6 +84,43 @@ TEST_F(Safetensors, RefusesHeadersThatDisagreeWithTheData) {
     EXPECT_TRUE(refuses(file_of("{" + members + "}", "abcd"), cause));
 }
 
+TEST_F(Safetensors, ReadsWhatTheFormatsOwnReaderDoes) {
+  const std::string empty = entry("a", "F64", "[4611686018427387904,0]", "[0,0]");
+  for (const std::string& header :
+       {"{" + empty + "}", "\n\t{" + empty + "}\r\n", R"({"__metadata__":null,)" + empty + "}",
+        "{" + entry("a", "U8", R"([0],"later":{"field":[1]})", "[0,0]") + "}"}) {
+    write_file(path_, file_of(header));
+    EXPECT_EQ(SafetensorsFile(path_).at("a").bytes, 0) << header;
+  }
+  write_file(path_, file_of("{}"));
+  EXPECT_TRUE(SafetensorsFile(path_).tensors().empty());
+}
+
+TEST_F(Safetensors, RefusesWhatTheFormatForbids) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {R"({"__metadata__":{"step":3}})", "__metadata__.step is 3, but must be a string"},
+      {R"({"__metadata__":{"a":{"b":"c"}}})", "__metadata__.a is an object, but must be a string"},
+      {R"({"__metadata__":["a"]})", "__metadata__ is a list, but must be an object"},
+      {R"({"__metadata__":{},"__metadata__":{}})", "__metadata__ is in the header twice"},
+      {"{" + entry("__metadata__", "U8", "[0]", "[0,0]") + "}", "__metadata__.shape is a list"},
+      {std::string("{}\0another file", 15), "byte 2 of its JSON header is zero"},
+      {"{} {}", "not valid JSON"},
+      {"{" + entry("\xE9", "U8", "[0]", "[0,0]") + "}", "UTF-8"},
+      {"{" + entry("a", "U8", "[0]", "[0,0,0]") + "}", "more numbers in its data_offsets"}};
+  for (const auto& [header, cause] : cases) EXPECT_TRUE(refuses(file_of(header), cause));
+}
+
+TEST_F(Safetensors, WritesNothingThatTheFormatForbids) {
+  const auto is_refused = [&](const std::vector<checkpoint::TensorSpec>& specs, std::string_view cause) {
+    return refused([&] { const SafetensorsWriter writer(path_, specs); }, {cause}, BILLFISH_INVALID_ARGUMENT);
+  };
+  EXPECT_TRUE(is_refused({{"a", "U8", {1}}, {"a", "U8", {1}}}, "a would be in the header twice"));
+  EXPECT_TRUE(is_refused({{"__metadata__", "U8", {1}}}, "__metadata__ would be in the header twice"));
+  EXPECT_TRUE(is_refused({{"a", "U8", {-2, -2}}}, "cannot have dtype U8 with shape [-2, -2]"));
+  EXPECT_TRUE(is_refused({{"a", "F4", {3}}}, "cannot have dtype F4 with shape [3]"));
+  EXPECT_EQ(files_in_folder(), 0);
+}
+
 TEST_F(Safetensors, RefusesWhatIsPastALimit) {
   EXPECT_TRUE(refuses(bytes_of(std::vector<uint64_t>{100'000'001}) + "{}", "limit of 100000000"));
   EXPECT_TRUE(refuses(file_of(R"({"__metadata__":)" + std::string(100'000, '[')), "limit of 64"));
