@@ -125,6 +125,23 @@ TEST_P(LargeLayers, AreBatchInvariantOnRequest) {
   }
 }
 
+TEST_P(LargeLayers, LinearIsBatchInvariantOnRequest) {
+  target.batch_invariant = true;
+  use(BILLFISH_F16);  // which keeps more of a difference in the order of sums
+  const OwnedMatrix weight = random_weight(200, 1056);
+  const LinearRig rig = prepared(weight);
+  const int64_t tokens = is_gpu() ? 600 : 70;
+  const Bits input = random_rows(tokens, weight.k);
+  const Bits whole = rig.run(input);
+  for (const int64_t count : {1, 4, 16, 33, 64, 257}) {
+    if (count > tokens) break;
+    const int64_t first = (tokens - count) / 3;
+    EXPECT_TRUE(same_bits(rig.run(slice_rows(input, weight.k, first, count)),
+                          slice_rows(whole, weight.features, first, count)))
+        << count << " tokens";
+  }
+}
+
 // FP8 tensor cores drop the low bits of each product, so these are the inputs that a long sum could suffer
 // on.
 TEST_P(LargeLayers, TakeOneSignedInputsAndOutliersAtDepth) {
@@ -151,6 +168,19 @@ TEST_P(LargeLayers, LinearWithThousandsOfTokens) {
   expect_close(first, weight, distinct);
   for (int64_t row = 0; row < std::ssize(output) / weight.features; row += kDistinct) {
     ASSERT_TRUE(same_bits(slice_rows(output, weight.features, row, kDistinct), first)) << "from row " << row;
+  }
+}
+
+// Long enough to wrap the deepest ring, with the tokens and features for the dense kernel to run in pairs. It
+// is no larger than that, since the sanitizers run it too.
+TEST_P(LargeLayers, WrapEveryRingOnHundredsOfTokens) {
+  constexpr int64_t kDepth = 2208;
+  for (const bool deep_down : {false, true}) {
+    ExpertsShape shape = shape_of(deep_down ? 224 : kDepth, 32, 2, 1);
+    shape.shared_width = deep_down ? kDepth : 128;
+    shape.shared_encoding = encoding();
+    PooledLayer& layer = pooled(deep_down ? "a deep down" : "a deep gate", shape);
+    check_batch(prepared(layer.model()), layer, layer.random_batch(is_gpu() ? 515 : 5));
   }
 }
 

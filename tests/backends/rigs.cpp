@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "layer/error.hpp"
 
@@ -30,6 +31,15 @@ Bits extract_rows(Bits& spread, int64_t offset, int64_t rows, int64_t columns, i
 
 GuardedBuffer::GuardedBuffer(const Device& device, size_t bytes) : buffer_(device, bytes + 2 * kGuardBytes) {
   buffer_.fill(kPoison);
+}
+
+GuardedBuffer GuardedBuffer::workspace(const Device& device, size_t bytes) {
+  if (std::getenv("BILLFISH_TEST_UNWRITTEN_WORKSPACE") == nullptr) return {device, bytes};
+  Buffer buffer(device, bytes + 2 * kGuardBytes);
+  const std::vector<uint8_t> guard(kGuardBytes, kPoison);
+  for (const size_t offset : {size_t{0}, kGuardBytes + bytes})
+    buffer.write(offset, guard.data(), kGuardBytes);
+  return GuardedBuffer(std::move(buffer));
 }
 
 void GuardedBuffer::expect_intact(const char* name) const {
@@ -61,7 +71,7 @@ Bits Rig::call(const billfish_layer_info& info, size_t workspace_bytes, const Bi
   // No guard bands here, so that a sanitizer sees a read past the end.
   const Buffer inputs(device_, spread);
   GuardedBuffer outputs(device_, (placing.output_offset + tokens * output_stride) * sizeof(uint16_t));
-  GuardedBuffer workspace(device_, workspace_bytes);
+  GuardedBuffer workspace = GuardedBuffer::workspace(device_, workspace_bytes);
   if (placing.in_place) outputs.write(spread);
   if (placing.workspace_byte != kPoison)
     workspace.write(std::vector(workspace_bytes, placing.workspace_byte));

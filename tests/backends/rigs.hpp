@@ -17,6 +17,8 @@ inline constexpr uint8_t kPoison = 0xFF;  // a NaN in every floating type
 class GuardedBuffer {
  public:
   GuardedBuffer(const Device& device, size_t bytes);
+  // To initcheck, poison is data. So with $BILLFISH_TEST_UNWRITTEN_WORKSPACE set, only the guards get it.
+  static GuardedBuffer workspace(const Device& device, size_t bytes);
 
   [[nodiscard]] uint8_t* data() const { return buffer_.data() + kGuardBytes; }
   [[nodiscard]] size_t size() const { return buffer_.size() - 2 * kGuardBytes; }
@@ -36,6 +38,9 @@ class GuardedBuffer {
 
  private:
   static constexpr size_t kGuardBytes = 4096;
+
+  explicit GuardedBuffer(Buffer buffer) : buffer_(std::move(buffer)) {}
+
   Buffer buffer_;
 };
 

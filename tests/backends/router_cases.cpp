@@ -81,7 +81,7 @@ class RouterHarness : public ::testing::WithParamInterface<Place> {
     const Buffer device_token_ids(device, token_ids);
     const GuardedBuffer ids(device, tokens * router.top_k * sizeof(int32_t));
     const GuardedBuffer weights(device, ids.size());
-    const GuardedBuffer workspace(device, api::route_workspace_bytes(router, tokens));
+    const auto workspace = GuardedBuffer::workspace(device, api::route_workspace_bytes(router, tokens));
     api::route(router,
                {.struct_size = sizeof(Call),
                 .tokens = tokens,
@@ -257,6 +257,18 @@ TEST_P(LargeRouters, MatchTheOracleAtRealWidths) {
                                      .scale = 1.5F});
   router.selection_bias = random_bias(256, 0.1F);
   for (const int64_t tokens : {1, 33, 1025}) check(router, tokens);
+}
+
+TEST_P(LargeRouters, GiveATokenTheSameBitsInAnyBatch) {
+  const HostRouter router = random_router({.hidden = 1056, .experts = 70, .top_k = 6, .normalize = 1});
+  const Bits input = reference::random_normal(300 * 1056, BILLFISH_BF16, 1);
+  const Chosen whole = run(router, input);
+  for (const int64_t count : {1, 4, 16, 64, 257, 300}) {
+    const int64_t first = (300 - count) / 3;
+    const Chosen part = run(router, slice_rows(input, 1056, first, count));
+    EXPECT_TRUE(std::equal(part.ids.begin(), part.ids.end(), &whole.ids[first * 6])) << count;
+    EXPECT_TRUE(std::equal(part.weights.begin(), part.weights.end(), &whole.weights[first * 6])) << count;
+  }
 }
 
 TEST_P(LargeRouters, TakeMoreTokensThanAGridHasRows) {
