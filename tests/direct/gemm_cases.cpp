@@ -1,5 +1,6 @@
 // billfish_gemm beside a float64 statement of its formula.
 #include <functional>
+#include <map>
 
 #include "cuda/direct/tiles.hpp"
 #include "cuda/sm90/direct/tiles.hpp"
@@ -96,6 +97,9 @@ class DirectGemm : public DirectTest {
     ExpectedOutput expected(call.output_dtype, stacks * call.m * row + 8);
     Bytes initial = expected.blank();
     std::vector<std::vector<double>> decoded(groups * call.n);
+    Products own_products;
+    Products& products = call.m * call.n * call.k > 1 << 24 ? shared_products(problem) : own_products;
+    size_t next = 0;
     for (int64_t number = 0; taken && number < stacks * call.m; ++number) {
       const int64_t stack = number / call.m;
       const int64_t group = problem.row_groups.empty() ? stack : problem.row_groups[number];
@@ -107,10 +111,13 @@ class DirectGemm : public DirectTest {
         if (group < 0) continue;
         const int addend = problem.adds ? random_below(64) - 32 : 0;
         if (problem.adds) store_float(initial.data(), call.output_dtype, index, static_cast<float>(addend));
-        std::vector<double>& weight = decoded[group * call.n + feature];
-        if (weight.empty()) weight = weights.decoded(group, feature, call.k);
-        const auto [sum, slack] = product_of(token, weight, problem.kinds.first);
-        expected.set(index, sum + addend, problem.exact ? 0 : slack);
+        if (next == products.size()) {
+          std::vector<double>& weight = decoded[group * call.n + feature];
+          if (weight.empty()) weight = weights.decoded(group, feature, call.k);
+          products.push_back(product_of(token, weight));
+        }
+        const auto [sum, norm] = products[next++];
+        expected.set(index, sum + addend, problem.exact ? 0 : norm * tolerance(problem.kinds.first));
       }
     }
 
@@ -137,20 +144,35 @@ class DirectGemm : public DirectTest {
     return format == BILLFISH_FP8_BLOCK && rows % 32 == 0 && columns == 128 && input.encoding.block_k == 128;
   }
 
-  // Each input may be off by half a step of bf16, at random, unless its scales are powers of two.
+  // Of the norm of the products that are summed.
+  static double tolerance(const Kind& input) {
+    // Each of 128 products is cut to 14 bits of a partial sum that may be several times their norm.
+    if (on_wgmma()) return 0x1p-8;
+    // Each input may be off by half a step of bf16, at random, unless its scales are powers of two.
+    return input.encoding.format == BILLFISH_FP8_BLOCK && input.scales_dtype == BILLFISH_F32 ? 0x1.8p-7
+                                                                                             : 0x1p-15;
+  }
+
+  // Each sum, and the norm of its products.
+  using Products = std::vector<std::pair<double, double>>;
+
+  // A case draws the same values on every backend, and the large ones take seconds to multiply.
+  static Products& shared_products(const Problem& problem) {
+    static std::map<std::array<int64_t, 4>, Products> known;
+    return known[{problem.call.m, problem.call.n, problem.call.k, problem.kinds.second.encoding.format}];
+  }
+
   static std::pair<double, double> product_of(const std::vector<double>& token,
-                                              const std::vector<double>& weight, const Kind& input) {
+                                              const std::vector<double>& weight) {
     double sum = 0;
     double squares = 0;
+#pragma omp simd reduction(+ : sum, squares)
     for (size_t column = 0; column < token.size(); ++column) {
       const double product = token[column] * weight[column];
       sum += product;
       squares += product * product;
     }
-    const bool rounds = input.encoding.format == BILLFISH_FP8_BLOCK && input.scales_dtype == BILLFISH_F32;
-    // Each of 128 products is cut to 14 bits of a partial sum that may be several times their norm.
-    if (on_wgmma()) return {sum, std::sqrt(squares) * 0x1p-8};
-    return {sum, std::sqrt(squares) * (rounds ? 0x1.8p-7 : 0x1p-15)};
+    return {sum, std::sqrt(squares)};
   }
 
   Matrices random_matrices(const Kind& kind, int64_t groups, int64_t rows, const Problem& problem,

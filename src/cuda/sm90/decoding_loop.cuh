@@ -67,7 +67,7 @@ class DecodingLoop {
       ptx::wgmma_wait<1>();
       if (--stages > 0) begin_stage();
       ptx::wgmma_wait<0>();
-      arrive_as_warp(empty);
+      ptx::arrive(empty);
     } while (stages > 0);
     hold_sums<kWidth>(sums);
   }

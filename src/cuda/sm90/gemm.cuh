@@ -89,7 +89,7 @@ class Consumer {
 #pragma unroll 1
     for (; stages > 0; --stages, stage_.advance()) {
       stage_.wait_until_filled(addresses_.stage_full());
-      arrive_as_warp(stage_.barrier(addresses_.stage_empty()));
+      ptx::arrive(stage_.barrier(addresses_.stage_empty()));
     }
   }
 

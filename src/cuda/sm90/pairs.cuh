@@ -7,9 +7,13 @@
 
 namespace billfish::cuda::sm90 {
 
-// One arrival for the whole warp, in each block.
+constexpr int team_arrivals(int team, int consumers) {
+  return consumers * (kWarpgroup + (team - 1) * kWarpgroup / kWarp);
+}
+
+// The partner writes only what wgmma reads, so it hears from one lane of each warp.
 __device__ __forceinline__ void release_to_team(int team, uint32_t barrier) {
-  arrive_as_warp(barrier);
+  ptx::arrive(barrier);
   if (team == 2 && lane_index() == 0) ptx::arrive_at_partner(barrier);
 }
 

@@ -54,7 +54,7 @@ class PromotingLoop {
           });
         }
       }
-      arrive_as_warp(stage_.barrier(addresses_.stage_empty()));
+      ptx::arrive(stage_.barrier(addresses_.stage_empty()));
       stage_.advance();
     } while (--stages > 0);
   }

@@ -1,4 +1,6 @@
-// The wgmma kernel's shared memory: a ring of stages, a ring of work units, and the barriers of both.
+// The wgmma kernel's shared memory: a ring of stages, a ring of work units, and the barriers of both. Every
+// thread that reads a place in a ring releases it for itself, since racecheck does not follow one lane's
+// arrival for its warp.
 #pragma once
 
 #include <algorithm>
@@ -110,11 +112,10 @@ struct SharedStorage {
   Scales scales[kStages];
 
   __device__ __forceinline__ void initialize_barriers() {
-    constexpr int kConsumerWarps = kShape.consumers * kWarpgroup / kWarp;
     const int i = thread_index();
     if (i < kStages) {
       ptx::initialize_barrier(ptx::shared_address(stage_full + i), 1 + kGatherThreads);
-      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), kConsumerWarps);
+      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), kShape.consumers * kWarpgroup);
     }
     if (i < kUnits) {
       ptx::initialize_barrier(ptx::shared_address(unit_placed + i), 1);
@@ -200,11 +201,5 @@ class RingCursor {
   int index_ = 0;
   uint32_t parity_ = 0;
 };
-
-// One arrival for the whole warp.
-__device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
-  __syncwarp();
-  if (lane_index() == 0) ptx::arrive(barrier);
-}
 
 }  // namespace billfish::cuda::sm90

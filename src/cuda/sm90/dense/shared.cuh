@@ -50,8 +50,7 @@ struct SharedStorage {
   __device__ __forceinline__ void initialize_barriers(int team) {
     if (const int i = thread_index(); i < kStages) {
       ptx::initialize_barrier(ptx::shared_address(stage_full + i), 2 + kScaleThreads);
-      ptx::initialize_barrier(ptx::shared_address(stage_empty + i),
-                              team * kShape.consumers * kWarpgroup / kWarp);
+      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), team_arrivals(team, kShape.consumers));
     }
     ptx::fence_async_proxy();
   }

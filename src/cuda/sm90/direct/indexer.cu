@@ -195,7 +195,7 @@ __device__ __forceinline__ void multiply_keys(const IndexerArguments& arguments,
     const bool exists = ring.scales[stage.index()].exist != 0;
     ptx::wgmma_wait<0>();
     hold_sums<Heads::kWidth>(scores);
-    arrive_as_warp(stage.barrier(addresses.stage_empty()));
+    ptx::arrive(stage.barrier(addresses.stage_empty()));
     const float logit = heads.sum(scores) * scale;
     const int key = first_key + tile * kTileKeys + own_key;
     if (key >= span.first && key < span.end) job.store(query, key - span.origin, exists ? logit : -INFINITY);
@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(Ring::kWarps* kWarp, Ring::kResident)
   auto& ring = ptx::shared_storage<Ring>();
   if (const int i = thread_index(); i < Ring::kStages) {
     ptx::initialize_barrier(ptx::shared_address(ring.stage_full + i), 1 + kWarp);
-    ptx::initialize_barrier(ptx::shared_address(ring.stage_empty + i), Ring::kWarps);
+    ptx::initialize_barrier(ptx::shared_address(ring.stage_empty + i), Ring::kWarps * kWarp);
     if (i == 0) ptx::initialize_barrier(ptx::shared_address(&ring.heads_full), 1);
   }
   ptx::fence_async_proxy();

@@ -103,7 +103,7 @@ class Mxfp4Consumer {
         }
       }
       if (odd == 0 && line + 1 < arguments_.lines) continue;
-      arrive_as_warp(stage_.barrier(addresses_.stage_empty()));
+      ptx::arrive(stage_.barrier(addresses_.stage_empty()));
       stage_.advance();
     }
   }

@@ -71,11 +71,11 @@ struct SharedStorage {
     const int i = thread_index();
     if (i < kStages) {
       ptx::initialize_barrier(ptx::shared_address(stage_full + i), 1 + 2 * kWarp);
-      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), team * kShape.consumers * kGroupWarps);
+      ptx::initialize_barrier(ptx::shared_address(stage_empty + i), team_arrivals(team, kShape.consumers));
     }
     if (i < kUnitRing) {
       ptx::initialize_barrier(ptx::shared_address(unit_ready + i), 1);
-      ptx::initialize_barrier(ptx::shared_address(unit_done + i), kShape.threads() / kWarp - 1);
+      ptx::initialize_barrier(ptx::shared_address(unit_done + i), kShape.threads() - kWarp);
     }
     ptx::fence_async_proxy();
   }
@@ -92,7 +92,7 @@ __device__ __forceinline__ void for_each_unit(SharedStorage<kShape>& shared, Bod
     const Work& unit = shared.units[cursor.index()];
     if (uniform(unit.tokens) == 0) return;
     body(unit);
-    arrive_as_warp(cursor.barrier(addresses.unit_done()));
+    ptx::arrive(cursor.barrier(addresses.unit_done()));
   }
 }
 
