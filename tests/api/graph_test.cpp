@@ -71,10 +71,19 @@ class Graph : public ::testing::TestWithParam<std::tuple<const Backend*, int>> {
 TEST_P(Graph, ReplaysWithNewInputRoutingAndWeights) {
   const auto [backend, tokens] = GetParam();
   if (const auto reason = cuda::unavailable()) GTEST_SKIP() << *reason;
-  if (const auto reason = backend->refusal({cuda::describe_device(0)}, projection_of(kLinearShape))) {
-    GTEST_SKIP() << backend->name() << ": " << *reason;
+  std::optional<std::string> reason;
+  bool has_run = false;
+  for (const auto activations :
+       {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_INT8, BILLFISH_ACTIVATIONS_FP8}) {
+    const Target target{.device = cuda::describe_device(0), .activations = activations};
+    reason = backend->refusal(target, projection_of(kLinearShape));
+    if (reason) continue;
+    SCOPED_TRACE("activations " + std::to_string(activations));
+    expect_replays_to_equal_direct_calls(
+        {.device = {BILLFISH_CUDA}, .activations = activations, .backend = backend->name()}, tokens);
+    has_run = true;
   }
-  expect_replays_to_equal_direct_calls({.device = {BILLFISH_CUDA}, .backend = backend->name()}, tokens);
+  if (!has_run) GTEST_SKIP() << backend->name() << ": " << *reason;
 }
 
 std::string case_name(const ::testing::TestParamInfo<Graph::ParamType>& info) {

@@ -67,7 +67,8 @@ struct Arguments {
   }
 
   Arguments(const Layer& layer, int64_t tokens)
-      : Arguments({.kind = layer.info().device.kind}, tokens, layer.workspace_bytes(tokens)) {}
+      : Arguments({.kind = layer.info().device.kind, .index = layer.info().device.index}, tokens,
+                  layer.workspace_bytes(tokens)) {}
 
   // New input and routing at the same addresses. The higher the round, the fewer experts share the tokens.
   void renew(int round) {

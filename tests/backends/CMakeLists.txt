@@ -9,7 +9,11 @@ target_link_libraries(billfish_backend_cases PUBLIC billfish_cpu billfish_refere
 target_compile_options(billfish_backend_cases PRIVATE -O1)
 
 set(all_skipped 77)
-add_executable(backends_test main.cpp)
+# These cases need what the host model lacks: streams, threads, gigabytes, or the real allocators.
+add_executable(backends_test main.cpp green_context.cpp ledger.cpp standing_call.cpp stream.cpp
+  memory_cases.cpp offset_cases.cpp progress_cases.cpp replay_cases.cpp)
+target_compile_options(backends_test PRIVATE -O0)
+target_link_options(backends_test PRIVATE LINKER:--wrap=aligned_alloc,--wrap=free,--wrap=cudaMalloc,--wrap=cudaFree)
 target_compile_definitions(backends_test PRIVATE BILLFISH_ALL_SKIPPED=${all_skipped})
 target_link_libraries(backends_test PRIVATE billfish_backend_cases billfish_api_core billfish_cuda billfish_runtime)
 # Cases share a process, so that CUDA starts once and the oracle's results are reused.

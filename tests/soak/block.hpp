@@ -3,12 +3,14 @@
 
 #include <billfish/billfish.hpp>
 
+#include "backends/stream.hpp"
 #include "reference/random_weights.hpp"
 #include "soak/dice.hpp"
-#include "soak/stream.hpp"
 #include "soak/tally.hpp"
 
 namespace billfish::soak {
+
+using testing::Stream;
 
 // Bounds on what is drawn.
 struct Sizes {
@@ -32,7 +34,7 @@ struct ChosenLayer {
 
 class Block {
  public:
-  Block(const Stream& stream, const Sizes& sizes, Dice& dice);
+  Block(const Stream& on, const Sizes& sizes, Dice& dice);
 
   // Replaces all of the weights, or those of a few experts.
   void update(Dice& dice, Tally& tally);

@@ -31,7 +31,7 @@ billfish_status billfish_experts_run(const billfish_layer* layer, const billfish
 }
 
 void billfish_layer_destroy(billfish_layer* layer) {
-  enum { kLeakedBytes = 4 << 20 };
+  enum { kLeakedBytes = 2 << 20 };
   static _Thread_local void* volatile leaked;
   leaked = has_fault("leak") ? malloc(kLeakedBytes) : NULL;
   if (leaked != NULL) memset(leaked, 1, kLeakedBytes);

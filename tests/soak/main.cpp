@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <charconv>
+#include <cstdlib>
 #include <future>
 #include <optional>
 
@@ -35,8 +36,8 @@ std::optional<Settings> parse(std::span<char*> words) {
       continue;
     }
     if (!numbers.contains(name)) return std::nullopt;
-    const char* last = value.data() + value.size();
-    const auto [end, error] = std::from_chars(value.data(), last, *numbers.at(name));
+    const char* last = words[1] + value.size();
+    const auto [end, error] = std::from_chars(words[1], last, *numbers.at(name));
     if (error != std::errc() || end != last) return std::nullopt;
   }
   return words.empty() && settings.patience > 0 ? std::optional(settings) : std::nullopt;
@@ -92,7 +93,8 @@ int main(int argc, char** argv) {
     std::fputs("Usage: soak [--device cuda|cpu] [--seconds 300] [--seed 1] [--patience 60]\n", stderr);
     return 2;
   }
-  mallopt(M_ARENA_MAX, 1);  // malloc_trim() leaves the free top of any other arena resident
+  setenv("CUDA_MODULE_LOADING", "EAGER", 0);  // or a kernel that is first used late would look like a leak
+  mallopt(M_ARENA_MAX, 1);                    // malloc_trim() leaves the free top of any other arena resident
   if (const auto reason = settings->on_gpu ? cuda::unavailable() : std::nullopt) {
     fmt::print("SKIPPED: {}\n", *reason);
     return BILLFISH_SKIPPED;

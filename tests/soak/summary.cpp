@@ -35,7 +35,7 @@ bool report_work(const Tally& first, const Tally& second) {
 }
 
 bool report_memory(const std::string& name, const std::vector<int64_t>& bytes) {
-  // The driver loads kernels on first use, and keeps pools that take a few rounds to fill.
+  // The driver keeps pools, which take a few rounds to fill.
   constexpr int kRoundsCompared = 3;
   constexpr int64_t kSlack = 32 << 20;
   const int64_t early = *std::max_element(bytes.begin(), bytes.begin() + kRoundsCompared);

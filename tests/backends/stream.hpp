@@ -5,12 +5,14 @@
 
 #include "cuda/buffer.hpp"
 
-namespace billfish::soak {
+namespace billfish::testing {
 
 // A CUDA stream that waits for no other. On the CPU, everything is done at once.
 class Stream {
  public:
   explicit Stream(const Device& device);
+  Stream(Device device, std::shared_ptr<void> handle)
+      : device_(std::move(device)), handle_(std::move(handle)) {}
 
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] void* handle() const { return handle_.get(); }
@@ -27,4 +29,4 @@ class Stream {
   std::shared_ptr<void> handle_;
 };
 
-}  // namespace billfish::soak
+}  // namespace billfish::testing

@@ -1,4 +1,4 @@
-#include "soak/stream.hpp"
+#include "backends/stream.hpp"
 
 #include <cstring>
 
@@ -7,7 +7,7 @@
 #include "cuda/check.hpp"
 #endif
 
-namespace billfish::soak {
+namespace billfish::testing {
 
 Stream::Stream(const Device& device) : device_(device) {
 #if BILLFISH_CUDA_BUILT
@@ -43,7 +43,7 @@ std::function<void()> Stream::capture(const std::function<void()>& calls) const 
 #if BILLFISH_CUDA_BUILT
   if (device_.kind == BILLFISH_CUDA) {
     auto* stream = static_cast<cudaStream_t>(handle());
-    // The other thread goes on allocating, which a global capture forbids.
+    // This thread may then neither allocate nor synchronise, but others may.
     cuda::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
     calls();
     cudaGraph_t graph = nullptr;
@@ -58,4 +58,4 @@ std::function<void()> Stream::capture(const std::function<void()>& calls) const 
   return calls;
 }
 
-}  // namespace billfish::soak
+}  // namespace billfish::testing
