@@ -22,7 +22,7 @@ billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, i
 
 billfish_status billfish_experts_run(const billfish_layer* layer, const billfish_call* call,
                                      const billfish_routing* routing) {
-  static _Thread_local int calls;
+  static _Atomic int calls;
   const billfish_status status = REAL(billfish_experts_run)(layer, call, routing);
   if (++calls != 10) return status;
   if (has_fault("flipped_bit")) *(char*)call->output ^= 1;
