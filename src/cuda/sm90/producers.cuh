@@ -152,6 +152,40 @@ __device__ __forceinline__ void gather_scales(const GemmArguments& gemm, const U
   }
 }
 
+// wgmma may read what cp.async wrote only after a proxy fence. So a gathering thread announces a stage
+// itself, once its copies have landed, and keeps as many later ones in flight as the consumers can do
+// without.
+template <int kStages>
+class GatheredStages {
+ public:
+  __device__ __forceinline__ explicit GatheredStages(Barriers full) : full_(full) {}
+
+  // `stage` is the one whose copies have just started.
+  __device__ __forceinline__ void add(const RingCursor<kStages>& stage) {
+    ptx::commit_copies();
+    if (pending_ < kInFlight) {
+      ++pending_;
+      return;
+    }
+    ptx::wait_copies<kInFlight>();
+    ptx::fence_async_proxy();
+    ptx::arrive(stage.earlier_barrier(full_, kInFlight));
+  }
+
+  __device__ __forceinline__ void finish(const RingCursor<kStages>& next) {
+    ptx::wait_for_all_copies();
+    ptx::fence_async_proxy();
+#pragma unroll 1
+    for (; pending_ > 0; --pending_) ptx::arrive(next.earlier_barrier(full_, pending_));
+  }
+
+ private:
+  static constexpr int kInFlight = std::max((kStages - 1) / 2, 1);
+
+  Barriers full_;
+  int pending_ = 0;
+};
+
 // Two warps gather the tokens' rows. Places past a tile's last token keep whatever they held: a column of an
 // MMA affects no other, and those columns are never stored.
 template <TileShape kShape, bool kFp8, typename Slab>
@@ -190,6 +224,7 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
     const uint32_t rows_address =
         ptx::pinned(ptx::shared_address(unit.input_rows + Order::place(first_token)));
 
+    GatheredStages<Shared::kStages> gathered(addresses.stage_full());
     for (int strips = uniform(unit.header.end_strip - unit.header.first_strip); strips > 0;
          strips -= kShape.strips()) {
       const uint8_t* from = input;
@@ -222,12 +257,12 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
           gather_scales<kShape>(gemm, unit, addresses.scales(stage.index()), (row_bytes - left) / kLineBytes,
                                 count, thread);
         }
-        ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
+        gathered.add(stage);
       }
     }
+    gathered.finish(stage);
     ptx::arrive(cursor.barrier(addresses.unit_done()));
   }
-  ptx::wait_for_all_copies();
   if (block_index() == 0) ptx::wait_for_predecessor();
 }
 

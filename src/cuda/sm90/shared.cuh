@@ -183,6 +183,10 @@ class RingCursor {
     return barriers.address + index_ * sizeof(uint64_t);
   }
 
+  [[nodiscard]] __device__ __forceinline__ uint32_t earlier_barrier(Barriers barriers, int steps) const {
+    return barriers.address + (index_ - steps + (index_ < steps ? kSize : 0)) * sizeof(uint64_t);
+  }
+
   __device__ __forceinline__ void wait_until_filled(Barriers barriers) const {
     ptx::wait_for_phase(barrier(barriers), parity_);
   }
