@@ -88,8 +88,10 @@ class PreparedModule(torch.nn.Module):
         if self._asked.weights_in_place:
             self._lent.update(enumerate(weights, first_matrix))
 
-    def _blank(self, matrix: int, encoding: Encoding, features: int, k: int, bias: bool) -> Weight:
-        """Host memory for the export of matrix number `matrix`."""
+    def _blank(
+        self, matrix: int, encoding: Encoding, features: int, k: int, bias: bool, device: str
+    ) -> Weight:
+        """Memory for the export of matrix number `matrix`."""
         if self._records is None:
             count = self._handle.info().matrices
             records = (_abi.Record * count)(*(_abi.Record() for _ in range(count)))
@@ -106,7 +108,7 @@ class PreparedModule(torch.nn.Module):
         columns, dtype = encoding.values_like(k)
 
         def empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=device)
 
         scaled = encoding.format != "bf16"
         return Weight(
@@ -129,11 +131,17 @@ class PreparedModule(torch.nn.Module):
         """The constructor's first argument and its keywords, for a copy on `device`."""
         raise NotImplementedError
 
-    def _named_weights(self) -> dict[str, Weight]:
-        """An export of everything, by the prefixes of its keys in a state dict."""
+    def _units(self) -> dict[int, list[str]]:
+        """What is prepared as a whole, by number, with the prefixes of its weights in a state dict."""
         raise NotImplementedError
 
-    def _update_named(self, weights: dict[str, Weight]) -> None:
+    def _blanks(self, unit: int, device: str) -> Sequence[Weight]:
+        raise NotImplementedError
+
+    def _export(self, unit: int) -> Sequence[Weight]:
+        raise NotImplementedError
+
+    def _update_units(self, units: dict[int, list[Weight]]) -> None:
         raise NotImplementedError
 
     def _apply(self, fn: Convert, recurse: bool = True) -> "PreparedModule":
@@ -152,8 +160,9 @@ class PreparedModule(torch.nn.Module):
         return _rebuild, (type(self), weights, keywords, marker)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for start, weight in self._named_weights().items():
-            destination.update({prefix + start + name: tensor for name, tensor in weight.tensors().items()})
+        for unit, starts in self._units().items():
+            for start, weight in zip(starts, self._export(unit), strict=True):
+                destination.update({prefix + start + name: each for name, each in weight.tensors().items()})
 
     def _load_from_state_dict(
         self,
@@ -166,22 +175,26 @@ class PreparedModule(torch.nn.Module):
         errors: list[str],
     ) -> None:
         given = {key for key in state if key.startswith(prefix)}
-        updates = {}
-        for start, weight in self._named_weights().items():
-            keys = {name: prefix + start + name for name in weight.tensors()}
+
+        def take(start: str, blank: Weight) -> Weight | None:
+            keys = {name: prefix + start + name for name in blank.tensors()}
             absent = [key for key in keys.values() if key not in given]
-            missing += absent
-            given -= set(keys.values())
+            missing.extend(absent)
+            given.difference_update(keys.values())
             if absent and len(absent) < len(keys):
                 errors.append(f"{', '.join(absent)} must come with the rest of that weight")
-            elif not absent:
-                weight = replace(
-                    weight, name=keys["values"], **{name: state[key] for name, key in keys.items()}
-                )
-            updates[start] = weight
+            tensors: dict[str, Any] = {name: state.get(key) for name, key in keys.items()}
+            return None if absent else replace(blank, name=keys["values"], **tensors)
+
+        updates = {}
+        for unit, starts in self._units().items():
+            new = [*map(take, starts, self._blanks(unit, "meta"))]
+            if any(new):
+                old: Sequence[Any] = new if all(new) else self._export(unit)
+                updates[unit] = [weight or kept for weight, kept in zip(new, old, strict=True)]
         unexpected += sorted(given)
-        if not errors:
-            self._update_named(updates)
+        if updates and not errors:
+            self._update_units(updates)
 
 
 def _rebuild(

@@ -1,5 +1,6 @@
 """The experts of a MoE layer, with routing as an input."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -158,16 +159,19 @@ class Experts(PreparedModule):
         call("experts_prepare", self._handle.pointer, first, len(experts), *arrays, transfer)
         self._keep(3 * first, weights)
 
-    def _export(self, number: int) -> Expert:
+    def _blanks(self, number: int, device: str) -> Expert:
         spec = self._asked
         routed = number != _abi.SHARED_EXPERT
         encoding, width = (spec.encoding, spec.width) if routed else (spec.shared_encoding, spec.shared_width)
         matrix = 3 * (number if routed else spec.experts)
-        expert = Expert(
-            self._blank(matrix, encoding, width, spec.hidden, routed and spec.gate_up_bias),
-            self._blank(matrix + 1, encoding, width, spec.hidden, routed and spec.gate_up_bias),
-            self._blank(matrix + 2, encoding, spec.hidden, width, routed and spec.down_bias),
+        return Expert(
+            self._blank(matrix, encoding, width, spec.hidden, routed and spec.gate_up_bias, device),
+            self._blank(matrix + 1, encoding, width, spec.hidden, routed and spec.gate_up_bias, device),
+            self._blank(matrix + 2, encoding, spec.hidden, width, routed and spec.down_bias, device),
         )
+
+    def _export(self, number: int) -> Expert:
+        expert = self._blanks(number, "cpu")
         destinations = [weight.destination() for weight in expert]
         call(
             "experts_export",
@@ -187,23 +191,17 @@ class Experts(PreparedModule):
         }
         return _Exports(self), settings | {"shared": self.export_shared()} | self._options(device)
 
-    def _named_weights(self) -> dict[str, Weight]:
-        experts = {str(number): expert for number, expert in enumerate(_Exports(self))}
-        if (shared := self.export_shared()) is not None:
-            experts["shared"] = shared
-        return {
-            f"{name}.{role}.": weight
-            for name, each in experts.items()
-            for role, weight in each._asdict().items()
-        }
-
-    def _update_named(self, weights: dict[str, Weight]) -> None:
-        def expert(name: object) -> Expert:
-            return Expert(*(weights[f"{name}.{role}."] for role in Expert._fields))
-
-        self.update([expert(number) for number in range(self.num_experts)])
+    def _units(self) -> dict[int, list[str]]:
+        names = {number: str(number) for number in range(self.num_experts)}
         if self._asked.shared_width:
-            self.update_shared(expert("shared"))
+            names[_abi.SHARED_EXPERT] = "shared"
+        return {number: [f"{name}.{role}." for role in Expert._fields] for number, name in names.items()}
+
+    def _update_units(self, units: dict[int, list[Weight]]) -> None:
+        # One call for each run of consecutive experts. The shared one comes last, and continues no run.
+        for _, run in itertools.groupby(enumerate(units), lambda each: each[1] - each[0]):
+            numbers = [number for _, number in run]
+            self._prepare([Expert(*units[number]) for number in numbers], numbers[0])
 
 
 class _Exports:

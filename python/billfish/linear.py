@@ -46,8 +46,7 @@ class Linear(PreparedModule):
 
     def export(self) -> Weight:
         """The published bytes, on the CPU."""
-        spec = self._asked
-        weight = self._blank(0, spec.encoding, spec.width, spec.hidden, spec.gate_up_bias)
+        (weight,) = self._blanks(0, "cpu")
         call(
             "linear_export", self._handle.pointer, weight.destination(), self._transfer(weight.values.device)
         )
@@ -56,8 +55,15 @@ class Linear(PreparedModule):
     def _recipe(self, device: torch.device) -> tuple[Weight, dict[str, Any]]:
         return self.export(), self._options(device)
 
-    def _named_weights(self) -> dict[str, Weight]:
-        return {"": self.export()}
+    def _units(self) -> dict[int, list[str]]:
+        return {0: [""]}
 
-    def _update_named(self, weights: dict[str, Weight]) -> None:
-        self.update(weights[""])
+    def _blanks(self, unit: int, device: str) -> list[Weight]:
+        spec = self._asked
+        return [self._blank(0, spec.encoding, spec.width, spec.hidden, spec.gate_up_bias, device)]
+
+    def _export(self, unit: int) -> list[Weight]:
+        return [self.export()]
+
+    def _update_units(self, units: dict[int, list[Weight]]) -> None:
+        self.update(*units[0])

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import unittest.mock
 import weakref
 from dataclasses import replace
 
@@ -138,6 +139,23 @@ class OnCpu(plain.Case):
         del state["experts.0.up.scales"]
         with self.assertRaisesRegex(RuntimeError, "0.up.scales must come with"):
             other.load_state_dict(state, strict=False)
+
+    def test_loading_a_part_touches_only_its_experts(self):
+        layer, other = self.moe("mxfp4"), self.moe("mxfp4")
+        before = layer.state_dict()
+        part = {
+            key: tensor
+            for key, tensor in other.state_dict().items()
+            if key.startswith(("experts.1.", "experts.2.up.", "experts.shared."))
+        }
+        with unittest.mock.patch.object(billfish.experts, "call", wraps=billfish.experts.call) as spy:
+            missing, unexpected = layer.load_state_dict(part, strict=False)
+        self.assertEqual(
+            [(each.args[0], *each.args[2:4]) for each in spy.call_args_list],
+            [("experts_export", 2, 1), ("experts_prepare", 1, 2), ("experts_prepare", -1, 1)],
+        )
+        self.assertEqual((set(missing), unexpected), (before.keys() - part.keys(), []))
+        self.assert_same_bytes(layer.state_dict(), before | part)
 
     def test_mistakes_are_named(self):
         weight = plain.random_weight("mxfp4", 40, 64)
