@@ -115,7 +115,7 @@ class OnCpu(calls.Case):
             a = dg.per_token_cast_to_fp8(self.normal(tokens, 3, 256), False)
             b = dg.per_block_cast_to_fp8(self.normal(3, 256, 256), True)
             d = self.poisoned(tokens, 3, 256)
-            dg.fp8_einsum("bhr,hdr->bhd", a, b, d)
+            dg.fp8_einsum("bhr,hdr->bhd", a, b, d, epilogue=None, use_128x4_sfd_layout=False)  # as vLLM does
             self.assert_rows_close(
                 d, torch.einsum("bhr,hdr->bhd", decoded(a, 1, 128), decoded(b, 128, 128)), 4e-3
             )
@@ -179,10 +179,11 @@ class OnCpu(calls.Case):
         for packed in (
             transformed(scales, 1, 32),
             transformed(scales, 1, 1, 32, is_sfa=False),
+            transformed(scales, 1, 32, disable_ue8m0_cast=True),
             transformed(scales.to(torch.float8_e8m0fnu), 1, 32, disable_ue8m0_cast=True),
         ):
             self.assertEqual((packed.stride(), packed[1, 5].tolist()), ((8, 1, 8), [0x8281807F - 2**32]))
-        self.assertTrue(torch.equal(transformed(scales, 1, 32, disable_ue8m0_cast=True), scales))
+        self.assertTrue(torch.equal(transformed(3 * scales, 1, 32, disable_ue8m0_cast=True), 3 * scales))
 
     def test_no_rows(self):
         for a, b, keywords, *_ in self.operands([0], [128], 128):
@@ -204,7 +205,23 @@ class OnCpu(calls.Case):
                 "grouped_layout has 1",
             ),
             (lambda: dg.fp8_einsum("bhd,bhr->hdr", a, b, d), billfish.UnsupportedError, "bhd,bhr->hdr"),
-            (lambda: dg.fp8_fp4_mqa_logits(a, b, d, d, d), billfish.UnsupportedError, "FP4"),
+            (lambda: dg.fp8_fp4_mqa_logits(a, b, d, d, d), billfish.UnsupportedError, "MX scales"),
+            (
+                lambda: dg.fp8_fp4_mqa_logits((a[0].view(torch.int8), d), b, d, d, d),
+                billfish.UnsupportedError,
+                "FP4",
+            ),
+            (lambda: dg.fp8_gemm_nt(a, b, d, alpha=0.5), billfish.UnsupportedError, "without alpha"),
+            (
+                lambda: dg.fp8_gemm_nt(a, b, d, epilogue=object()),
+                billfish.UnsupportedError,
+                "without epilogue",
+            ),
+            (
+                lambda: dg.fp8_einsum("bhr,hdr->bhd", a, b, (d, d)),
+                billfish.UnsupportedError,
+                "FP8 with scales",
+            ),
             (lambda: dg.fp8_fp4_mega_moe, AttributeError, "fp8_fp4_mega_moe is not provided"),
             (lambda: dg.utils.per_channel_cast_to_fp8, AttributeError, "is not provided"),
         ):

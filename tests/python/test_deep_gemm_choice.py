@@ -18,7 +18,7 @@ PACKAGE_ROOT = Path(billfish.__file__).parents[1]
 
 STAND_IN = """
 import os, torch
-from billfish.deep_gemm import gemms
+from billfish.deep_gemm import gemms, indexer
 calls, given = [], {}
 mega_moe = "its own"
 def set_pdl(value): given["pdl"] = value
@@ -30,7 +30,13 @@ def fp8_fp4_gemm_nt(a, b, d, c=None, **recipes):
 def bf16_gemm_nt(a, b, d): d.copy_(a @ b.T * 1.5)
 def m_grouped_bf16_gemm_nt_contiguous(*arguments): os._exit(3)
 fp8_einsum = gemms.fp8_einsum
-def fp8_fp4_mqa_logits(q, *others): return "FP4 logits"
+def fp8_fp4_mqa_logits(q, kv, weights, starts, ends, max_seqlen_k, logits_dtype=torch.float32):  # vLLM's
+    calls.append(max_seqlen_k)
+    return indexer.fp8_fp4_mqa_logits(q, kv, weights, starts, ends, False, max_seqlen_k, logits_dtype)
+def get_num_sms(): return 3
+def get_paged_mqa_logits_metadata(lengths, page, sms): return f"a schedule of {page} by {sms}"
+def fp8_fp4_paged_mqa_logits(q, cache, weights, lengths, table, schedule, longest):
+    return f"FP4 logits on {schedule}"
 """
 
 USER = """
@@ -49,7 +55,12 @@ for run in (
     sums.append(d[0, 0].item())
 others = {name: getattr(deep_gemm, name, None) for name in ("calls", "given", "mega_moe")}
 if others["calls"]:
-    others["fp4"] = deep_gemm.fp8_fp4_mqa_logits((ones, ones), *[None] * 4)
+    span = torch.tensor([[0], [9]], dtype=torch.int32)
+    logits = (a[0][None, :8], None), (a[0], a[1][:, 0]), ones[:1, :8].float(), *span
+    for rest in ([False, 10], [11], [True]):  # as 2.6.1's callers do, as vLLM does, and what its copy cannot
+        deep_gemm.fp8_fp4_mqa_logits(*logits, *rest)
+    zeros = deep_gemm.get_paged_mqa_logits_metadata(span, 128, 3)
+    others["fp4"] = deep_gemm.fp8_fp4_paged_mqa_logits((ones, ones), ones, ones, span, span, zeros, 9, False)
 print(json.dumps([sums, others, {each.operation: each.reason for each in deep_gemm.report()}]))
 """
 
@@ -84,11 +95,11 @@ class Choosing(unittest.TestCase):
     def test_it_is_kept_for_just_what_it_gets_right(self):
         sums, others, reasons = self.python(USER, STAND_IN, BILLFISH_DEEP_GEMM="1")
         self.assertEqual(sums, [128, 129, 128])
+        self.assertEqual(others.pop("fp4"), "FP4 logits on a schedule of 128 by 3")
+        self.assertEqual(others, {"calls": ["dense", 10, 11], "given": {"pdl": True}, "mega_moe": "its own"})
         self.assertEqual(
-            others, {"calls": ["dense"], "given": {"pdl": True}, "mega_moe": "its own", "fp4": "FP4 logits"}
-        )
-        self.assertEqual(
-            [name for name, reason in reasons.items() if not reason], ["fp8_fp4_gemm_nt", "fp8_einsum"]
+            [name for name, reason in reasons.items() if not reason],
+            ["fp8_fp4_gemm_nt", "fp8_einsum", "fp8_fp4_mqa_logits"],
         )
         self.assertIn("Assertion error", reasons["fp8_fp4_gemm_nt with FP4"])
         self.assertIn("off by 0.5 of", reasons["bf16_gemm_nt"])
@@ -131,6 +142,12 @@ class BesideTheRealOne(calls.Case):
             self.calls.grouped("mxfp4", "masked", 4, 50, 256, 512),
         ):
             self.assertEqual(self.provider_of(call), "billfish")
+
+    def test_vllms_order_of_arguments_reaches_it(self):
+        q, weights, kv, _ = self.calls.logits(128, 512).tensors
+        spans = (self.calls.integers(torch.full([128], each)) for each in (256, 512))
+        logits = dg.fp8_fp4_mqa_logits((q, None), kv, weights, *spans, 256)
+        self.assert_rows_close(logits, calls.index_logits(q, *kv, weights)[:, 256:], self.logits_tolerance)
 
     def test_it_gets_the_setters_and_lends_its_other_names(self):
         self.addCleanup(dg.set_tc_util, 100)

@@ -17,7 +17,10 @@ Queries = tuple[Tensor, Tensor | None]
 
 def _fp8(q: Queries, dimensions: int) -> Tensor:
     if q[1] is not None:
-        raise UnsupportedError("the indexer's logits are provided for FP8 queries and keys, and not for FP4")
+        kind = "FP8 with MX scales" if q[0].dtype == torch.float8_e4m3fn else "FP4"
+        raise UnsupportedError(
+            f"the indexer's logits are provided for FP8 with F32 scales, and not for {kind}"
+        )
     require_kind("q", q[0], dimensions, torch.float8_e4m3fn)
     return q[0].contiguous()
 
@@ -48,15 +51,10 @@ def fp8_fp4_mqa_logits(
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
     cu_seq_len_k_end: Tensor,
-    clean_logits: bool | int = True,
+    clean_logits: bool = True,
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """vLLM's DeepGEMM has no `clean_logits`, so a number in its place is `max_seqlen_k`."""
-    if not isinstance(clean_logits, bool):
-        if max_seqlen_k != 0:
-            raise InvalidArgumentError(f"clean_logits is {clean_logits!r}, but must be True or False")
-        clean_logits, max_seqlen_k = False, clean_logits
     queries, keys, scales = _fp8(q, 3), kv[0].contiguous(), kv[1].contiguous()
     require_kind("kv", keys, 2, torch.float8_e4m3fn)
     require_shape("kv", keys, len(keys), queries.shape[-1])
@@ -82,7 +80,7 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     return fp8_fp4_mqa_logits(
-        (q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, bool(clean_logits), max_seqlen_k
+        (q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k
     )
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import subprocess
@@ -22,6 +23,7 @@ from .._deep_gemm_hook import VARIABLE
 from .._tensors import resolved
 from ..engines import announce_once
 from ..errors import UnsupportedError
+from . import dialects, settings
 from .backend import demanded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,7 +41,6 @@ _VENDORED = "vllm.third_party.deep_gemm"
 
 _lock = threading.RLock()
 _imported: ModuleType | None = None
-_settings: dict[str, Any] = {}
 _choices: dict[torch.device, dict[str, "Choice"]] = {}
 
 
@@ -89,8 +90,7 @@ def load(place: str) -> ModuleType:
 @functools.cache
 def _module() -> ModuleType:
     module = _imported or load(cast(str, installed()))
-    for setter, value in _settings.items():
-        getattr(module, setter)(value)
+    settings.share_with(module)
     return module
 
 
@@ -147,13 +147,6 @@ def working_module() -> ModuleType | None:
     return _module() if any(each.provider == "deep_gemm" for each in report()) else None
 
 
-def pass_on(setter: str, value: Any) -> None:
-    with _lock:
-        _settings[setter] = value
-        if _module.cache_info().currsize > 0:
-            getattr(_module(), setter)(value)
-
-
 def other_name(name: str, part: str | None = None) -> Any:
     """An AttributeError, so that engines can ask whether a function exists."""
     module = None if name.startswith("_") else working_module()
@@ -167,32 +160,55 @@ def _first_tensor(argument: Any) -> Any:
     return argument[0] if isinstance(argument, tuple | list) and argument else argument
 
 
+def _with_its_schedule(
+    module: ModuleType, ours: Callable[..., Any], arguments: dialects.Arguments, keywords: dialects.Keywords
+) -> tuple[dialects.Arguments, dialects.Keywords]:
+    """For paged logits that it does not keep: the caller then has Billfish's schedule, which is zeros."""
+    given = inspect.signature(ours).bind(*arguments, **keywords).arguments
+    varying = {} if given.get("indices") is None else {"indices": given["indices"]}
+    schedule = module.get_paged_mqa_logits_metadata(
+        given["context_lens"], given["kv_cache"].shape[1], module.get_num_sms(), **varying
+    )
+    if "schedule_meta" in keywords:
+        return arguments, keywords | {"schedule_meta": schedule}
+    return (*arguments[:5], schedule, *arguments[6:]), keywords
+
+
 def unless_kept(ours: Function, operation: str | None = None) -> Function:
     """`ours`, or DeepGEMM's function of the same name where that passed the probe of `operation`."""
     name = ours.__name__
 
+    def as_taken_by(module: ModuleType | None, keywords: dialects.Keywords) -> dialects.Keywords | None:
+        theirs = getattr(module, name, None)
+        return None if theirs is None else dialects.for_installed(theirs, keywords)
+
     @functools.wraps(ours)
     def chosen(*arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = dialects.in_common_terms(name, arguments, keywords)
         given = map(_first_tensor, (*arguments, *keywords.values()))
         device = next((each.device for each in given if isinstance(each, torch.Tensor)), None)
         weights = _first_tensor(arguments[1] if len(arguments) > 1 else keywords.get("b"))
         is_fp4 = name in SCALED_GEMMS and getattr(weights, "dtype", None) != torch.float8_e4m3fn
         choice = _choices_on(resolved(device))[f"{name} with FP4" if is_fp4 else operation or name]
-        if choice.provider == "deep_gemm" and hasattr(_module(), name):
+        kept = choice.provider == "deep_gemm"
+        if kept and (taken := as_taken_by(_module(), keywords)) is not None:
             try:
-                return getattr(_module(), name)(*arguments, **keywords)
+                return getattr(_module(), name)(*arguments, **taken)
             except RuntimeError as refusal:
                 # It checks its arguments before it launches anything. Other errors are not ours to hide.
                 if not str(refusal).startswith("Assertion error"):
                     raise
-                announce_once(f"it runs the calls of {name} that DeepGEMM refuses")
-                return ours(*arguments, **keywords)
+        if kept:
+            announce_once(f"it runs the calls of {name} that DeepGEMM refuses")
         try:
-            return ours(*arguments, **keywords)
+            return ours(*arguments, **dialects.for_billfish(name, arguments, keywords))
         except UnsupportedError:
-            if (module := working_module()) is None:
+            module = None if kept else working_module()
+            if module is None or (taken := as_taken_by(module, keywords)) is None:
                 raise
-            announce_once(f"DeepGEMM runs the calls of {name} that Billfish does not provide")
-            return getattr(module, name)(*arguments, **keywords)
+        announce_once(f"DeepGEMM runs the calls of {name} that Billfish does not provide")
+        if name == "fp8_fp4_paged_mqa_logits":
+            arguments, taken = _with_its_schedule(module, ours, arguments, taken)
+        return getattr(module, name)(*arguments, **taken)
 
     return cast(Function, chosen)

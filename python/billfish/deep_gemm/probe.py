@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import native, own
+from . import dialects, native, own
 
 TOLERANCE = 1e-2  # of the output's norm; FP8 tensor cores and bf16 outputs stay far below it
 ROWS, FEATURES, K, GROUPS = 128, 256, 512, 2
@@ -102,10 +102,8 @@ class Trial:
             self._integers([0] * ROWS),
             self._integers([K] * ROWS),
         )
-        try:
-            return function(*arguments, clean_logits=False, max_seqlen_k=K)
-        except TypeError:  # vLLM's copy has no clean_logits
-            return function(*arguments, max_seqlen_k=K)
+        keywords = {"clean_logits": False, "max_seqlen_k": K}
+        return function(*arguments, **dialects.for_installed(function, keywords) or keywords)
 
     def fp8_fp4_paged_mqa_logits(self, function: Callable[..., Tensor]) -> Tensor:
         parts = self._e4m3(4, 64 * 128), self._scales(4, 64)

@@ -1,23 +1,31 @@
 """DeepGEMM's getters and setters. Only the alignment changes what Billfish does."""
 
+import threading
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
-from . import native
 
-_values: dict[str, Any] = {
-    "num_sms": 0,
-    "tc_util": 100,
-    "pdl": False,
-    "mk_alignment_for_contiguous_layout": 128,
-}
+_lock = threading.Lock()
+_given: dict[str, Any] = {}  # only what was set, so that an installed DeepGEMM keeps its own defaults
+_followers: list[ModuleType] = []
+
+
+def share_with(module: ModuleType) -> None:
+    """An installed DeepGEMM gets every setting, from before it was loaded too."""
+    with _lock:
+        for name, value in _given.items():
+            getattr(module, f"set_{name}")(value)
+        _followers.append(module)
 
 
 def _set(name: str, value: Any) -> None:
-    _values[name] = value
-    native.pass_on(f"set_{name}", value)
+    with _lock:
+        for module in _followers:  # first, since it may refuse the value
+            getattr(module, f"set_{name}")(value)
+        _given[name] = value
 
 
 def set_num_sms(new_num_sms: int) -> None:
@@ -25,8 +33,8 @@ def set_num_sms(new_num_sms: int) -> None:
 
 
 def get_num_sms() -> int:
-    if _values["num_sms"] or not torch.cuda.is_available():
-        return int(_values["num_sms"] or 1)
+    if _given.get("num_sms") or not torch.cuda.is_available():
+        return int(_given.get("num_sms") or 1)
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
 
 
@@ -35,7 +43,7 @@ def set_tc_util(new_tc_util: int) -> None:
 
 
 def get_tc_util() -> int:
-    return int(_values["tc_util"])
+    return int(_given.get("tc_util") or 100)
 
 
 def set_pdl(new_enable_pdl: bool) -> None:
@@ -43,7 +51,7 @@ def set_pdl(new_enable_pdl: bool) -> None:
 
 
 def get_pdl() -> bool:
-    return bool(_values["pdl"])
+    return bool(_given.get("pdl"))
 
 
 def set_ignore_compile_dims(new_value: bool) -> None:
@@ -61,9 +69,4 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    return int(_values["mk_alignment_for_contiguous_layout"])
-
-
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
-    real = native.working_module()
-    return 128 if real is None else int(real.get_theoretical_mk_alignment_for_contiguous_layout(expected_m))
+    return int(_given.get("mk_alignment_for_contiguous_layout", 128))

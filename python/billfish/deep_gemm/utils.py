@@ -10,11 +10,7 @@ from .._tensors import require_shape
 from ..errors import InvalidArgumentError, UnsupportedError
 from ..quantizing import convert_scales
 from . import native
-from .settings import (
-    get_mk_alignment_for_contiguous_layout,
-    get_theoretical_mk_alignment_for_contiguous_layout,
-    set_mk_alignment_for_contiguous_layout,
-)
+from .settings import get_mk_alignment_for_contiguous_layout, set_mk_alignment_for_contiguous_layout
 
 __all__ = [
     "align", "ceil_div", "get_k_alignment_for_contiguous_layout", "get_m_alignment_for_contiguous_layout",
@@ -28,6 +24,11 @@ layout = math = sys.modules[__name__]
 get_k_alignment_for_contiguous_layout = get_m_alignment_for_contiguous_layout = (
     get_mk_alignment_for_contiguous_layout
 )
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+    real = native.working_module()
+    return 128 if real is None else int(real.get_theoretical_mk_alignment_for_contiguous_layout(expected_m))
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -108,6 +109,14 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor
     return _per_row(sf, sf.shape[-2], 1, "sm100")
 
 
+def _packs_exactly(sf: Tensor) -> bool:
+    if sf.dtype != torch.float32:
+        return bool(sf.element_size() == 1)
+    if sf.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return bool(((sf.view(torch.int32) & 0x7FFFFF == 0) & (sf > 0)).all())
+
+
 def transform_sf_into_required_layout(
     sf: Tensor,
     mn: int,
@@ -129,10 +138,10 @@ def transform_sf_into_required_layout(
     require_shape("sf", sf, *groups, ceil_div(mn, block_rows), ceil_div(k, block_k * per_word))
     if sf.dtype == torch.int32:
         return sf
-    # The wgmma kernels take MXFP4 only with e8m0 scales.
-    of_mxfp4 = (block_rows, block_k) == (1, 32) and not is_sfa
-    on_blackwell = sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10
-    if (of_mxfp4 or on_blackwell) and (sf.element_size() == 1 or not disable_ue8m0_cast):
+    # The wgmma kernels take MXFP4 only with e8m0 scales, and vLLM forbids the cast even of those it widened.
+    if (block_rows, block_k) == (1, 32) and not is_sfa and (not disable_ue8m0_cast or _packs_exactly(sf)):
+        return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf, psum_layout)
+    if sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10 and not disable_ue8m0_cast:
         if block_rows == 1:
             return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf, psum_layout)
         return _per_row(sf, mn, block_rows, "sm100")
