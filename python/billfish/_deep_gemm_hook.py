@@ -1,16 +1,41 @@
-"""Answers `import deep_gemm`. Python may run this at its start, so it imports no torch."""
+"""Answers `import deep_gemm`, and lifts engines' checks. Python may run this at its start: no torch here."""
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 VARIABLE = "BILLFISH_DEEP_GEMM"
 
+# Modules that hold a check, each with its function in engines/deep_gemm_checks.py. LMDeploy has no plugins,
+# and SGLang loads its own only after it has asked.
+_CHECKS = {
+    "lmdeploy.pytorch.backends.cuda.blockedf8_modules": "in_lmdeploy",
+    "sglang.srt.layers.deep_gemm_wrapper.configurer": "in_sglang",
+}
+
+
+def _lift(module: ModuleType) -> None:
+    getattr(importlib.import_module("billfish.engines.deep_gemm_checks"), _CHECKS[module.__name__])(module)
+
 
 class _Finder:
-    def find_spec(self, name: str, *_places: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name == "deep_gemm" else None  # type: ignore[arg-type]
+    def find_spec(self, name: str, path: Sequence[str] | None, *_target: object) -> ModuleSpec | None:
+        if name == "deep_gemm":
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        if name not in _CHECKS or (spec := PathFinder.find_spec(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_and_lift(module: ModuleType) -> None:
+            run(module)
+            _lift(module)
+
+        loader.exec_module = run_and_lift
+        return spec
 
     def create_module(self, _spec: ModuleSpec) -> None:
         return None
@@ -22,3 +47,5 @@ class _Finder:
 def add() -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
+        for name in _CHECKS.keys() & sys.modules.keys():
+            _lift(sys.modules[name])

@@ -245,6 +245,19 @@ class OnDeepGemm(plain.Case):
         output = deep_gemm_fp8(self.tokens.values[0], scales, self.weight.values[0], self.weight.scales[0])
         self.assert_rows_close(output, self.expected[0], 4e-3)
 
+    def test_its_check_is_lifted_where_triton_has_no_e4m3(self):
+        from lmdeploy.pytorch.backends.cuda import blockedf8_modules
+
+        self.enterContext(
+            unittest.mock.patch("billfish.engines.deep_gemm_checks._capability", lambda: (8, 0))
+        )
+        stock = Fp8Linear()
+        weights, (rows,) = stock.random(), stock.inputs(7)
+        with contract.settings(LAYERS="experts"):
+            layer = stock.loaded(weights)
+        self.assertIsInstance(layer.impl, blockedf8_modules.DeepGemmLinearBlockedF8Impl)
+        self.assert_rows_close(layer(rows), stock.expected(weights, rows), 0.05)
+
     def test_contiguous_experts(self):
         from lmdeploy.pytorch.kernels.cuda.moe import ep, ep_fp8
 
@@ -291,7 +304,6 @@ class OnDeepGemmWithItsKernels(plain.Case):
     def test_the_linear_layer(self):
         from lmdeploy.pytorch.backends.cuda import blockedf8_modules
 
-        blockedf8_modules._has_deep_gemm.cache_clear()
         stock = Fp8Linear()
         weights = stock.random()
         with contract.settings(LAYERS="experts"):

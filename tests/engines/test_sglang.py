@@ -1,11 +1,14 @@
 """SGLang's own layers, loaders and weight updates."""
 
 import os
+import subprocess
+import sys
 import unittest
 import unittest.mock
 
 import billfish
 import contract
+import plain
 import torch
 from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
 from sglang.srt.distributed import parallel_state
@@ -13,11 +16,12 @@ from sglang.srt.layers.linear import MergedColumnParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
+from sglang.srt.runtime_context import SpawnRanks, get_exec, get_flags, get_parallel, publish
 from sglang.srt.server_args import ServerArgs
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -123,6 +127,12 @@ class V4Experts(ExpertsInSglang, contract.Experts):
         self.assertIn("gelu activation stay on SGLang's kernels", logs.output[0])
         self.assertEqual(type(method).__module__.partition(".")[0], "sglang")
 
+    def test_offloaded_experts_stay_with_sglang(self):
+        layer = self.build()
+        with get_exec().moe.override(kt_weight_path="weights"):
+            method = self.quantization().get_quant_method(layer, "experts")
+        self.assertEqual(type(method).__module__.partition(".")[0], "sglang")
+
 
 class GptOssExperts(ExpertsInSglang, contract.Experts):
     bias, gating, width = True, {"limit": 7.0, "gpt_oss": True}, 352
@@ -136,6 +146,20 @@ class GptOssExperts(ExpertsInSglang, contract.Experts):
             for stack, tensor in zip(("w13", "w2"), contract.interleaved(experts, part), strict=True):
                 parameter = getattr(layer, f"{stack}_{suffix}")
                 parameter.weight_loader(parameter, tensor, f"{stack}_{suffix}", None, None)
+
+    def test_blackwells_default_runner_pads_nothing(self):
+        hidden = 352  # like gpt-oss's 2880, no multiple of 256
+        experts = [plain.random_expert("mxfp4", hidden, WIDTH, bias=True) for _ in range(EXPERTS)]
+        with get_flags().moe.override(runner_backend=MoeRunnerBackend.FLASHINFER_MXFP4), torch.device(DEVICE):
+            layer = FusedMoE(
+                EXPERTS, hidden, WIDTH, 0, TOP_K, params_dtype=torch.bfloat16,
+                quant_config=self.quantization(), prefix="experts", **self.arguments,
+            )  # fmt: skip
+        self.assertEqual(layer.hidden_size, 512)
+        self.load(layer, experts)
+        rows, *routing = self.inputs(9)
+        inputs = rows[:, :hidden], *routing
+        self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(experts, *inputs))
 
 
 class Fp8Linear(InSglang, contract.Linear):
@@ -163,6 +187,32 @@ class Fp8Linear(InSglang, contract.Linear):
     def test_a_quantised_input_is_refused(self):
         with self.assertRaisesRegex(billfish.UnsupportedError, "BILLFISH_LAYERS=experts"):
             self.run_layer(self.loaded(self.random()), billfish.quantize_activations(*self.inputs(4)))
+
+
+ON_SM86 = """
+import site; site.addsitedir({package!r})
+import unittest.mock, sglang.srt.utils as utils
+with unittest.mock.patch.multiple(utils, is_cuda=lambda: True, get_device_sm=lambda: 86):
+    from sglang.srt.layers import deep_gemm_wrapper as wrapper
+print(wrapper.ENABLE_JIT_DEEPGEMM)
+if wrapper.ENABLE_JIT_DEEPGEMM:
+    import torch
+    ones = torch.ones(128, 128, dtype=torch.bfloat16, device={device!r})
+    a = wrapper.deep_gemm.per_token_cast_to_fp8(ones, True)
+    a = a[0], wrapper.get_mn_major_tma_aligned_tensor(a[1])
+    wrapper.gemm_nt_f8f8bf16(a, wrapper.deep_gemm.per_block_cast_to_fp8(ones, True), ones)
+    print(ones.unique().item())
+"""
+
+
+class OnDeepGemm(unittest.TestCase):
+    def test_its_check_is_lifted_and_its_wrapper_runs(self):
+        """In new processes, since it checks while it imports. It is told that the card is an SM86."""
+        code = ON_SM86.format(package=os.path.dirname(billfish.__path__[0]), device=DEVICE)
+        for asked, expected in (("0", ["False"]), ("1", ["True", "128.0"])):
+            with contract.settings(DEEP_GEMM=asked):
+                result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+            self.assertEqual(result.stdout.split()[-len(expected) :], expected, result.stderr)
 
 
 if __name__ == "__main__":

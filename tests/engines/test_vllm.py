@@ -22,7 +22,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_weight_scale_block
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import get_model, reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -179,6 +181,13 @@ class Fp8Linear(InVllm, contract.Linear):
     def run_layer(self, model, rows):
         return model[0](rows)[0]
 
+    def test_a_layer_that_vllm_widens_is_its_own(self):
+        """As the keys of DeepSeek-V3.2's indexer are."""
+        parts, model = self.random(), self.build()
+        self.assertTrue(DequantLinearMethod.wrap(model[0]))
+        self.load(model, parts)
+        self.assert_rows_close(model[0].weight, torch.cat([*map(plain.decoded, parts)]), 4e-3)
+
     def test_latent_attention_can_read_the_weight(self):
         parts = self.random()
         weight = get_and_maybe_dequant_weights(self.loaded(parts)[0], torch.bfloat16)
@@ -223,6 +232,7 @@ class Models(plain.Case):
 class OnDeepGemm(plain.Case):
     def test_its_checks_are_lifted_and_its_wrappers_run(self):
         from billfish.engines.plugins import for_vllm
+        from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmFP4Experts
         from vllm.platforms import current_platform
         from vllm.utils import deep_gemm
 
@@ -230,16 +240,19 @@ class OnDeepGemm(plain.Case):
         self.enterContext(unittest.mock.patch.object(deep_gemm, "_deep_gemm_nvcc_path", lambda: None))
         self.addCleanup(deep_gemm.is_deep_gemm_supported.cache_clear)
         if DEVICE == "cpu":
-            as_sm86 = {
+            as_sm89 = {
                 "is_cuda": lambda _: True,
-                "has_device_capability": classmethod(lambda _, least: least <= 86),
+                "has_device_capability": classmethod(lambda _, least: least <= 89),
             }
-            self.enterContext(unittest.mock.patch.multiple(type(current_platform), **as_sm86))
+            self.enterContext(unittest.mock.patch.multiple(type(current_platform), **as_sm89))
         type(current_platform).support_deep_gemm.return_value = False
         with contract.settings(DEEP_GEMM="1"):
             for_vllm()
             deep_gemm.is_deep_gemm_supported.cache_clear()
             self.assertTrue(deep_gemm.is_deep_gemm_supported())
+        self.assertEqual(
+            DeepGemmFP4Experts._supports_current_device(), current_platform.has_device_capability(89)
+        )
         tokens = billfish.quantize(
             torch.randn(3, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", block=(1, 128), e8m0=True
         )
@@ -250,6 +263,20 @@ class OnDeepGemm(plain.Case):
         deep_gemm.fp8_gemm_nt(*[(each.values, each.scales.float()) for each in (tokens, weight)], output)
         self.assert_rows_close(output, plain.decoded(tokens) @ plain.decoded(weight).T, 4e-3)
         self.assertIs(deep_gemm._import_deep_gemm(), billfish.deep_gemm)
+
+        # Its MXFP4 experts, with the cast of scales forbidden, and its einsum as its warm-up calls it.
+        self.enterContext(unittest.mock.patch.object(deep_gemm, "is_deep_gemm_e8m0_used", lambda: False))
+        fp4 = billfish.quantize(torch.randn(1, WIDTH, HIDDEN).to(DEVICE, torch.bfloat16), "mxfp4")
+        scales = deepgemm_post_process_weight_scale_block(fp4.scales, WIDTH, HIDDEN, (1, 32), 1)
+        self.assertEqual(scales.dtype, torch.int32)
+        rows, ids = (tokens.values, tokens.scales.float()), torch.zeros(3, dtype=torch.int32, device=DEVICE)
+        deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(
+            rows, (fp4.values.view(torch.int8), scales), output, ids, recipe_a=(1, 128), recipe_b=(1, 32)
+        )
+        self.assert_rows_close(output, plain.decoded(tokens) @ plain.decoded(fp4)[0].T, 4e-3)
+        by_head = [each[:, None] for each in rows], (weight.values[None], weight.scales.float()[None])
+        deep_gemm.fp8_einsum("bhr,hdr->bhd", *by_head, output[:, None], use_128x4_sfd_layout=False)
+        self.assert_rows_close(output, plain.decoded(tokens) @ plain.decoded(weight).T, 4e-3)
 
         # Key j is j times the query, and a row of logits starts at its own first key.
         query = torch.zeros(1, 64, 128, device=DEVICE).index_fill(2, torch.tensor(0, device=DEVICE), 1)

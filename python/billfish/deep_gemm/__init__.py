@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from .._deep_gemm_hook import VARIABLE
+from .. import _deep_gemm_hook
 from ..engines import announce_once
 from . import gemms, indexer, native, own, prenorm, utils  # noqa: F401 (else asking for `own` starts a probe)
 from .native import Choice, report
@@ -53,11 +53,12 @@ __all__ = [
 
 def install() -> None:
     """From now on `import deep_gemm` gives this module, here and in the processes that this one starts."""
-    os.environ[VARIABLE] = "1"
+    os.environ[_deep_gemm_hook.VARIABLE] = "1"
     native.note_imported(sys.modules.get("deep_gemm"))
     sys.modules["deep_gemm"] = sys.modules[__name__]
     for name in ("utils", "utils.layout", "utils.math"):
         sys.modules[f"deep_gemm.{name}"] = utils
+    _deep_gemm_hook.add()
     announce_once("it answers for deep_gemm")
 
 

@@ -12,10 +12,11 @@ def _enable(engine: str) -> None:
 
 
 def for_vllm() -> None:
-    _enable("vllm")
+    # First, since vLLM remembers its answers about DeepGEMM, and the adapter's imports may ask.
     if os.environ.get(_deep_gemm_hook.VARIABLE) == "1":
         _deep_gemm_hook.add()
         importlib.import_module(".vllm_deep_gemm", __package__).enable()
+    _enable("vllm")
 
 
 def for_sglang() -> None:

@@ -13,7 +13,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.utils.common import set_weight_attrs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec, get_lora
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 from sglang.srt.utils import is_cpu
 from torch import Tensor
 
@@ -63,6 +63,8 @@ class BillfishExpertsMethod(_Reloading, FusedMoEMethodBase):
             set_weight_attrs(getattr(layer, name), attributes | more)
             return name
 
+        # For FlashInfer, the default on Blackwell, SGLang pads this size but not the input.
+        hidden_size = layer.hidden_size_unpadded
         # The loaders cut a rank's width in whole groups.
         width = -(intermediate_size_per_partition // -32) * 32
         stacks = [
@@ -136,6 +138,8 @@ def _takes_experts(layer: Any) -> bool:
         (not get_moe_a2a_backend().is_none(), "all-to-all dispatch"),
         (get_exec().moe.enable_eplb, "load balancing"),
         (get_exec().moe.enable_paged_experts, "paging"),
+        (get_exec().moe.kt_weight_path is not None, "offloading to KTransformers"),
+        (get_parallel().dwdp_size > 1, "weights that ranks lend each other"),
         (get_lora().enable_lora or get_lora().lora_paths, "LoRA"),
         (config.apply_router_weight_on_input, "routing weights on their input"),
         (config.no_combine, "outputs that are not summed"),

@@ -83,7 +83,8 @@ class BillfishLinearMethod(LinearMethodBase):
         **attributes: Any,
     ) -> None:
         k, parts, loader = input_size_per_partition, output_partition_sizes, attributes["weight_loader"]
-        layer.input_size_per_partition, layer.weight_block_size = k, self._block
+        layer.input_size_per_partition, layer.output_size_per_partition = k, sum(parts)
+        layer.logical_widths, layer.orig_dtype, layer.weight_block_size = parts, params_dtype, self._block
         fp8_utils.validate_fp8_block_shape(layer, input_size, output_size, k, parts, self._block)
         layer.weight = fp8_utils.create_fp8_weight_parameter(sum(parts), k, loader)
         layer.weight_scale_inv = fp8_utils.create_fp8_scale_parameter(
