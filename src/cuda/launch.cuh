@@ -25,7 +25,8 @@ void launch(const Queue& queue, const Grid& grid, const Arguments& arguments) {
   if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launching more than 2^31 blocks");
 
   // Kernels share a multiprocessor only if they agree on its division into L1 and shared memory.
-  const bool leaves_room = grid.shared_bytes > 0 || grid.blocks <= 4 * queue.device.processors;
+  const bool leaves_room =
+      !grid.needs_l1 && (grid.shared_bytes > 0 || grid.blocks <= 4 * queue.device.processors);
   cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                             .blockDim = dim3(grid.threads),

@@ -15,6 +15,7 @@ struct Grid {
   int threads;
   size_t shared_bytes = 0;
   int cluster_blocks = 1;
+  bool needs_l1 = false;  // which holds its loads while they are in flight
 };
 
 }  // namespace billfish::cuda

@@ -34,9 +34,12 @@ struct Operand : billfish_operand {
     return block_shift() + (scales_dtype == BILLFISH_E8M0 ? 2 : 0);
   }
 
-  [[nodiscard]] BILLFISH_HOST_DEVICE float scale_in(uint32_t word, int column) const {
-    if (scales_dtype != BILLFISH_E8M0) return float_from_bits(word);
+  [[nodiscard]] BILLFISH_HOST_DEVICE float packed_scale_in(uint32_t word, int column) const {
     return e8m0_to_float(static_cast<uint8_t>(word >> (column >> block_shift() & 3) * 8));
+  }
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE float scale_in(uint32_t word, int column) const {
+    return scales_dtype == BILLFISH_E8M0 ? packed_scale_in(word, column) : float_from_bits(word);
   }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE const uint32_t* word_of(const uint8_t* row_scales, int column) const {

@@ -57,9 +57,10 @@ size_t planned_fp8_tile(const Device& device, const direct::Gemm& job) {
     const int64_t waves = ceil_div(load.blocks(job, shape.rows, tokens), device.processors);
     const int64_t reading =
         int64_t{shape.rows} * in_place::kLineDepth / kBytesPerNanosecond / ceil_div(load.rows, tokens);
-    return waves *
-           (std::max<int64_t>(tile.step_nanoseconds, reading) * ceil_div(job.k, in_place::kLineDepth) +
-            tile.end_nanoseconds);
+    const int64_t sum =
+        std::max<int64_t>(tile.step_nanoseconds, reading) * ceil_div(job.k, in_place::kLineDepth);
+    // Only the first tile's start and the last one's stores have nothing to hide behind.
+    return waves * (sum + tile.end_nanoseconds / 2) + int64_t{2} * tile.end_nanoseconds;
   };
   return std::ranges::min_element(in_place::kFp8Tiles, {}, time) - in_place::kFp8Tiles.begin();
 }
@@ -67,7 +68,7 @@ size_t planned_fp8_tile(const Device& device, const direct::Gemm& job) {
 size_t planned_mxfp4_tile(const Device& device, const direct::Gemm& job) {
   const Load load(job);
   const auto shape = [](size_t tile) { return in_place::kMxfp4Tiles[tile].shape; };
-  size_t tile = 0;
+  size_t tile = 1;
   while (tile + 1 < in_place::kMxfp4Tiles.size() && shape(tile).tokens < load.rows) ++tile;
   while (tile > 0 && load.blocks(job, shape(tile).rows, shape(tile).tokens) < device.processors * 3 / 4)
     --tile;

@@ -159,7 +159,12 @@ int64_t blocks_of(const direct::Prenorm& job) {
 
 template <typename Tile>
 void launch_tile(const Queue& queue, const direct::Prenorm& job) {
-  launch<prenorm_kernel<Tile>>(queue, {blocks_of<Tile>(job), kWarps * kWarp, sizeof(Tile)}, job);
+  launch<prenorm_kernel<Tile>>(queue,
+                               {.blocks = blocks_of<Tile>(job),
+                                .threads = kWarps * kWarp,
+                                .shared_bytes = sizeof(Tile),
+                                .needs_l1 = true},
+                               job);
 }
 
 }  // namespace

@@ -64,18 +64,20 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
   if (role != 0 || arguments.job.layout != nullptr) ptx::wait_for_predecessor();
   ptx::release_successor();
   if (role < 0) {
-    if constexpr (kShape.moves_registers()) ptx::take_registers<232>();
+    if constexpr (kShape.moves_registers()) ptx::take_registers<kShape.consumer_registers()>();
     Consumer consumer(arguments, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps);
-    for_each_unit(shared, [&](const Work& unit) {
-      consumer.multiply(unit);
-      zero_gap<kShape>(arguments, unit);
-    });
+    // As a function, it would serialise wgmma.
+    for_each_unit(
+        shared, [&](const Work& unit) __attribute__((always_inline)) {
+          consumer.multiply(unit);
+          zero_gap<kShape>(arguments, unit);
+        });
     consumer.finish();
   } else {
-    if constexpr (kShape.moves_registers()) ptx::give_up_registers<40>();
+    if constexpr (kShape.moves_registers()) ptx::give_up_registers<kShape.producer_registers()>();
     if (role == 0) return Scheduler<kShape>(arguments, shared).run();
     if (role == 1) return stream_values(arguments, shared);
-    ScaleGatherer<kShape>(arguments.job, shared).run(role == 2);
+    gather_scales(arguments.job, shared, role == 2);
   }
 }
 

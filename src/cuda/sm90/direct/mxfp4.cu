@@ -6,6 +6,10 @@
 namespace billfish::cuda::sm90::in_place {
 namespace {
 
+// Of tokens. Each has straight-line code of its own.
+constexpr int width_of(int index) { return index < 4 ? 16 * (index + 1) : 32 * (index - 1); }
+constexpr int index_of_width(int tokens) { return tokens <= 64 ? (tokens - 1) / 16 : (tokens - 1) / 32 + 2; }
+
 template <size_t kTile>
 class Mxfp4Consumer {
  public:
@@ -21,13 +25,11 @@ class Mxfp4Consumer {
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) rows.scales[i / 2][i % 2].choose_window(depth());
     float sums[kPasses][kShape.tokens / 2] = {};
-    with_width<1, std::min(kShape.tokens, kWidestMma + kWidthStep) / kWidthStep>(
-        ceil_div(uniform(unit.tokens), kWidthStep), [&](auto steps) {
-          constexpr int kNeeded = decltype(steps)::value * kWidthStep;
-          constexpr int kWidth = kNeeded > kWidestMma ? kShape.tokens : kNeeded;
-          if (job_.input.encoding.block_k == kLineDepth) return run<kWidth, kLineBlocks>(unit, rows, sums);
-          run<kWidth, 1>(unit, rows, sums);
-        });
+    with_width<0, index_of_width(kShape.tokens)>(index_of_width(uniform(unit.tokens)), [&](auto index) {
+      constexpr int kWidth = width_of(decltype(index)::value);
+      if (job_.input.encoding.block_k == kLineDepth) return run<kWidth, kLineBlocks>(unit, rows, sums);
+      run<kWidth, 1>(unit, rows, sums);
+    });
 
     const bool folded = __ballot_sync(kAllLanes, rows.outside) == 0;
 #pragma unroll
@@ -42,7 +44,6 @@ class Mxfp4Consumer {
  private:
   static constexpr int kPasses = kShape.passes();
   static constexpr int kWidthStep = 2 * kTokenGroup;
-  static constexpr int kWidestMma = 96;  // whose partial sums fit in registers. More tokens take two
   static_assert(kShape.lines == 2);
   using Sums = float[kShape.tokens / 2];
 
@@ -74,7 +75,6 @@ class Mxfp4Consumer {
     const int lane = lane_index();
     const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
                                            lane / 4 * kChunkBytes + lane % 4 * 2);
-    constexpr int kFirstWidth = kWidth > kWidestMma ? kWidth / 2 : kWidth;
 #pragma unroll 1
     for (int line = 0; line < arguments_.lines; ++line) {
       if (line % 4 == 0) {
@@ -95,12 +95,7 @@ class Mxfp4Consumer {
       for (int pass = 0; pass < kPasses; ++pass) {
         Fragment weights[kLineBlocks];
         decode(codes, pass, rows.scales[pass], line, weights);
-        multiply_line<kFirstWidth, kBlocks>(sums[pass], weights, tokens, scales);
-        if constexpr (kWidth > kFirstWidth) {
-          multiply_line<kWidth - kFirstWidth, kBlocks>(sums[pass] + kFirstWidth / 2, weights,
-                                                       tokens + kFirstWidth * kLineChunks,
-                                                       scales + kFirstWidth * sizeof(float));
-        }
+        multiply_line<kWidth, kBlocks>(sums[pass], weights, tokens, scales);
       }
       if (odd == 0 && line + 1 < arguments_.lines) continue;
       ptx::arrive(stage_.barrier(addresses_.stage_empty()));
@@ -125,33 +120,45 @@ class Mxfp4Consumer {
     for (int i = 0; i < 4 * kLineBlocks; ++i) ptx::hold(weights[i / 4][i % 4]);
   }
 
+  // A step is some of the tokens and one of their scales. It is multiplied while the one before it is scaled.
   template <int kWidth, int kBlocks>
-  static __device__ __forceinline__ void multiply_line(float* sums, Fragment (&weights)[kLineBlocks],
+  static __device__ __forceinline__ void multiply_line(Sums& sums, Fragment (&weights)[kLineBlocks],
                                                        uint32_t tokens, uint32_t scales) {
-    float partial[kWidth / 2];  // which the first MMA overwrites
+    constexpr int kParts = kWidth > 96 ? 4 : (kWidth % 32 == 0 && (kWidth > 32 || kBlocks == 1) ? 2 : 1);
+    constexpr int kPart = kWidth / kParts;
+    constexpr int kSteps = kLineBlocks / kBlocks * kParts;
+    float partial[2][kPart / 2];  // which a step's first MMA overwrites
+    const auto start = [&](int step) {
+      const int first = step / kParts * kBlocks;
+      const uint32_t place = tokens + step % kParts * kPart * kLineChunks + first * 2;
+      ptx::wgmma_fence();
+      ptx::Wgmma<kPart>::template run<true, false>(partial[step % 2], weights[first], place);
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      if (block % kBlocks == 0) {
-        ptx::wgmma_fence();
-        ptx::Wgmma<kWidth>::template run<true, false>(partial, weights[block], tokens + block * 2);
-      } else {
-        ptx::Wgmma<kWidth>::template run<true>(partial, weights[block], tokens + block * 2);
-      }
-      if (block % kBlocks < kBlocks - 1) continue;
+      for (int i = 1; i < kBlocks; ++i)
+        ptx::Wgmma<kPart>::template run<true>(partial[step % 2], weights[first + i], place + i * 2);
       ptx::wgmma_commit();
-      promote<kWidth>(sums, partial, scales + block / kBlocks * kShape.tokens * sizeof(float));
-    }
+    };
+    start(0);
+    for_each_while<kSteps>([&](auto constant) {
+      constexpr int kStep = decltype(constant)::value;
+      constexpr int kFirst = kStep % kParts * kPart;
+      constexpr int kLater = kStep + 1 < kSteps ? 1 : 0;
+      if constexpr (kLater > 0) start(kStep + 1);
+      promote<kPart, kLater>(sums + kFirst / 2, partial[kStep % 2],
+                             scales + (kStep / kParts * kShape.tokens + kFirst) * sizeof(float));
+      return true;
+    });
   }
 
-  // Waits for the MMAs, behind which it loads the first scales.
-  template <int kWidth>
+  // Waits for its MMAs, behind which it loads the first scales.
+  template <int kWidth, int kLater>
   static __device__ __forceinline__ void promote(float* sums, float* partial, uint32_t address) {
 #pragma unroll
     for (int first = 0; first < kWidth; first += kWidthStep) {
       uint32_t scales[4];
       ptx::load_shared(scales, address + first * sizeof(float));
       if (first == 0) {
-        ptx::wgmma_wait<0>();
+        ptx::wgmma_wait<kLater>();
         hold_sums<kWidth>(partial);
       }
 #pragma unroll

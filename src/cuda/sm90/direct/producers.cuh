@@ -55,88 +55,88 @@ __device__ __forceinline__ void stream_values(const KernelArguments& arguments,
   outlast_partner(arguments.team, stage, addresses.stage_empty());
 }
 
-// Two warps take stages in turn, and leave their scales as floats, a word at a time so that any strides will
-// do.
-template <TileShape kShape>
-class ScaleGatherer {
+// The scales of one row in each lane, and of some rows further on. They are left as floats, a word at a time,
+// so that any strides will do.
+class LaneScales {
  public:
-  using Shared = SharedStorage<kShape>;
-  using Scales = typename Shared::Scales;
+  __device__ __forceinline__ LaneScales(const direct::Operand& operand, const uint8_t* row, int k)
+      : operand_(operand), row_(row), last_column_(k - 1) {}
 
-  __device__ __forceinline__ ScaleGatherer(const direct::Gemm& job, Shared& shared)
-      : job_(job), shared_(shared) {}
-
-  __device__ __forceinline__ void run(bool has_turn) {
-    const SharedAddresses addresses(shared_);
-    RingCursor<Shared::kStages> stage;
-    for_each_unit(shared_, [&](const Work& unit) {
-#pragma unroll 1
-      for (int column = 0; column < job_.k;
-           column += kShape.lines * kLineDepth, stage.advance(), has_turn = !has_turn) {
-        if (!has_turn) continue;
-        stage.wait_until_vacant(addresses.stage_empty());
-        Scales& scales = shared_.scales[stage.index()];
-        if constexpr (!kShape.mxfp4) gather_weights(unit, column, scales);
-#pragma unroll 1
-        for (int first = 0; first << job_.input.block_shift() < kShape.lines * kLineDepth;
-             first += kShape.lines)
-          gather_tokens(unit, column + (first << job_.input.block_shift()), scales.tokens + first);
-        ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
-        ptx::arrive(stage.barrier(addresses.stage_full()));
+  // Of kBlocks blocks from `column` on, and of the first `rows` of kRounds rows that are a warp apart.
+  template <int kBlocks, int kRounds>
+  __device__ __forceinline__ void gather(int column, int rows, float* to, int block_pitch) const {
+    const bool floats = operand_.scales_dtype == BILLFISH_F32;
+    const auto column_of = [&](int block) {
+      return min(column + (block << operand_.block_shift()), last_column_);
+    };
+    const auto for_each_word = [&](auto visit) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const uint32_t* from = operand_.word_of(row_, column_of(block));
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round, from += operand_.scales_row_stride / 4 * kWarp) {
+          if (round * kWarp < rows) visit(block, round, from, to + block * block_pitch + round * kWarp);
+        }
       }
+    };
+    if (floats) {
+      return for_each_word([](int, int, const uint32_t* from, float* place) {
+        ptx::copy_word_async(ptx::shared_address(place), from);
+      });
+    }
+    uint32_t words[kBlocks][kRounds] = {};
+    for_each_word([&](int block, int round, const uint32_t* from, float*) { words[block][round] = *from; });
+    for_each_word([&](int block, int round, const uint32_t*, float* place) {
+      *place = operand_.packed_scale_in(words[block][round], column_of(block));
     });
-    ptx::wait_for_all_copies();
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int clamped(int column) const {
-    return min(column, static_cast<int>(job_.k) - 1);
-  }
-
-  __device__ __forceinline__ void gather_weights(const Work& unit, int first_column, Scales& scales) const {
-    constexpr int kBlocks = kShape.rows / dense::kScaleRows;
-    if (lane_index() >= kShape.lines * kBlocks) return;
-    const int line = lane_index() / kBlocks;
-    const int block = lane_index() % kBlocks;
-    const int column = clamped(first_column + line * kLineDepth);
-    const int row = min(unit.first_row + block * dense::kScaleRows, static_cast<int>(job_.n) - 1);
-    const uint32_t* word = job_.weights.word_of(job_.weights.row_scales(unit.group, row), column);
-    float& to = scales.weights[line][block][0];
-    if (job_.weights.scales_dtype == BILLFISH_F32)
-      return ptx::copy_word_async(ptx::shared_address(&to), word);
-    to = job_.weights.scale_in(*word, column);
-  }
-
-  // Of kShape.lines blocks.
-  __device__ __forceinline__ void gather_tokens(const Work& unit, int first_column,
-                                                float (*to)[kShape.tokens]) const {
-    constexpr int kRounds = ceil_div(kShape.tokens, kWarp);
-    constexpr int kWords = kShape.lines * kRounds;
-    if (lane_index() >= kShape.tokens) return;
-    const direct::Operand& input = job_.input;
-    const uint8_t* rows = input.row_scales(unit.stack, 0) + unit.first_token * input.scales_row_stride;
-    const int last = unit.tokens - 1;
-    const auto column = [&](int i) { return clamped(first_column + (i / kRounds << input.block_shift())); };
-    const auto source = [&](int i) {
-      return input.word_of(rows + min(i % kRounds * kWarp + lane_index(), last) * input.scales_row_stride,
-                           column(i));
-    };
-    const int place = kShape.mxfp4 ? scale_place(lane_index()) : lane_index();
-    const auto target = [&](int i) { return &to[i / kRounds][i % kRounds * kWarp + place]; };
-    if (input.scales_dtype == BILLFISH_F32) {
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) ptx::copy_word_async(ptx::shared_address(target(i)), source(i));
-      return;
-    }
-    uint32_t words[kWords];
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = *source(i);
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) *target(i) = input.scale_in(words[i], column(i));
-  }
-
-  const direct::Gemm& job_;
-  Shared& shared_;
+  const direct::Operand& operand_;
+  const uint8_t* row_;
+  int last_column_;
 };
+
+// Two warps take stages in turn.
+template <TileShape kShape>
+__device__ __forceinline__ void gather_scales(const direct::Gemm& job, SharedStorage<kShape>& shared,
+                                              bool has_turn) {
+  constexpr int kStageDepth = kShape.lines * kLineDepth;
+  constexpr int kRowBlocks = kShape.rows / dense::kScaleRows;
+  const SharedAddresses addresses(shared);
+  const auto k = static_cast<int>(job.k);
+  const int lane = lane_index();
+  const int place = kShape.mxfp4 ? scale_place(lane) : lane;
+  RingCursor<SharedStorage<kShape>::kStages> stage;
+  for_each_unit(shared, [&](const Work& unit) {
+    const int rows = unit.tokens - lane;
+    const LaneScales tokens(
+        job.input,
+        job.input.row_scales(unit.stack, 0) + (unit.first_token + lane) * job.input.scales_row_stride, k);
+    const int row = min(unit.first_row + lane % kRowBlocks * dense::kScaleRows, static_cast<int>(job.n) - 1);
+    const LaneScales weights(job.weights, job.weights.row_scales(unit.group, row), k);
+#pragma unroll 1
+    for (int column = 0; column < k; column += kStageDepth, stage.advance(), has_turn = !has_turn) {
+      if (!has_turn) continue;
+      auto& scales = shared.scales[stage.index()];
+      stage.wait_until_vacant(addresses.stage_empty());
+      if constexpr (kShape.mxfp4) {
+#pragma unroll 1
+        for (int first = 0; first << job.input.block_shift() < kStageDepth; first += kShape.lines) {
+          tokens.gather<kShape.lines, ceil_div(kShape.tokens, kWarp)>(
+              column + (first << job.input.block_shift()), rows, scales.tokens[first] + place, kShape.tokens);
+        }
+      } else {
+        tokens.gather<kShape.lines, kShape.tokens / kWarp>(column, rows, scales.tokens[0] + place,
+                                                           kShape.tokens);
+        weights.gather<1, 1>(column + lane / kRowBlocks * kLineDepth, kShape.lines * kRowBlocks - lane,
+                             &scales.weights[0][0][0] + 2 * lane, 0);
+      }
+      ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
+      ptx::arrive(stage.barrier(addresses.stage_full()));
+    }
+  });
+  ptx::wait_for_all_copies();
+}
 
 }  // namespace billfish::cuda::sm90::in_place
