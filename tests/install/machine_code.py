@@ -6,12 +6,14 @@ TOOLS is what scripts/install-cuobjdump fills. Without a cuobjdump there or in P
 """
 
 import gzip
-import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 SKIPPED = 77
@@ -20,6 +22,8 @@ MAX_COMPRESSED_BYTES = 40_000_000
 BASELINE = 80
 # Cards that have no target of their own, and the target whose code they run.
 SERVED_BY = {103: 100}
+EXECUTABLE = 4  # among an ELF section's flags
+LDGSTS = 0xAE  # the first byte of every form of that instruction
 
 Kernels = dict[str, set[str]]  # by target, such as "90a"
 
@@ -55,15 +59,43 @@ def gaps(kernels: Kernels, architectures: list[int]) -> list[str]:
     return problems
 
 
-def misencoded_copies(cuobjdump: Path, library: Path) -> int:
+def instructions(cubin: bytes) -> Iterator[bytes]:
+    (table,) = struct.unpack_from("<Q", cubin, 0x28)
+    entry_bytes, entries = struct.unpack_from("<HH", cubin, 0x3A)
+    for entry in range(table, table + entries * entry_bytes, entry_bytes):
+        flags, _, start, size = struct.unpack_from("<QQQQ", cubin, entry + 8)
+        if flags & EXECUTABLE:
+            yield from (cubin[at : at + 16] for at in range(start, start + size, 16))
+
+
+def copies_by_target(cuobjdump: Path, library: Path) -> dict[str, str]:
+    """Each distinct cp.async of every kernel, disassembled. All of their instructions would take a minute."""
+    nvdisasm = shutil.which("nvdisasm", path=cuobjdump.parent) or "nvdisasm"
+    copies: dict[str, set[bytes]] = defaultdict(set)
+    listings = {}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [cuobjdump.absolute(), "--extract-elf", "all", library.absolute()]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        for cubin in Path(folder).iterdir():
+            target = cubin.stem.rpartition("sm_")[2]
+            copies[target] |= {each for each in instructions(cubin.read_bytes()) if each[0] == LDGSTS}
+        for target, found in copies.items():
+            raw = Path(folder, target)
+            raw.write_bytes(b"".join(sorted(found)))
+            command = [nvdisasm, "--binary", f"SM{target}", "--no-dataflow", raw]
+            listings[target] = subprocess.check_output(command, text=True) if found else ""
+    return listings
+
+
+def misencoded_copies(listings: dict[str, str]) -> list[str]:
     """ptxas can give a cp.async with a cache policy half a descriptor, which is an illegal instruction."""
-    path = {"PATH": os.pathsep.join([str(cuobjdump.parent), os.environ["PATH"]])}  # for nvdisasm
-    command = [cuobjdump, "--dump-sass", library]
-    listing = subprocess.run(command, capture_output=True, check=True, env=os.environ | path).stdout
-    descriptors = re.findall(rb"LDGSTS.*desc\[UR(\d+)\]", listing)
-    if not descriptors:
-        sys.exit("the disassembly shows no cp.async")
-    return sum(int(register) % 2 for register in descriptors)
+    problems = [f"sm_{target} shows no cp.async" for target, text in listings.items() if "LDGSTS" not in text]
+    if not any("desc[UR" in text for text in listings.values()):
+        problems.append("no cp.async shows a descriptor")
+    for target, text in listings.items():
+        if odd := re.search(r"LDGSTS.*desc\[UR\d*[13579]\].*;", text):
+            problems.append(f"a cp.async for sm_{target} has an odd descriptor register: {odd[0]}")
+    return problems
 
 
 def main() -> int:
@@ -81,7 +113,7 @@ def main() -> int:
         return subprocess.run([cuobjdump, option, library], capture_output=True, text=True, check=True).stdout
 
     kernels = kernels_by_target(dump("--dump-elf-symbols"))
-    compressed = len(gzip.compress(library.read_bytes()))
+    compressed = len(gzip.compress(library.read_bytes(), compresslevel=6))
     for target, names in kernels.items():
         print(f"sm_{target}: {len(names)} kernels")
     print(f"{compressed / 1e6:.1f} MB compressed")
@@ -89,8 +121,7 @@ def main() -> int:
     problems = gaps(kernels, architectures)
     if "PTX file" in dump("--list-ptx"):
         problems.append("it holds PTX, which a driver would compile at run time")
-    if count := misencoded_copies(Path(cuobjdump), library):
-        problems.append(f"{count} of its cp.async instructions have an odd descriptor register")
+    problems += misencoded_copies(copies_by_target(Path(cuobjdump), library))
     if compressed >= MAX_COMPRESSED_BYTES:
         problems.append(f"it must stay under {MAX_COMPRESSED_BYTES / 1e6:.0f} MB compressed")
     for problem in problems:
