@@ -4,9 +4,4 @@ set -euo pipefail
 
 build=$(realpath -- "$1")
 cd "$(dirname "$0")"
-if ! cmp -s requirements.txt "$build/producers/installed.txt"; then
-  printf '%s\n' "producers: Skipped" "the producers are not installed; scripts/install-producers does that"
-  exit 77
-fi
-export BILLFISH_PROGRAM=$build/bin/billfish HF_HUB_OFFLINE=1 TQDM_DISABLE=1
-exec "$build/producers/bin/python" -m unittest --buffer "${@:2}"
+exec ./python.sh "$build" -m unittest --buffer "${@:2}"
