@@ -57,8 +57,8 @@ size_t planned_fp8_tile(const Device& device, const direct::Gemm& job) {
     const int64_t waves = ceil_div(load.blocks(job, shape.rows, tokens), device.processors);
     const int64_t reading =
         int64_t{shape.rows} * in_place::kLineDepth / kBytesPerNanosecond / ceil_div(load.rows, tokens);
-    const int64_t sum =
-        std::max<int64_t>(tile.step_nanoseconds, reading) * ceil_div(job.k, in_place::kLineDepth);
+    const int64_t sum = (std::max<int64_t>(tile.step_nanoseconds, reading) + tile.step_nanoseconds / 8) *
+                        ceil_div(job.k, in_place::kLineDepth);
     // Only the first tile's start and the last one's stores have nothing to hide behind.
     return waves * (sum + tile.end_nanoseconds / 2) + int64_t{2} * tile.end_nanoseconds;
   };

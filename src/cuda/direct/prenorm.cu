@@ -102,7 +102,7 @@ __device__ __forceinline__ void load_block(const direct::Prenorm& job, int first
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(kWarps* kWarp, 1)
+__global__ void __launch_bounds__(kWarps* kWarp, Tile::kPanels > 1 ? 1 : 3)
     prenorm_kernel(const __grid_constant__ direct::Prenorm job) {
   const int columns = ceil_div(static_cast<int>(job.n), Tile::kGroups * 8);
   const int windows = ceil_div(static_cast<int>(job.m), Tile::kPanels * 16);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     Operands<Tile> blocks[Tile::kUnroll] = {};
 #pragma unroll
     for (int i = 0; i < Tile::kUnroll; ++i) {
-      const int block = first + warp * Tile::kUnroll + i;
+      const int block = first + i * kWarps + warp;
       if (block < end) load_block(job, first_token, first_feature, block, blocks[i]);
     }
     // With nothing between loads and MMAs, ptxas saves registers by waiting for some before it starts the
@@ -163,7 +163,7 @@ void launch_tile(const Queue& queue, const direct::Prenorm& job) {
                                {.blocks = blocks_of<Tile>(job),
                                 .threads = kWarps * kWarp,
                                 .shared_bytes = sizeof(Tile),
-                                .needs_l1 = true},
+                                .needs_l1 = Tile::kPanels > 1},
                                job);
 }
 
@@ -180,7 +180,7 @@ void run_direct(const Queue& queue, const direct::Prenorm& job) {
   if (job.m > 32 && prenorm::blocks_of<Large>(job) >= enough) return prenorm::launch_tile<Large>(queue, job);
   if (job.m > 16 && prenorm::blocks_of<Medium>(job) >= enough)
     return prenorm::launch_tile<Medium>(queue, job);
-  prenorm::launch_tile<prenorm::Tile<1, 1, 8>>(queue, job);
+  prenorm::launch_tile<prenorm::Tile<1, 1, 4>>(queue, job);
 }
 
 }  // namespace billfish::cuda

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
   if (role != 0 || arguments.job.layout != nullptr) ptx::wait_for_predecessor();
   ptx::release_successor();
   if (role < 0) {
-    if constexpr (kShape.moves_registers()) ptx::take_registers<kShape.consumer_registers()>();
+    if constexpr (kShape.moves_registers()) ptx::take_registers<232>();
     Consumer consumer(arguments, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps);
     // As a function, it would serialise wgmma.
     for_each_unit(
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
         });
     consumer.finish();
   } else {
-    if constexpr (kShape.moves_registers()) ptx::give_up_registers<kShape.producer_registers()>();
+    if constexpr (kShape.moves_registers()) ptx::give_up_registers<40>();
     if (role == 0) return Scheduler<kShape>(arguments, shared).run();
     if (role == 1) return stream_values(arguments, shared);
     gather_scales(arguments.job, shared, role == 2);

@@ -6,10 +6,6 @@
 namespace billfish::cuda::sm90::in_place {
 namespace {
 
-// Of tokens. Each has straight-line code of its own.
-constexpr int width_of(int index) { return index < 4 ? 16 * (index + 1) : 32 * (index - 1); }
-constexpr int index_of_width(int tokens) { return tokens <= 64 ? (tokens - 1) / 16 : (tokens - 1) / 32 + 2; }
-
 template <size_t kTile>
 class Mxfp4Consumer {
  public:
@@ -24,16 +20,20 @@ class Mxfp4Consumer {
     prefetch(unit, rows, 0);
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) rows.scales[i / 2][i % 2].choose_window(depth());
-    float sums[kPasses][kShape.tokens / 2] = {};
-    with_width<0, index_of_width(kShape.tokens)>(index_of_width(uniform(unit.tokens)), [&](auto index) {
-      constexpr int kWidth = width_of(decltype(index)::value);
-      if (job_.input.encoding.block_k == kLineDepth) return run<kWidth, kLineBlocks>(unit, rows, sums);
-      run<kWidth, 1>(unit, rows, sums);
-    });
-
-    const bool folded = __ballot_sync(kAllLanes, rows.outside) == 0;
+    bool folded = false;
+    with_width<1, kShape.tokens / kWidthStep>(ceil_div(uniform(unit.tokens), kWidthStep), [&](auto steps) {
+      constexpr int kWidth = decltype(steps)::value * kWidthStep;
+      Sums<kWidth> sums[kPasses] = {};
+      if (job_.input.encoding.block_k == kLineDepth) {
+        run<kWidth, kLineBlocks>(unit, rows, sums);
+      } else {
+        run<kWidth, 1>(unit, rows, sums);
+      }
+      folded = __ballot_sync(kAllLanes, rows.outside) == 0;
 #pragma unroll
-    for (int pass = 0; pass < kPasses && folded; ++pass) store(unit, pass, rows.scales[pass], sums[pass]);
+      for (int pass = 0; pass < kPasses && folded; ++pass)
+        store<kWidth>(unit, pass, rows.scales[pass], sums[pass]);
+    });
 #pragma unroll 1
     for (int pass = 0; pass < kPasses && !folded; ++pass)
       multiply_unfolded(job_, unit, unit.first_row + warp_row(pass));
@@ -45,7 +45,8 @@ class Mxfp4Consumer {
   static constexpr int kPasses = kShape.passes();
   static constexpr int kWidthStep = 2 * kTokenGroup;
   static_assert(kShape.lines == 2);
-  using Sums = float[kShape.tokens / 2];
+  template <int kWidth>
+  using Sums = float[kWidth / 2];
 
   struct Rows {
     RowScales scales[kPasses][2];
@@ -71,7 +72,7 @@ class Mxfp4Consumer {
 
   // The tokens have a scale for every kBlocks blocks.
   template <int kWidth, int kBlocks>
-  __device__ __forceinline__ void run(const Work& unit, Rows& rows, Sums (&sums)[kPasses]) {
+  __device__ __forceinline__ void run(const Work& unit, Rows& rows, Sums<kWidth> (&sums)[kPasses]) {
     const int lane = lane_index();
     const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
                                            lane / 4 * kChunkBytes + lane % 4 * 2);
@@ -91,11 +92,18 @@ class Mxfp4Consumer {
                               (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks;
       const uint32_t scales = addresses_.scales(stage_.index()) +
                               (odd * kLineBlocks / kBlocks * kShape.tokens + lane % 4 * 4) * sizeof(float);
+      uint32_t offsets[kPasses][2];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        Fragment weights[kLineBlocks];
-        decode(codes, pass, rows.scales[pass], line, weights);
-        multiply_line<kWidth, kBlocks>(sums[pass], weights, tokens, scales);
+      for (int i = 0; i < 2 * kPasses; ++i) offsets[i / 2][i % 2] = rows.scales[i / 2][i % 2].offsets(line);
+#pragma unroll
+      for (int first = 0; first < kLineBlocks; first += kBlocks) {
+        TokenFactors<kWidth> factors(scales + first * kShape.tokens * sizeof(float));
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          Fragment weights[kBlocks];
+          decode(codes + pass * kWarpRows * kLineBytes, first, offsets[pass], weights);
+          multiply_blocks<kWidth>(sums[pass], weights, tokens + first * 2, factors, pass);
+        }
       }
       if (odd == 0 && line + 1 < arguments_.lines) continue;
       ptx::arrive(stage_.barrier(addresses_.stage_empty()));
@@ -104,75 +112,76 @@ class Mxfp4Consumer {
   }
 
   // An MMA wants four neighbouring values from a lane, which are half a word.
-  static __device__ __forceinline__ void decode(uint32_t address, int pass, const RowScales (&scales)[2],
-                                                int line, Fragment (&weights)[kLineBlocks]) {
-    const uint32_t offsets[2] = {scales[0].offsets(line), scales[1].offsets(line)};
+  template <int kBlocks>
+  static __device__ __forceinline__ void decode(uint32_t address, int first, const uint32_t (&offsets)[2],
+                                                Fragment (&weights)[kBlocks]) {
 #pragma unroll
-    for (int i = 0; i < 4 * kLineBlocks; ++i) {
-      const int block = i / 4;
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      const int block = first + i / 4;
       const int half = i % 2;
-      const uint32_t codes = ptx::load_shared_half((address ^ block * kChunkBytes) +
-                                                   (2 * pass + half) * 8 * kLineBytes + i % 4 / 2 * 8);
-      weights[block][i % 4] =
+      const uint32_t codes =
+          ptx::load_shared_half((address ^ block * kChunkBytes) + half * 8 * kLineBytes + i % 4 / 2 * 8);
+      weights[i / 4][i % 4] =
           fold_codes(E4m3Magnitudes(ptx::permute_bytes(offsets[half], 0, 0x4440 + block)), codes);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kLineBlocks; ++i) ptx::hold(weights[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kBlocks; ++i) ptx::hold(weights[i / 4][i % 4]);
   }
 
-  // A step is some of the tokens and one of their scales. It is multiplied while the one before it is scaled.
+  // A lane's tokens' scales. Loading them takes as much of shared memory's time as the MMAs do, so they are
+  // kept for the second pass where registers allow.
+  template <int kWidth>
+  struct TokenFactors {
+    static constexpr bool kKept = kWidth <= (kPasses > 1 ? 96 : 32);
+
+    __device__ __forceinline__ explicit TokenFactors(uint32_t first) : address(first) {}
+
+    __device__ __forceinline__ void load(int token) {
+      ptx::load_shared(bits[token / kWidthStep], address + token * sizeof(float));
+    }
+
+    uint32_t address;
+    uint32_t bits[kWidth / kWidthStep][4] = {};
+  };
+
   template <int kWidth, int kBlocks>
-  static __device__ __forceinline__ void multiply_line(Sums& sums, Fragment (&weights)[kLineBlocks],
-                                                       uint32_t tokens, uint32_t scales) {
-    constexpr int kParts = kWidth > 96 ? 4 : (kWidth % 32 == 0 && (kWidth > 32 || kBlocks == 1) ? 2 : 1);
-    constexpr int kPart = kWidth / kParts;
-    constexpr int kSteps = kLineBlocks / kBlocks * kParts;
-    float partial[2][kPart / 2];  // which a step's first MMA overwrites
-    const auto start = [&](int step) {
-      const int first = step / kParts * kBlocks;
-      const uint32_t place = tokens + step % kParts * kPart * kLineChunks + first * 2;
+  static __device__ __forceinline__ void multiply_blocks(Sums<kWidth>& sums, Fragment (&weights)[kBlocks],
+                                                         uint32_t tokens, TokenFactors<kWidth>& factors,
+                                                         int pass) {
+    constexpr bool kKept = TokenFactors<kWidth>::kKept;
+    constexpr int kPart = kWidth > 112 ? kWidth / 2 : kWidth;  // whose partial sums fit in registers
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kPart) {
+      float partial[kPart / 2];  // which the first MMA overwrites
+      const uint32_t place = tokens + first * kLineChunks;
       ptx::wgmma_fence();
-      ptx::Wgmma<kPart>::template run<true, false>(partial[step % 2], weights[first], place);
+      ptx::Wgmma<kPart>::template run<true, false>(partial, weights[0], place);
 #pragma unroll
       for (int i = 1; i < kBlocks; ++i)
-        ptx::Wgmma<kPart>::template run<true>(partial[step % 2], weights[first + i], place + i * 2);
+        ptx::Wgmma<kPart>::template run<true>(partial, weights[i], place + i * 2);
       ptx::wgmma_commit();
-    };
-    start(0);
-    for_each_while<kSteps>([&](auto constant) {
-      constexpr int kStep = decltype(constant)::value;
-      constexpr int kFirst = kStep % kParts * kPart;
-      constexpr int kLater = kStep + 1 < kSteps ? 1 : 0;
-      if constexpr (kLater > 0) start(kStep + 1);
-      promote<kPart, kLater>(sums + kFirst / 2, partial[kStep % 2],
-                             scales + (kStep / kParts * kShape.tokens + kFirst) * sizeof(float));
-      return true;
-    });
-  }
-
-  // Waits for its MMAs, behind which it loads the first scales.
-  template <int kWidth, int kLater>
-  static __device__ __forceinline__ void promote(float* sums, float* partial, uint32_t address) {
 #pragma unroll
-    for (int first = 0; first < kWidth; first += kWidthStep) {
-      uint32_t scales[4];
-      ptx::load_shared(scales, address + first * sizeof(float));
-      if (first == 0) {
-        ptx::wgmma_wait<kLater>();
-        hold_sums<kWidth>(partial);
+      for (int token = 0; token < kPart; token += kWidthStep) {
+        if (kKept ? pass == 0 : token == 0) factors.load(first + token);
       }
+      ptx::wgmma_wait<0>();
+      hold_sums<kPart>(partial);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        sums[first / 2 + i] =
-            fmaf(partial[first / 2 + i], float_from_bits(scales[i / 4 * 2 + i % 2]), sums[first / 2 + i]);
+      for (int i = 0; i < kPart / 2; ++i) {
+        const int sum = first / 2 + i;
+        if (!kKept && i > 0 && i % 8 == 0) factors.load(2 * sum);
+        sums[sum] =
+            fmaf(partial[i], float_from_bits(factors.bits[sum / 8][i % 8 / 4 * 2 + i % 2]), sums[sum]);
+      }
     }
   }
 
+  template <int kWidth>
   __device__ __forceinline__ void store(const Work& unit, int pass, const RowScales (&scales)[2],
-                                        Sums& sums) const {
+                                        Sums<kWidth>& sums) const {
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < kShape.tokens / 2; ++i) sums[i] *= scales[i / 2 % 2].factor();
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] *= scales[i / 2 % 2].factor();
     if (!arguments_.plain_output) {
       return store_slowly(job_, unit, sums, [&](int i) {
         return std::pair{i / 4 * 8 + lane % 4 * 2 + i % 2, warp_row(pass) + i / 2 % 2 * 8 + lane / 4};
@@ -181,13 +190,11 @@ class Mxfp4Consumer {
     // Lanes of neighbouring rows swap a half each, so that a store fills a sector for each of four tokens.
     const bool odd = lane / 4 % 2 != 0;
     const int row = unit.first_row + warp_row(pass) + lane / 8 * 2 + (odd ? 8 : 0);
-    const int tokens = unit.tokens;
-    const int own_tokens = row < job_.n ? tokens - lane % 4 * 2 : 0;
+    const int own_tokens = row < job_.n ? unit.tokens - lane % 4 * 2 : 0;
     uint8_t* to = static_cast<uint8_t*>(job_.output) +
                   job_.output_offset(unit.stack, unit.first_token + lane % 4 * 2) + row * 2;
 #pragma unroll
-    for (int first = 0; first < kShape.tokens; first += kTokenGroup, to += kTokenGroup * job_.output_stride) {
-      if (first >= tokens) break;
+    for (int first = 0; first < kWidth; first += kTokenGroup, to += kTokenGroup * job_.output_stride) {
       const uint32_t upper = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2], sums[first / 2 + 1]);
       const uint32_t lower = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2 + 2], sums[first / 2 + 3]);
       const uint32_t given = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);

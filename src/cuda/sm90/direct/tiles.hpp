@@ -21,8 +21,6 @@ struct TileShape {
   [[nodiscard]] constexpr int passes() const { return (mxfp4 ? rows : tokens) / consumers / 64; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] constexpr bool moves_registers() const { return consumers > 1 && tokens > 64; }
-  [[nodiscard]] constexpr int consumer_registers() const { return consumers == 2 ? 232 : 160; }
-  [[nodiscard]] constexpr int producer_registers() const { return consumers == 2 ? 40 : 32; }
   // Only the boxes that hold a tile's tokens are copied.
   [[nodiscard]] constexpr int box_tokens() const { return tokens <= 64 ? 16 : (mxfp4 ? 32 : tokens / 2); }
 };
@@ -37,8 +35,8 @@ struct Tile {
 
 // Named for weight rows and tokens.
 inline constexpr std::array kFp8Tiles{
-    Tile{"sm90/32x64", {.rows = 32, .tokens = 64, .consumers = 1, .lines = 4}, 120, 400},
-    Tile{"sm90/64x64", {.rows = 64, .tokens = 64, .consumers = 1}, 170, 450},
+    Tile{"sm90/32x64", {.rows = 32, .tokens = 64, .consumers = 1, .lines = 4}, 155, 400},
+    Tile{"sm90/64x64", {.rows = 64, .tokens = 64, .consumers = 1}, 205, 450},
     Tile{"sm90/64x128", {.rows = 64, .tokens = 128, .consumers = 2}, 250, 500},
     Tile{"sm90/128x128", {.rows = 128, .tokens = 128, .consumers = 2, .lines = 1}, 430, 700},
     Tile{"sm90/192x128", {.rows = 192, .tokens = 128, .consumers = 2, .lines = 1}, 560, 900},
@@ -50,7 +48,6 @@ inline constexpr std::array kMxfp4Tiles{
     Tile{"sm90/mx128x32", {.mxfp4 = true, .rows = 128, .tokens = 32, .consumers = 2, .resident = 2}},
     Tile{"sm90/mx192x64", {.mxfp4 = true, .rows = 192, .tokens = 64, .consumers = 3}},
     Tile{"sm90/mx256x128", {.mxfp4 = true, .rows = 256, .tokens = 128, .consumers = 2}},
-    Tile{"sm90/mx192x128", {.mxfp4 = true, .rows = 192, .tokens = 128, .consumers = 3}},
 };
 
 // For e4m3 tokens with a scale for each 128 k, and blocks of weights that are 128 k by a multiple of 32 rows.
