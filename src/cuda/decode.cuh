@@ -28,6 +28,16 @@ __device__ __forceinline__ uint32_t e2m1_pair_as_f16(uint32_t pair) {
   return pair + (pair & 0x01C001C0U) * 7;
 }
 
+// The low or the high two bytes of a word: in bf16 as they are, and in fp16 times 2^-8. A NaN becomes 480.
+template <DType kType>
+__device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t word, int pair) {
+  constexpr uint32_t kTwoTo120 = 0x7B807B80U;
+  // Each is sign-extended to 16 bits, then moved to the bottom of the wider exponent.
+  const uint32_t bytes = ptx::permute_bytes(word, 0, pair == 0 ? 0x9180 : 0xB3A2);
+  return kType == BILLFISH_F16 ? (bytes << 7) & 0xBF80BF80U
+                               : ptx::scale_bf16_pair<0>((bytes << 4) & 0x87F087F0U, kTwoTo120);
+}
+
 template <DType kDType, int kPanels>
 class Mxfp4Decoder {
  public:
@@ -217,16 +227,7 @@ class Fp8Decoder {
 
   __device__ __forceinline__ void decode(int panel, Fragment (&fragments)[2]) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      // Two bytes, each sign-extended to 16 bits, then moved to the bottom of the wider exponent.
-      const uint32_t bytes = ptx::permute_bytes(codes_[panel][i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
-      if constexpr (kType == BILLFISH_F16) {
-        fragments[i / 4][i % 4] = (bytes << 7) & 0xBF80BF80U;
-      } else {
-        constexpr uint32_t kTwoTo120 = 0x7B807B80U;
-        fragments[i / 4][i % 4] = ptx::scale_bf16_pair<0>((bytes << 4) & 0x87F087F0U, kTwoTo120);
-      }
-    }
+    for (int i = 0; i < 8; ++i) fragments[i / 4][i % 4] = widen_e4m3_pair<kType>(codes_[panel][i / 2], i % 2);
   }
 
   [[nodiscard]] __device__ __forceinline__ float factor(int panel, int half) const {

@@ -4,8 +4,7 @@
 // make, and `column_at` tells which column the input must have at each of the 32 positions.
 #pragma once
 
-#include "cuda/ptx/math.cuh"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/decode.cuh"
 
 namespace billfish::cuda::published {
 
@@ -32,17 +31,14 @@ struct E4m3Rows {
 
   __device__ __forceinline__ void decode(uint32_t address, int block, const float (&/*scales*/)[2],
                                          Fragments& to) {
-    constexpr uint32_t kTwoTo120 = 0x7B807B80U;
     uint32_t words[4];
     ptx::load_matrices(words, address + block * kBlockBytes);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       carries[i % 2] |= (words[i] & 0x7F7F7F7FU) + 0x01010101U;
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const uint32_t bytes = ptx::permute_bytes(words[i], 0, pair == 0 ? 0x9180 : 0xB3A2);
-        to[i / 2][i % 2 + 2 * pair] = ptx::scale_bf16_pair<0>((bytes << 4) & 0x87F087F0U, kTwoTo120);
-      }
+      for (int pair = 0; pair < 2; ++pair)
+        to[i / 2][i % 2 + 2 * pair] = widen_e4m3_pair<BILLFISH_BF16>(words[i], pair);
     }
   }
 

@@ -20,9 +20,10 @@ struct Load {
     if (job.layout == nullptr) return;
     int64_t usual = job.expected_rows > 0 ? job.expected_rows : job.m;
     if (job.grouping != BILLFISH_GROUPS_STACKED) {
-      // Callers pad each group to 128 rows or so, and half of those are real.
+      // Callers pad each group to a multiple of 128 rows. Only empty groups show that the others are small.
       groups = std::min<int64_t>(groups, ceil_div(job.m, 128));
-      if (job.expected_rows == 0) usual = job.m < 140 * groups ? 16 : job.m / groups - 64;
+      if (job.expected_rows == 0)
+        usual = groups < job.groups * 9 / 10 ? 16 : std::max<int64_t>(job.m / groups - 64, 96);
     }
     rows = std::min(usual + usual / 4, job.m);
   }
@@ -70,7 +71,8 @@ size_t planned_mxfp4_tile(const Device& device, const direct::Gemm& job) {
   const auto shape = [](size_t tile) { return in_place::kMxfp4Tiles[tile].shape; };
   size_t tile = 1;
   while (tile + 1 < in_place::kMxfp4Tiles.size() && shape(tile).tokens < load.rows) ++tile;
-  while (tile > 0 && load.blocks(job, shape(tile).rows, shape(tile).tokens) < device.processors * 3 / 4)
+  while (tile > 0 && load.blocks(job, shape(tile).rows, shape(tile).tokens) <
+                         device.processors * shape(tile).resident * 3 / 4)
     --tile;
   return tile;
 }

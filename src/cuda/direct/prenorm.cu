@@ -120,7 +120,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, Tile::kPanels > 1 ? 1 : 3)
     Operands<Tile> blocks[Tile::kUnroll] = {};
 #pragma unroll
     for (int i = 0; i < Tile::kUnroll; ++i) {
-      const int block = first + i * kWarps + warp;
+      // Few tokens have a short k, which has to reach every warp. Otherwise a warp reads whole lines.
+      const int block = first + (Tile::kPanels == 1 ? i * kWarps + warp : warp * Tile::kUnroll + i);
       if (block < end) load_block(job, first_token, first_feature, block, blocks[i]);
     }
     // With nothing between loads and MMAs, ptxas saves registers by waiting for some before it starts the

@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
     // As a function, it would serialise wgmma.
     for_each_unit(
         shared, [&](const Work& unit) __attribute__((always_inline)) {
-          consumer.multiply(unit);
           zero_gap<kShape>(arguments, unit);
+          consumer.multiply(unit);
         });
     consumer.finish();
   } else {

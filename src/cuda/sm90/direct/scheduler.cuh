@@ -102,7 +102,8 @@ class Scheduler {
         for (unsigned tile = 0; tile < tiles_of(rows.count); ++tile) {
           publish(0, [&] {
             Work unit = unit_of(0, group, rows, {tile, column});
-            unit.read_once = unit.read_once && rows.count < kWindow;  // or the group may go on
+            // Another window may have the same group, unless the planner expects groups to be small.
+            unit.read_once = unit.read_once && kShape.tokens <= 64;
             return unit;
           });
         }
