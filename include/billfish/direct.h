@@ -24,7 +24,7 @@ enum {
   BILLFISH_GROUPS_STACKED = 0,
   /* The groups share `m` rows. `layout` is [m], each row's group. Any other number marks padding. */
   BILLFISH_GROUPS_BY_ROW = 1,
-  /* The same, but `layout` is [groups], the row at which each ends. The next starts at the following multiple
+  /* The same, but `layout` is [groups], the row at which each ends, in order. The next starts at the following multiple
    * of `row_alignment`. */
   BILLFISH_GROUPS_BY_END = 2
 };
@@ -49,7 +49,8 @@ typedef struct billfish_operand {
 
 /* output = input * transpose(weights) + addend, with each row through the weights of its group. Sums are
  * fp32. With an FP8 input, "sm90" sums each 128 products in the FP8 tensor core, which keeps about 14 bits.
- * The others multiply that input by its scales and round it to bf16, which is exact for powers of two. */
+ * It needs an input's scale to be from 2^-100 to 2^90, and that times a block-FP8 weight's to fit in fp32.
+ * The others multiply an FP8 input by its scales and round it to bf16, which is exact for powers of two. */
 typedef struct billfish_gemm_call {
   size_t struct_size;
   billfish_device device; /* CPU or CUDA */
@@ -137,7 +138,7 @@ typedef struct billfish_indexer_call {
   int64_t columns;
   int32_t from_start;  /* non-zero puts key j in column j - starts[i], and not in column j */
   int32_t fill;        /* non-zero sets the other columns to -inf; otherwise they are not written */
-  const char* backend; /* as a GEMM's */
+  const char* backend; /* as a GEMM's. "sm90" keeps about 14 bits of each dot product */
 } billfish_indexer_call;
 
 BILLFISH_API billfish_status billfish_indexer_logits(const billfish_indexer_call* call);

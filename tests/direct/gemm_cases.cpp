@@ -1,6 +1,7 @@
 // billfish_gemm beside a float64 statement of its formula.
 #include <functional>
 #include <map>
+#include <thread>
 
 #include "cuda/direct/tiles.hpp"
 #include "cuda/sm90/direct/tiles.hpp"
@@ -75,6 +76,7 @@ struct Problem {
   bool interleaved = false;     // the groups' rows, in the input and the output
   bool adds = false;
   bool exact = false;
+  bool on_new_thread = false;
   std::function<void(Matrices& input, Matrices& weights)> change;
 };
 
@@ -127,7 +129,8 @@ class DirectGemm : public DirectTest {
     call.output_stride = row_step * dtype_bytes(call.output_dtype);
     call.output_group_stride = group_step * dtype_bytes(call.output_dtype);
     if (!problem.layout.empty()) call.layout = place(problem.layout).data<int32_t>();
-    run(call, placed(input), placed(weights), taken ? BILLFISH_OK : BILLFISH_UNSUPPORTED);
+    run(call, placed(input), placed(weights), taken ? BILLFISH_OK : BILLFISH_UNSUPPORTED,
+        problem.on_new_thread);
     expected.check(output.to_host<uint8_t>());
   }
 
@@ -225,13 +228,16 @@ class DirectGemm : public DirectTest {
   }
 
   void run(billfish_gemm_call call, const billfish_operand& input, const billfish_operand& weights,
-           billfish_status status) {
+           billfish_status status, bool on_new_thread) {
     call.struct_size = sizeof call;
     call.device = device();
     call.backend = GetParam();
     ASSERT_EQ(billfish_gemm_workspace_bytes(&call, &input, &weights, &call.workspace_bytes), BILLFISH_OK);
     call.workspace = place(Bytes(call.workspace_bytes, 0xFF)).data();
-    ASSERT_EQ(billfish_gemm(&call, &input, &weights), status) << billfish_last_error();
+    const auto multiply = [&] {
+      ASSERT_EQ(billfish_gemm(&call, &input, &weights), status) << billfish_last_error();
+    };
+    on_new_thread ? std::thread(multiply).join() : multiply();
   }
 };
 
@@ -260,6 +266,12 @@ TEST_P(DirectGemm, TakesRaggedShapes) {
          {std::array{1, 1, 32}, {17, 35, 96}, {131, 20, 160}, {2, 260, 288}, {37, 200, 32}})
       check({kinds, {.m = m, .n = n, .k = k}});
   }
+}
+
+// Such a thread has no CUDA context yet.
+TEST_P(DirectGemm, RunsOnAThreadThatHasDoneNothingElse) {
+  for (const bool on_new_thread : {false, true})
+    check({.kinds = kUsualPairs[0], .call = {.m = 3, .n = 8, .k = 128}, .on_new_thread = on_new_thread});
 }
 
 TEST_P(DirectGemm, TakesALongDepth) {
@@ -399,6 +411,19 @@ TEST_P(DirectGemm, HonoursExtremeScales) {
              std::ranges::fill(weights.values, weights.value_bits() == 8 ? float_to_e4m3(1) : 0x22);
              int block = 0;
              for (const int byte : {0, 1, 127, 134, 254, 255}) *weights.scale_at(0, 32 * block++, 0) = byte;
+           }});
+  }
+}
+
+TEST_P(DirectGemm, HonoursTheStatedRangeOfTheInputsScales) {
+  for (const Kind& kind : {kPackedBlocks, kMxRows}) {
+    check({.kinds = {kPackedRows, kind},
+           .call = {.m = 2, .n = 8, .k = 32, .output_dtype = BILLFISH_F32},
+           .exact = true,
+           .change = [](Matrices& input, Matrices& /*weights*/) {
+             make_one_hot(input, 2, 32);
+             *input.scale_at(0, 0, 0) = 127 - 100;
+             *input.scale_at(0, 1, 0) = 127 + 90;
            }});
   }
 }

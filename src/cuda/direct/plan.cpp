@@ -87,6 +87,10 @@ const char* wgmma_refusal(const Device& device, const direct::Gemm& job) {
   if (const char* reason = wgmma_refusal(device)) return reason;
   const billfish_encoding& weights = job.weights.encoding;
   if (job.k == 0) return "k is 0";
+  const int64_t stack_stride =
+      job.stacks() > 1 ? std::max(job.input.group_stride, job.output_group_stride) : 0;
+  if (std::max(stack_stride, job.groups > 1 ? job.weights.group_stride : 0) >= int64_t{1} << 40)
+    return "its groups lie 2^40 bytes or more apart";
   if (weights.format == BILLFISH_PLAIN_BF16) return "the weights are bf16";
   if (job.input.encoding.block_rows != 1) return "the input's rows share scales";
   if (weights.format == BILLFISH_MXFP4) {

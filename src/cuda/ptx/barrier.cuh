@@ -33,7 +33,7 @@ __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra.uni again; }" ::"r"(barrier),
+      "@!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
@@ -57,7 +57,7 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, uint32_
 
 // Barrier 0 is __syncthreads().
 __device__ __forceinline__ void synchronize_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Each thread of a warpgroup changes its number of registers.

@@ -30,12 +30,19 @@ inline RowMap map_rows(const MappedRows& rows, int box_rows) {
   const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   RowMap map{};
-  if (encode == nullptr ||
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(rows.first), extents, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    check(cudaErrorInvalidValue, "describing rows as a tensor map");
+  const auto describe = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(rows.first), extents, strides,
+                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = encode == nullptr ? CUDA_ERROR_NOT_FOUND : describe();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a thread that has not launched anything yet has none
+    int device = 0;
+    check(cudaGetDevice(&device), "asking for the current GPU");
+    check(cudaSetDevice(device), "giving this thread a context");
+    result = describe();
   }
+  if (result != CUDA_SUCCESS) check(cudaErrorInvalidValue, "describing rows as a tensor map");
   return map;
 }
 
@@ -85,13 +92,25 @@ __device__ __forceinline__ void wait_for_stored_boxes() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// At the same barrier in the other block of a pair. It publishes no writes to that block, so it serves only
-// to say that reads are over.
+// At the same barrier in the other block of a pair. Both of these order only shared memory, which costs far
+// less.
 __device__ __forceinline__ void arrive_at_partner(uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
+      "fence.release.sync_restrict::shared::cta.cluster;\n"
+      "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
       "r"(blockIdx.x % 2 ^ 1)
+      : "memory");
+}
+
+// As wait_for_phase, for a barrier at which the partner arrives too.
+__device__ __forceinline__ void wait_for_partner(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n"
+      "fence.acquire.sync_restrict::shared::cluster.cluster; }" ::"r"(barrier),
+      "r"(parity)
       : "memory");
 }
 

@@ -17,6 +17,12 @@ __device__ __forceinline__ void release_to_team(int team, uint32_t barrier) {
   if (team == 2 && lane_index() == 0) ptx::arrive_at_partner(barrier);
 }
 
+// Before a copy to both blocks.
+template <int kStages>
+__device__ __forceinline__ void wait_for_team(const RingCursor<kStages>& stage, Barriers empty) {
+  ptx::wait_for_partner(stage.barrier(empty), stage.vacant_parity());
+}
+
 // A block has to stay until its partner has no more barriers of it to arrive at.
 template <int kStages>
 __device__ __forceinline__ void outlast_partner(int team, RingCursor<kStages> stage, Barriers empty) {

@@ -125,6 +125,7 @@ __device__ __forceinline__ void stream_weights(const GemmArguments& gemm,
       for (int left = strip_bytes; left > 0; left -= stage_bytes, from += stage_bytes, stage.advance()) {
         stage.wait_until_vacant(addresses.stage_empty());
         if (!ptx::elect_one()) continue;
+        ptx::fence_async_proxy();  // after the consumers' loads of what these copies overwrite
         copy_slabs(addresses, stage.index(), stage.barrier(addresses.stage_full()), policy, from, strips,
                    strip_bytes, min(left, stage_bytes), stage_bytes);
       }

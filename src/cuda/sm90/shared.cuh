@@ -192,8 +192,10 @@ class RingCursor {
   }
   // Returns at once in the first lap.
   __device__ __forceinline__ void wait_until_vacant(Barriers barriers) const {
-    ptx::wait_for_phase(barrier(barriers), parity_ ^ 1);
+    ptx::wait_for_phase(barrier(barriers), vacant_parity());
   }
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t vacant_parity() const { return parity_ ^ 1; }
 
   __device__ __forceinline__ void advance() {
     if (++index_ < kSize) return;

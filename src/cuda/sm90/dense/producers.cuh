@@ -50,7 +50,7 @@ __device__ __forceinline__ void stream_tokens(const KernelArguments& arguments,
   for_each_tile<kShape>(arguments, [&](int first_token, int /*first_strip*/) {
 #pragma unroll 1
     for (int step = 0; step < arguments.gemm.layout.steps; step += kShape.lines, stage.advance()) {
-      stage.wait_until_vacant(addresses.stage_empty());
+      wait_for_team(stage, addresses.stage_empty());
       if (!ptx::elect_one()) continue;
       const uint32_t barrier = stage.barrier(addresses.stage_full());
       ptx::arrive_expecting(barrier, sizeof shared.tokens[0]);

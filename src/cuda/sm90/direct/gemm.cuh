@@ -61,8 +61,10 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
   const int warp = warp_index();
   const int role = warp - kShape.consumers * kGroupWarps;
   // Without a layout the scheduler reads nothing.
-  if (role != 0 || arguments.job.layout != nullptr) ptx::wait_for_predecessor();
-  ptx::release_successor();
+  if (role != 0 || arguments.job.layout != nullptr) {
+    ptx::wait_for_predecessor();
+    ptx::release_successor();
+  }
   if (role < 0) {
     if constexpr (kShape.moves_registers()) ptx::take_registers<232>();
     Consumer consumer(arguments, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps);

@@ -154,6 +154,7 @@ class Mxfp4Consumer {
     for (int first = 0; first < kWidth; first += kPart) {
       float partial[kPart / 2];  // which the first MMA overwrites
       const uint32_t place = tokens + first * kLineChunks;
+      hold_sums<kPart>(partial);
       ptx::wgmma_fence();
       ptx::Wgmma<kPart>::template run<true, false>(partial, weights[0], place);
 #pragma unroll

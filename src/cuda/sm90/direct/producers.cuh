@@ -21,8 +21,9 @@ __device__ __forceinline__ void stream_values(const KernelArguments& arguments,
     BoxPlace weights{0, uniform(unit.first_row), uniform(unit.group)};
 #pragma unroll 1
     for (; tokens.byte < arguments.job.k; stage.advance()) {
-      stage.wait_until_vacant(addresses.stage_empty());
+      wait_for_team(stage, addresses.stage_empty());
       if (ptx::elect_one()) {
+        if constexpr (kShape.mxfp4) ptx::fence_async_proxy();  // after the consumers' loads of the codes
         const uint32_t barrier = stage.barrier(addresses.stage_full());
         ptx::arrive_expecting(barrier,
                               sizeof shared.slabs[0] + boxes * kShape.lines * kBoxTokens * kLineBytes);

@@ -71,6 +71,8 @@ inline void copy_box_to_pair(uint32_t /*to*/, const RowMap& /*map*/, BoxPlace /*
   synchronize_pair();
 }
 
+inline void wait_for_partner(uint32_t barrier, uint32_t parity) { wait_for_phase(barrier, parity); }
+
 inline void arrive_at_partner(uint32_t /*barrier*/) { synchronize_pair(); }
 
 }  // namespace billfish::cuda::ptx
