@@ -96,7 +96,7 @@ int main(int argc, char** argv) {
   setenv("CUDA_MODULE_LOADING", "EAGER", 0);  // or a kernel that is first used late would look like a leak
   mallopt(M_ARENA_MAX, 1);                    // malloc_trim() leaves the free top of any other arena resident
   if (const auto reason = settings->on_gpu ? cuda::unavailable() : std::nullopt) {
-    fmt::print("SKIPPED: {}\n", *reason);
+    fmt::print("soak: Skipped\n{}\n", *reason);
     return BILLFISH_SKIPPED;
   }
   try {

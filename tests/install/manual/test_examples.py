@@ -104,7 +104,7 @@ class Manual(unittest.TestCase):
         for page, code in blocks("python"):
             with self.subTest(page=page, code=code):
                 compiled = compile(
-                    code.replace('"cuda"', '"cpu"').replace("masked(rows", "masked(codes"), page, "exec"
+                    code.replace('"cuda"', '"cpu"'), page, "exec"
                 )
                 if not OUT_OF_REACH.search(code):
                     exec(compiled, names)
