@@ -1,5 +1,5 @@
-// A consumer of the dense kernel. The order of a slab's rows leaves a lane with
-// runs of eight consecutive outputs that it stores as they are.
+// A consumer of the dense kernel. The order of a slab's rows leaves a lane with runs of eight consecutive
+// outputs that it stores as they are.
 #pragma once
 
 #include "cuda/epilogue.cuh"

@@ -68,8 +68,7 @@ class RowScales {
   uint32_t bottom_ = 0;
 };
 
-// Multiplies and stores a warp's 16 rows whatever their scales are, from global memory. It is about ten times
-// slower.
+// Multiplies and stores a warp's 16 rows whatever their scales are, slowly, from global memory.
 __device__ __forceinline__ void multiply_unfolded(const direct::Gemm& job, const Work& unit, int first_row) {
   const E4m3Magnitudes table(kUnitOffset);
   const int quarter = lane_index() % 4;
