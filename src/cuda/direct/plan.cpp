@@ -94,6 +94,8 @@ const char* wgmma_refusal(const Device& device, const direct::Gemm& job) {
   if (weights.format == BILLFISH_PLAIN_BF16) return "the weights are bf16";
   if (job.input.encoding.block_rows != 1) return "the input's rows share scales";
   if (weights.format == BILLFISH_MXFP4) {
+    if (std::max(job.weights.scales_row_stride, job.weights.scales_word_stride) > UINT32_MAX)
+      return "MXFP4's scales lie 4 GiB or more apart";
     const bool usual = job.weights.scales_dtype == BILLFISH_E8M0 && weights.block_rows == 1 &&
                        weights.block_k == direct::kBlockDepth;
     return usual ? nullptr : "MXFP4's scales are not e8m0, one for each 32 weights";

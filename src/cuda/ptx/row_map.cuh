@@ -14,15 +14,29 @@ namespace billfish::cuda::ptx {
 
 using RowMap = CUtensorMap;
 
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "finding the driver's tensor maps");
+  if (function == nullptr) check(cudaErrorNotSupported, "finding the driver's tensor maps");
+  return reinterpret_cast<Function>(function);
+}
+
+// The driver needs a context, and a thread that has not launched anything yet has none.
+inline void bind_context() {
+  static const auto current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  if (CUcontext context = nullptr; current(&context) == CUDA_SUCCESS && context != nullptr) return;
+  int device = 0;
+  check(cudaGetDevice(&device), "asking for the current GPU");
+  check(cudaSetDevice(device), "giving this thread a context");
+}
+
 // A box is 128 bytes of `box_rows` rows of one stack, and lies in shared memory in the 128-byte swizzle. What
 // is outside the rows reads as zeros, and is not written.
 inline RowMap map_rows(const MappedRows& rows, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "finding the driver's tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  bind_context();
   const auto extent = [](int64_t count) { return static_cast<cuuint64_t>(count); };
   const cuuint64_t extents[] = {extent(rows.row_bytes), extent(rows.rows), extent(rows.stacks)};
   const cuuint64_t strides[] = {extent(rows.stride),
@@ -30,18 +44,10 @@ inline RowMap map_rows(const MappedRows& rows, int box_rows) {
   const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   RowMap map{};
-  const auto describe = [&] {
-    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(rows.first), extents, strides,
-                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = encode == nullptr ? CUDA_ERROR_NOT_FOUND : describe();
-  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a thread that has not launched anything yet has none
-    int device = 0;
-    check(cudaGetDevice(&device), "asking for the current GPU");
-    check(cudaSetDevice(device), "giving this thread a context");
-    result = describe();
-  }
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(rows.first), extents, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) check(cudaErrorInvalidValue, "describing rows as a tensor map");
   return map;
 }

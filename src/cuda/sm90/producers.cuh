@@ -258,12 +258,17 @@ __device__ __forceinline__ void gather_tokens(const GemmArguments& gemm,
           gather_scales<kShape>(gemm, unit, addresses.scales(stage.index()), (row_bytes - left) / kLineBytes,
                                 count, thread);
         }
-        gathered.add(stage);
+        if constexpr (kShape.consumers_fence) {
+          ptx::arrive_after_copies(stage.barrier(addresses.stage_full()));
+        } else {
+          gathered.add(stage);
+        }
       }
     }
-    gathered.finish(stage);
+    if constexpr (!kShape.consumers_fence) gathered.finish(stage);
     ptx::arrive(cursor.barrier(addresses.unit_done()));
   }
+  if constexpr (kShape.consumers_fence) ptx::wait_for_all_copies();
   if (block_index() == 0) ptx::wait_for_predecessor();
 }
 

@@ -38,6 +38,7 @@ class PromotingLoop {
 #pragma unroll 1
     do {
       stage_.wait_until_filled(addresses_.stage_full());
+      if constexpr (kShape.consumers_fence) ptx::fence_async_proxy();
 #pragma unroll
       for (int strip = 0; strip < kShape.consumer_strips; ++strip) {
 #pragma unroll 1

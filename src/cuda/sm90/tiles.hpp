@@ -19,6 +19,7 @@ struct TileShape {
   int resident = 1;        // blocks on each multiprocessor
   int producer_registers = 40;
   int consumer_strips = 1;
+  bool consumers_fence = false;  // for what is gathered, so that the gathering warps never wait for it
 
   [[nodiscard]] constexpr int strips() const { return consumers * consumer_strips; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
@@ -67,7 +68,7 @@ inline constexpr std::array kTiles{
 // Block FP8 has two sets of sums and nothing to decode, so it has tiles of its own. A backend that is held to
 // a tile above takes the one of the same number here.
 inline constexpr std::array kBlockShapes{
-    TileShape{.consumers = 1, .tokens = 32, .resident = 2},
+    TileShape{.consumers = 1, .tokens = 32, .resident = 2, .consumers_fence = true},
     TileShape{.consumers = 1, .tokens = 64, .staged_tokens = 32},
     TileShape{.consumers = 1, .tokens = 128, .staged_tokens = 32},
     TileShape{.consumers = 2, .tokens = 64, .staged_tokens = 32},

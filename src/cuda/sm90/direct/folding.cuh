@@ -13,17 +13,20 @@ inline constexpr int kUnitOffset = 5;  // at which a table holds e2m1's own valu
 
 // Four codes, from the low half of `codes`.
 __device__ __forceinline__ uint32_t fold_codes(const E4m3Magnitudes& table, uint32_t codes) {
-  const uint32_t signs = ptx::permute_bytes(codes * 16, codes, 0x5140);
-  return ptx::permute_bytes(table.low, table.high, codes & 0x7777) | (signs & 0x80808080U);
+  constexpr uint32_t kSigns = 0x80808080U;
+  // A selector's top bit asks for a byte's sign, which here is 0. The multiply spares the busier pipe.
+  const uint32_t positive = ptx::permute_bytes(0x01010101U, 0x01010101U, codes);
+  return ptx::permute_bytes(table.low + kSigns, table.high + kSigns, codes & 0x7777) - positive * 0x80;
 }
 
 // Of one row. A word has the scales of one line, and the four lanes that share the row each load every
 // fourth.
 class RowScales {
  public:
-  __device__ __forceinline__ void prefetch(const direct::Gemm& job, const uint8_t* scales, int first_line) {
-    const int column = min((first_line + lane_index() % 4) * kLineDepth, static_cast<int>(job.k) - 1);
-    next_ = *reinterpret_cast<const uint32_t*>(scales + column / kLineDepth * job.weights.scales_word_stride);
+  static __device__ __forceinline__ int lane_line(int first_line) { return first_line + lane_index() % 4; }
+
+  __device__ __forceinline__ void prefetch(const uint8_t* word) {
+    next_ = *reinterpret_cast<const uint32_t*>(word);
   }
 
   // After the first prefetch. Scales fall further below their neighbours than they rise above them.
@@ -59,7 +62,7 @@ class RowScales {
 
   // The bytes past the last block may be anything.
   static __device__ __forceinline__ uint32_t present_bytes(int k, int first_line) {
-    const int blocks = k / direct::kBlockDepth - (first_line + lane_index() % 4) * kLineBlocks;
+    const int blocks = k / direct::kBlockDepth - lane_line(first_line) * kLineBlocks;
     return blocks >= kLineBlocks ? ~0U : (1U << 8 * max(blocks, 0)) - 1;
   }
 

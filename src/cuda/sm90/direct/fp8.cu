@@ -1,5 +1,4 @@
-// Block FP8 as it is published, on the dense kernel's main loop. A warp's outputs wait in shared memory, and
-// leave while it multiplies its next tile.
+// Block FP8 as it is published, on the dense kernel's main loop.
 #include "cuda/ptx/math.cuh"
 #include "cuda/sm90/direct/gemm.cuh"
 
@@ -32,41 +31,27 @@ class Fp8Consumer {
     }
   }
 
-  // Until this warp's staging is free.
-  __device__ __forceinline__ void finish() const {
-    if (lane_index() == 0) ptx::wait_for_stored_boxes();
-    __syncwarp();
-  }
+  __device__ __forceinline__ void finish() const { Staged::wait_until_sent(); }
 
  private:
   using Loop = dense::MainLoop<Shared, kShape.passes(), 1>;
   using Sums = typename Loop::Sums;
+  using Staged = dense::StagedTokens<kShape.rows>;
   static constexpr int kRowChunks = kShape.rows * 2 / kChunkBytes;
-
-  static __device__ __forceinline__ int staged_at(int token, int chunk) {
-    return chunk / kLineChunks * kBoxBytes + token * kLineBytes + (chunk ^ token) % kLineChunks * kChunkBytes;
-  }
 
   __device__ __forceinline__ void store(const Work& unit, const Sums& sums, int first_token) const {
     const int tokens = min(unit.tokens - first_token, kWarpRows);
     if (tokens <= 0) return;
-    uint8_t* staging = shared_.staging + first_token / kWarpRows * Shared::kRowBoxes * kBoxBytes;
+    const Staged staged(shared_.staging, first_token);
 #pragma unroll
     for (int i = 0; i < 2 * kRowChunks; ++i) {
-      *reinterpret_cast<uint32_t*>(staging + staged_at(lane_index() / 4, i / 2) + i % 2 * 8 * kLineBytes +
+      *reinterpret_cast<uint32_t*>(staged.chunk(lane_index() / 4, i / 2) + i % 2 * 8 * kLineBytes +
                                    lane_index() % 4 * 4) =
           ptx::round_to_pair<BILLFISH_BF16>(sums[2 * i], sums[2 * i + 1]);
     }
     if (tokens == kWarpRows && arguments_.stores_boxes) {
-      ptx::fence_async_proxy();
-      __syncwarp();
-      const BoxPlace to{uniform(unit.first_row) * 2, uniform(unit.first_token) + first_token,
-                        uniform(unit.stack)};
-#pragma unroll
-      for (int box = 0; box < Shared::kRowBoxes && lane_index() == 0; ++box)
-        ptx::store_box(arguments_.output, {to.byte + box * kLineBytes, to.row, to.stack},
-                       ptx::shared_address(staging) + box * kBoxBytes);
-      return;
+      return staged.send(arguments_.output, {uniform(unit.first_row) * 2,
+                                             uniform(unit.first_token) + first_token, uniform(unit.stack)});
     }
     __syncwarp();
     const direct::Gemm& job = arguments_.job;
@@ -79,7 +64,7 @@ class Fp8Consumer {
       const int chunk = i % kRowChunks;
       if (chunk >= chunks) continue;
       reinterpret_cast<Words4*>(output + token * job.output_stride)[chunk] =
-          *reinterpret_cast<const Words4*>(staging + staged_at(token, chunk));
+          *reinterpret_cast<const Words4*>(staged.chunk(token, chunk));
     }
   }
 

@@ -61,12 +61,19 @@ class Mxfp4Consumer {
   }
 
   __device__ __forceinline__ void prefetch(const Work& unit, Rows& rows, int first_line) const {
-    const uint8_t* scales = job_.weights.row_scales(unit.group, 0);
+    // The planner holds both strides to 32 bits, which makes each step one instruction.
+    const auto step = [](int count, int64_t stride) {
+      return uint64_t{static_cast<uint32_t>(count)} * static_cast<uint32_t>(stride);
+    };
+    const direct::Operand& weights = job_.weights;
+    const uint8_t* words =
+        weights.row_scales(unit.group, 0) +
+        step(min(RowScales::lane_line(first_line), arguments_.lines - 1), weights.scales_word_stride);
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
       const int row =
           min(unit.first_row + warp_row(0) + i * 8 + lane_index() / 4, static_cast<int>(job_.n) - 1);
-      rows.scales[i / 2][i % 2].prefetch(job_, scales + row * job_.weights.scales_row_stride, first_line);
+      rows.scales[i / 2][i % 2].prefetch(words + step(row, weights.scales_row_stride));
     }
   }
 
@@ -77,37 +84,49 @@ class Mxfp4Consumer {
     const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
                                            lane / 4 * kChunkBytes + lane % 4 * 2);
 #pragma unroll 1
-    for (int line = 0; line < arguments_.lines; ++line) {
+    for (int line = 0; line < arguments_.lines; line += kShape.lines, stage_.advance()) {
       if (line % 4 == 0) {
 #pragma unroll
         for (int i = 0; i < 2 * kPasses; ++i)
           rows.outside |= rows.scales[i / 2][i % 2].advance(depth(), line);
         prefetch(unit, rows, line + 4);
       }
-      const int odd = line % 2;
-      if (odd == 0) stage_.wait_until_filled(addresses_.stage_full());
-      const uint32_t codes =
-          (own_codes + stage_.index() * sizeof(Shared::slabs[0])) ^ odd * kLineBlocks * kChunkBytes;
-      const uint32_t tokens = wgmma_place(addresses_.tokens()) +
-                              (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks;
-      const uint32_t scales = addresses_.scales(stage_.index()) +
-                              (odd * kLineBlocks / kBlocks * kShape.tokens + lane % 4 * 4) * sizeof(float);
-      uint32_t offsets[kPasses][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kPasses; ++i) offsets[i / 2][i % 2] = rows.scales[i / 2][i % 2].offsets(line);
-#pragma unroll
-      for (int first = 0; first < kLineBlocks; first += kBlocks) {
-        TokenFactors<kWidth> factors(scales + first * kShape.tokens * sizeof(float));
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          Fragment weights[kBlocks];
-          decode(codes + pass * kWarpRows * kLineBytes, first, offsets[pass], weights);
-          multiply_blocks<kWidth>(sums[pass], weights, tokens + first * 2, factors, pass);
-        }
+      stage_.wait_until_filled(addresses_.stage_full());
+      const uint32_t codes = own_codes + stage_.index() * sizeof(Shared::slabs[0]);
+      if constexpr (kPasses == 1) {
+        multiply_line<kWidth, kBlocks>(rows, sums, codes, line, 0);
+        multiply_line<kWidth, kBlocks>(rows, sums, codes, line, 1);
+      } else {
+#pragma unroll 1
+        for (int odd = 0; odd < kShape.lines; ++odd)
+          multiply_line<kWidth, kBlocks>(rows, sums, codes, line, odd);
       }
-      if (odd == 0 && line + 1 < arguments_.lines) continue;
       ptx::arrive(stage_.barrier(addresses_.stage_empty()));
-      stage_.advance();
+    }
+  }
+
+  template <int kWidth, int kBlocks>
+  __device__ __forceinline__ void multiply_line(const Rows& rows, Sums<kWidth> (&sums)[kPasses],
+                                                uint32_t stage_codes, int stage_line, int odd) const {
+    const uint32_t codes = stage_codes ^ odd * kLineBlocks * kChunkBytes;
+    const uint32_t tokens = wgmma_place(addresses_.tokens()) +
+                            (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks;
+    const uint32_t scales =
+        addresses_.scales(stage_.index()) +
+        (odd * kLineBlocks / kBlocks * kShape.tokens + lane_index() % 4 * 4) * sizeof(float);
+    uint32_t offsets[kPasses][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i)
+      offsets[i / 2][i % 2] = rows.scales[i / 2][i % 2].offsets(stage_line + odd);
+#pragma unroll
+    for (int first = 0; first < kLineBlocks; first += kBlocks) {
+      TokenFactors<kWidth> factors(scales + first * kShape.tokens * sizeof(float));
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        Fragment weights[kBlocks];
+        decode(codes + pass * kWarpRows * kLineBytes, first, offsets[pass], weights);
+        multiply_blocks<kWidth>(sums[pass], weights, tokens + first * 2, factors, pass);
+      }
     }
   }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cuda/sm90/dense/loop.cuh"
+#include "cuda/sm90/dense/staging.cuh"
 #include "cuda/sm90/direct/tiles.hpp"
 
 namespace billfish::cuda::sm90::in_place {
 
-inline constexpr int kWarpRows = 16;  // of a wgmma
+using dense::kWarpRows;
 inline constexpr int kGroupWarps = kWarpgroup / kWarp;
 inline constexpr int kLineBlocks = kLineDepth / direct::kBlockDepth;
-inline constexpr int kBoxBytes = kWarpRows * kLineBytes;  // of outputs
 
 struct KernelArguments {
   ptx::RowMap tokens;
@@ -48,17 +48,17 @@ struct SharedStorage {
   static constexpr int kUnitRing = 4;
   static constexpr int kWindow = std::max(kShape.tokens, 128);
   static constexpr int kWeightLines = kShape.mxfp4 ? kShape.lines / 2 : kShape.lines;
-  static constexpr int kRowBoxes = ceil_div(kShape.rows * 2, kLineBytes);
-  static constexpr int kOutputBoxes = kShape.mxfp4 ? 0 : kShape.tokens / kWarpRows * kRowBoxes;
+  static constexpr int kStagingBytes =
+      kShape.mxfp4 ? 0 : kShape.tokens * dense::StagedTokens<kShape.rows>::kTokenBytes;
   static constexpr int kStageBytes = (kShape.lines * kShape.tokens + kWeightLines * kShape.rows) * kLineBytes;
   static constexpr int kStages =
-      ((228 / kShape.resident - 3) * 1024 - kOutputBoxes * kBoxBytes) / (kStageBytes + sizeof(Scales) + 16);
+      ((228 / kShape.resident - 3) * 1024 - kStagingBytes) / (kStageBytes + sizeof(Scales) + 16);
   static_assert(kStages >= 3);
 
   // All three in the 128-byte swizzle.
   alignas(1024) uint8_t tokens[kStages][kShape.lines][kShape.tokens * kLineBytes];
   uint8_t slabs[kStages][kWeightLines][kShape.rows * kLineBytes];
-  uint8_t staging[std::max(kOutputBoxes * kBoxBytes, kChunkBytes)];
+  uint8_t staging[std::max(kStagingBytes, kChunkBytes)];
   Scales scales[kStages];
   Work units[kUnitRing];
   int groups[kWindow];
