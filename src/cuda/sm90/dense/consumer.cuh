@@ -13,38 +13,24 @@ class Consumer {
   using Shared = SharedStorage<kShape>;
 
   __device__ __forceinline__ Consumer(const KernelArguments& arguments, Shared& shared, int index)
-      : arguments_(arguments), shared_(shared), loop_(shared, index) {}
+      : arguments_(arguments), loop_(shared, index) {}
 
   __device__ __forceinline__ void run() {
     for_each_tile<kShape>(arguments_, [&](int first_token, int first_strip) {
       Sums sums[kShape.passes] = {};
       loop_.multiply(sums, arguments_.gemm.layout.steps, arguments_.team);
-      if constexpr (kShape.stages_outputs) Staged::wait_until_sent();
       if (kGated || arguments_.gemm.output_dtype == BILLFISH_BF16) {
         store<BILLFISH_BF16>(sums, first_token, first_strip);
       } else if constexpr (!kGated) {
         store<BILLFISH_F16>(sums, first_token, first_strip);
       }
-      if (!stores_boxes()) return;
-#pragma unroll
-      for (int pass = 0; pass < kShape.passes; ++pass) {
-        const int token = uniform(loop_.lane_token(pass));
-        Staged(shared_.staging, token)
-            .send(arguments_.output, {first_strip * kStripRows * 2, first_token + token});
-      }
     });
-    if constexpr (kShape.stages_outputs) Staged::wait_until_sent();
   }
 
  private:
   using Loop = MainLoop<Shared, kShape.passes, kGated ? 2 : 1>;
-  using Sums = typename Loop::Sums;  // [pair][panel][half][token][2 g]
-  using Staged = typename Shared::Staged;
+  using Sums = typename Loop::Sums;                 // [pair][panel][half][token][2 g]
   static constexpr int kPairs = 2 * kShape.strips;  // of panels
-
-  [[nodiscard]] __device__ __forceinline__ bool stores_boxes() const {
-    return kShape.stages_outputs && arguments_.stores_boxes;
-  }
 
   template <DType kType>
   __device__ __forceinline__ void store(const Sums (&sums)[kShape.passes], int first_token,
@@ -66,24 +52,9 @@ class Consumer {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           values[i] = sums[own / 2][pair * 16 + i % 4 * 4 + own % 2 * 2 + i / 4] + bias[i];
-        if (stores_boxes()) {
-          const Staged staged(shared_.staging, loop_.lane_token(own / 2) - lane_index() / 4);
-          *reinterpret_cast<Words4*>(staged.chunk(lane_index() / 4, pair * 4 + lane_index() % 4) +
-                                     own % 2 * 8 * kLineBytes) = rounded<kType>(values);
-        } else {
-          store_run<kType>(values, reinterpret_cast<uint16_t*>(gemm.output + token * gemm.output_stride),
-                           row);
-        }
+        store_run<kType>(values, reinterpret_cast<uint16_t*>(gemm.output + token * gemm.output_stride), row);
       }
     }
-  }
-
-  template <DType kType>
-  static __device__ __forceinline__ Words4 rounded(const float (&values)[8]) {
-    Words4 pairs{};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pairs.word[i] = ptx::round_to_pair<kType>(values[2 * i], values[2 * i + 1]);
-    return pairs;
   }
 
   template <DType kType>
@@ -95,7 +66,9 @@ class Consumer {
                                                        uint64_t{ptx::round_to_pair<kType>(gated(2), gated(3))}
                                                            << 32;
     } else {
-      const Words4 pairs = rounded<kType>(values);
+      Words4 pairs{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs.word[i] = ptx::round_to_pair<kType>(values[2 * i], values[2 * i + 1]);
       if (row + 8 <= gemm.layout.rows &&
           (reinterpret_cast<uintptr_t>(gemm.output) | gemm.output_stride) % sizeof pairs == 0) {
         *reinterpret_cast<Words4*>(output + row) = pairs;
@@ -111,7 +84,6 @@ class Consumer {
   }
 
   const KernelArguments& arguments_;
-  Shared& shared_;
   Loop loop_;
 };
 

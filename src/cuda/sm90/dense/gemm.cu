@@ -11,13 +11,13 @@ namespace {
 constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
-template <size_t kTile, bool kGated>
-constexpr TileShape kShapeOf = kTiles[kTile].shape.with_gating(kGated);
+template <size_t kTile>
+constexpr TileShape kShapeOf = kTiles[kTile].shape;
 
 template <size_t kTile, bool kGated>
-__global__ void __launch_bounds__(kShapeOf<kTile, kGated>.threads(), 1)
+__global__ void __launch_bounds__(kShapeOf<kTile>.threads(), 1)
     dense_kernel(const __grid_constant__ KernelArguments arguments) {
-  constexpr TileShape kShape = kShapeOf<kTile, kGated>;
+  constexpr TileShape kShape = kShapeOf<kTile>;
   constexpr int kGroupWarps = kWarpgroup / kWarp;
   const GemmArguments& gemm = arguments.gemm;
   auto& shared = ptx::shared_storage<SharedStorage<kShape>>();
@@ -42,14 +42,6 @@ __global__ void __launch_bounds__(kShapeOf<kTile, kGated>.threads(), 1)
   }
 }
 
-template <size_t kTile, bool kGated>
-void launch_tile(const Queue& queue, int64_t teams, const KernelArguments& arguments) {
-  constexpr TileShape kShape = kShapeOf<kTile, kGated>;
-  launch<dense_kernel<kTile, kGated>>(
-      queue, {teams * arguments.team, kShape.threads(), sizeof(SharedStorage<kShape>), arguments.team},
-      arguments);
-}
-
 }  // namespace
 
 void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
@@ -58,25 +50,16 @@ void launch_gemm(const Queue& queue, size_t tile, const GemmArguments& gemm) {
   // Pairs wait for each other, which pays only where L2 is busy.
   const int team = queue.device.has_clusters && columns > 1 && gemm.slots >= 512 ? 2 : 1;
   const QuantizedRows& rows = gemm.quantized;
-  const int64_t output_bytes = int64_t{gemm.layout.rows} * 2;
-  const bool stores_boxes =
-      shape.with_gating(gemm.gated).stages_outputs &&
-      (reinterpret_cast<uintptr_t>(gemm.output) | gemm.output_stride | output_bytes) % kChunkBytes == 0;
   const KernelArguments arguments{
-      .tokens = ptx::map_rows({rows.values, rows.row_bytes, gemm.slots, rows.stride}, shape.tokens() / 2),
-      .output = stores_boxes
-                    ? ptx::map_rows({gemm.output, output_bytes, gemm.slots, gemm.output_stride}, kWarpRows)
-                    : ptx::RowMap{},
-      .gemm = gemm,
-      .team = team,
-      .team_columns = ceil_div(columns, team),
-      .stores_boxes = stores_boxes};
+      ptx::map_rows({rows.values, rows.row_bytes, gemm.slots, rows.stride}, shape.tokens() / 2), gemm, team,
+      ceil_div(columns, team)};
   const int64_t teams =
       std::min<int64_t>(int64_t{gemm.tile_count} * arguments.team_columns, queue.device.processors / team);
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
-    if (gemm.gated) return launch_tile<kTile, true>(queue, teams, arguments);
-    launch_tile<kTile, false>(queue, teams, arguments);
+    const Grid grid{teams * team, shape.threads(), sizeof(SharedStorage<kShapeOf<kTile>>), team};
+    if (gemm.gated) return launch<dense_kernel<kTile, true>>(queue, grid, arguments);
+    launch<dense_kernel<kTile, false>>(queue, grid, arguments);
   });
 }
 

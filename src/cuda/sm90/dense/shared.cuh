@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/sm90/dense/loop.cuh"
-#include "cuda/sm90/dense/staging.cuh"
 #include "cuda/sm90/dense/tiles.hpp"
 
 namespace billfish::cuda::sm90::dense {
@@ -12,11 +11,9 @@ inline constexpr int kScaleThreads = 2 * kWarp;
 
 struct KernelArguments {
   ptx::RowMap tokens;  // in boxes of half a tile
-  ptx::RowMap output;  // if `stores_boxes`
   GemmArguments gemm;
   int team;
   int team_columns;  // how many teams' tiles cover the weights
-  bool stores_boxes;
 };
 
 // Calls `body(first_token, first_strip)` for each tile of this block. The strips may lie past the last.
@@ -37,19 +34,15 @@ __device__ __forceinline__ void for_each_tile(const KernelArguments& arguments, 
 template <TileShape kShape>
 struct SharedStorage {
   using Scales = LineScales<kShape.lines, kShape.strips * kStripRows, kShape.tokens()>;
-  using Staged = StagedTokens<kShape.strips * kStripRows>;
 
-  static constexpr int kStagingBytes =
-      kShape.stages_outputs ? kShape.tokens() * Staged::kTokenBytes : kChunkBytes;
   static constexpr int kTokenLineBytes = kShape.tokens() * kLineBytes;
   static constexpr int kSlabLineBytes = kShape.strips * kCodesBytes;
-  static constexpr int kStages = (227 * 1024 - kStagingBytes) /
-                                 (kShape.lines * (kTokenLineBytes + kSlabLineBytes) + sizeof(Scales) + 16);
+  static constexpr int kStages =
+      227 * 1024 / (kShape.lines * (kTokenLineBytes + kSlabLineBytes) + sizeof(Scales) + 16);
 
-  // All three in the 128-byte swizzle.
+  // Both in wgmma's 128-byte swizzle.
   alignas(1024) uint8_t tokens[kStages][kShape.lines][kTokenLineBytes];
   uint8_t slabs[kStages][kShape.lines][kSlabLineBytes];
-  uint8_t staging[kStagingBytes];
   Scales scales[kStages];
   uint64_t stage_full[kStages];
   uint64_t stage_empty[kStages];  // in both blocks of a team

@@ -10,17 +10,13 @@ namespace billfish::cuda::sm90::dense {
 inline constexpr int kPassTokens = 64;  // the rows of a wgmma
 
 struct TileShape {
-  int consumers;                // warpgroups, each with its own tokens
-  int passes = 1;               // of a consumer over the same weights
-  int strips;                   // of 64 weight rows
-  int lines = 1;                // of 128 k, in a stage
-  bool stages_outputs = false;  // unless they are gated, and so half as many
+  int consumers;   // warpgroups, each with its own tokens
+  int passes = 1;  // of a consumer over the same weights
+  int strips;      // of 64 weight rows
+  int lines = 1;   // of 128 k, in a stage
 
   [[nodiscard]] constexpr int tokens() const { return consumers * passes * kPassTokens; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
-  [[nodiscard]] constexpr TileShape with_gating(bool gated) const {
-    return {consumers, passes, strips, lines, stages_outputs && !gated};
-  }
 };
 
 struct Tile {
@@ -36,8 +32,8 @@ inline constexpr std::array kTiles{
     Tile{"sm90/dense64x64", {.consumers = 1, .strips = 1, .lines = 2}, 170, 450},
     Tile{"sm90/dense64x128", {.consumers = 2, .strips = 1, .lines = 2}, 250, 700},
     Tile{"sm90/dense128x128", {.consumers = 2, .strips = 2}, 430, 1200},
-    Tile{"sm90/dense192x128", {.consumers = 2, .strips = 3, .stages_outputs = true}, 550, 1600},
-    Tile{"sm90/dense128x256", {.consumers = 2, .passes = 2, .strips = 2, .stages_outputs = true}, 760, 2300},
+    Tile{"sm90/dense192x128", {.consumers = 2, .strips = 3}, 550, 1600},
+    Tile{"sm90/dense128x256", {.consumers = 2, .passes = 2, .strips = 2}, 760, 2300},
 };
 
 // For rows that lie in order, and weights with one scale for each 128 k.

@@ -36,7 +36,7 @@ class Fp8Consumer {
  private:
   using Loop = dense::MainLoop<Shared, kShape.passes(), 1>;
   using Sums = typename Loop::Sums;
-  using Staged = dense::StagedTokens<kShape.rows>;
+  using Staged = StagedTokens<kShape.rows>;
   static constexpr int kRowChunks = kShape.rows * 2 / kChunkBytes;
 
   __device__ __forceinline__ void store(const Work& unit, const Sums& sums, int first_token) const {

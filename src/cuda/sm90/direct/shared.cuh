@@ -2,12 +2,11 @@
 #pragma once
 
 #include "cuda/sm90/dense/loop.cuh"
-#include "cuda/sm90/dense/staging.cuh"
+#include "cuda/sm90/direct/staging.cuh"
 #include "cuda/sm90/direct/tiles.hpp"
 
 namespace billfish::cuda::sm90::in_place {
 
-using dense::kWarpRows;
 inline constexpr int kGroupWarps = kWarpgroup / kWarp;
 inline constexpr int kLineBlocks = kLineDepth / direct::kBlockDepth;
 
@@ -49,7 +48,7 @@ struct SharedStorage {
   static constexpr int kWindow = std::max(kShape.tokens, 128);
   static constexpr int kWeightLines = kShape.mxfp4 ? kShape.lines / 2 : kShape.lines;
   static constexpr int kStagingBytes =
-      kShape.mxfp4 ? 0 : kShape.tokens * dense::StagedTokens<kShape.rows>::kTokenBytes;
+      kShape.mxfp4 ? 0 : kShape.tokens * StagedTokens<kShape.rows>::kTokenBytes;
   static constexpr int kStageBytes = (kShape.lines * kShape.tokens + kWeightLines * kShape.rows) * kLineBytes;
   static constexpr int kStages =
       ((228 / kShape.resident - 3) * 1024 - kStagingBytes) / (kStageBytes + sizeof(Scales) + 16);

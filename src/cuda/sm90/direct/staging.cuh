@@ -4,7 +4,7 @@
 #include "cuda/ptx/row_map.cuh"
 #include "cuda/sm90/shared.cuh"
 
-namespace billfish::cuda::sm90::dense {
+namespace billfish::cuda::sm90::in_place {
 
 inline constexpr int kWarpRows = 16;  // of a wgmma
 
@@ -44,4 +44,4 @@ class StagedTokens {
   uint8_t* boxes_;
 };
 
-}  // namespace billfish::cuda::sm90::dense
+}  // namespace billfish::cuda::sm90::in_place
