@@ -103,9 +103,7 @@ class Manual(unittest.TestCase):
         names = given_names()
         for page, code in blocks("python"):
             with self.subTest(page=page, code=code):
-                compiled = compile(
-                    code.replace('"cuda"', '"cpu"'), page, "exec"
-                )
+                compiled = compile(code.replace('"cuda"', '"cpu"'), page, "exec")
                 if not OUT_OF_REACH.search(code):
                     exec(compiled, names)
         self.assertTrue(names["output"].isfinite().all())
