@@ -4,9 +4,11 @@ import gc
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import unittest.mock
 from pathlib import Path
 
 import billfish
@@ -14,7 +16,7 @@ import plain
 import tiny_models
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 folders = {}
@@ -145,6 +147,50 @@ class TwoProcesses(plain.Case):
                 outputs = [rank.communicate(timeout=300)[0] for rank in ranks]
             self.assertEqual([rank.returncode for rank in ranks], [0, 0])
             self.assertLess(float(outputs[0].split()[-1]), 1e-2)
+
+
+class ModelsThatAreRefused(plain.Case):
+    def changed(self, model_type, change):
+        folder = tiny_models.write(model_type, Path(tempfile.mkdtemp(dir=scratch.name)))
+        tensors = load_file(folder / "model.safetensors")
+        save_file(
+            dict(change(name, each.clone()) for name, each in tensors.items()),
+            folder / "model.safetensors",
+            {"format": "pt"},
+        )
+        return folder
+
+    def test_quantised_tensors_never_reach_a_parameter_of_transformers(self):
+        def packed(name, tensor):
+            return re.sub(r"(\.w\d\.weight)$", r"\1_packed", name), tensor
+
+        def e5m2(name, tensor):
+            return name, tensor.to(torch.float8_e5m2) if name.endswith("1.mlp.up_proj.weight") else tensor
+
+        for model_type, change, words in (
+            ("mixtral", lambda *same: same, r"block_sparse_moe\.experts\.0\.w1\.weight is quantised"),
+            ("mixtral", packed, r"w1\.weight_packed is quantised"),
+            ("qwen3", e5m2, r"layers\.1\.mlp\.up_proj\.weight is quantised"),
+        ):
+            with self.subTest(words), self.assertRaisesRegex(billfish.UnsupportedError, words):
+                billfish.from_pretrained(self.changed(model_type, change), device="cpu")
+
+    def test_a_quantised_draft_layer_is_no_reason(self):
+        folder = self.changed("qwen3_moe", lambda *same: same)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+        self.assertEqual(len(billfish.from_pretrained(folder, device="cpu").model.layers), 2)
+
+    def test_experts_that_the_model_calls_one_by_one(self):
+        class Separate(torch.nn.ModuleList):
+            def __init__(self, config):
+                super().__init__()
+
+        with (
+            unittest.mock.patch.object(transformers.models.qwen3_moe.modeling_qwen3_moe, "Qwen3MoeExperts", Separate),
+            self.assertRaisesRegex(billfish.UnsupportedError, "trust_remote_code"),
+        ):
+            billfish.from_pretrained(folders["qwen3_moe"], device="cpu")
 
 
 class ModelsOnCpu(plain.Case):

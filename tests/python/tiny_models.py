@@ -60,6 +60,8 @@ _SETTINGS = {
     },
 }
 MODEL_TYPES = tuple(_SETTINGS)
+# Billfish does not know its experts.
+_SETTINGS["mixtral"] = {"intermediate_size": 128, "num_local_experts": 2, "num_key_value_heads": 2}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
@@ -85,7 +87,7 @@ def _pack_gpt_oss(name, tensor):
 
 
 def _pack_fp8(name, tensor):
-    if not re.search(r"_proj\w*\.weight$", name):
+    if not re.search(r"(_proj\w*|\.w\d)\.weight$", name):
         return {name: tensor}
     weight = billfish.quantize(tensor, "fp8_block")
     return {name: weight.values, f"{name}_scale_inv": weight.scales}

@@ -14,6 +14,7 @@ from ..weight import Weight
 Tensors = dict[str, torch.Tensor]
 
 _PACKED = ("F8_E4M3", "U8", "I8", "F4")
+_UNQUANTIZED = ("BF16", "F16", "F32", "F64", "I64", "BOOL")
 _VALUES = re.compile(r"(.*)\.weight(_packed)?")
 _ROUTED = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?:ffn|mlp)\.experts)\..*")
 _DTYPES = {
@@ -70,8 +71,15 @@ class PackedTensors:
             elif dtype in _PACKED and values:
                 self.linears.append(values[1])
 
-    def keys_under(self, prefix: str) -> list[str]:
-        return self._keys[prefix]
+    def quantized_beside(self, prefixes: set[str]) -> list[str]:
+        """The tensors outside those prefixes whose dtypes may hold codes."""
+        return [
+            key
+            for prefix, keys in self._keys.items()
+            if prefix not in prefixes
+            for key in keys
+            if self._headers[key][1] not in _UNQUANTIZED
+        ]
 
     def read_unused(self, prefix: str, used: Iterable[Names]) -> Tensors:
         """Small things, such as calibrated input scales, which have to be saved again."""

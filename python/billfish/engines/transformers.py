@@ -15,7 +15,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -83,8 +88,15 @@ class _Quantizer(HfQuantizer):
         for name in modules:
             found = re.fullmatch(r".*\blayers\.(\d+)\.mlp\.experts", name)
             if found and int(found[1]) in self._packed.experts:
+                if isinstance(modules[name], torch.nn.ModuleList):
+                    raise UnsupportedError(
+                        f"{name} is a list of modules, but Billfish replaces only the experts of "
+                        "transformers' own classes: leave out trust_remote_code"
+                    )
                 self._layers[name] = int(found[1])
-        renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+        transforms = get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
         state = model.state_dict()
         for prefix in self._packed.linears:
             key, _pattern = rename_source_key(
@@ -92,7 +104,7 @@ class _Quantizer(HfQuantizer):
             )
             name = (key if key in state else f"{prefix}.weight").removesuffix(".weight")
             if name not in modules:
-                continue  # a draft layer, which transformers leaves out
+                continue  # a draft layer, which transformers leaves out, or one that is refused below
             groups = getattr(modules[name], "n_groups", None)
             if type(modules[name]) is not torch.nn.Linear and groups is None:
                 raise UnsupportedError(
@@ -101,10 +113,26 @@ class _Quantizer(HfQuantizer):
             self._linears[name] = prefix, groups
         for name in (*self._layers, *self._linears):
             model.set_submodule(name, torch.nn.Module())
+        self._refuse_the_rest(model, renamings, converters)
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             self._ignored(renamings),
         }
+
+    def _refuse_the_rest(self, model: Any, renamings: list[Any], converters: list[Any]) -> None:
+        """transformers would load such codes without their scales, or leave their parameter random."""
+        taken = {prefix for prefix, _ in self._linears.values()}
+        taken |= {self._packed.experts[layer] for layer in self._layers.values()}
+        state = model.state_dict()
+        for key in self._packed.quantized_beside(taken):
+            plain = re.sub(r"_(packed|blocks)$", "", key)
+            target = rename_source_key(plain, renamings, converters, model.base_model_prefix, state)[0]
+            parameter = state.get(target, state.get(plain))
+            if parameter is not None and parameter.is_floating_point():
+                raise UnsupportedError(
+                    f"{key} is quantised, but belongs to no experts or linear layer that Billfish knows "
+                    f"in a {model.config.model_type} model"
+                )
 
     def _ignored(self, renamings: list[Any]) -> str:
         """A pattern for the packed tensors, which transformers reports under their new names."""
