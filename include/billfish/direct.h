@@ -84,7 +84,7 @@ BILLFISH_API billfish_status billfish_gemm(const billfish_gemm_call* call, const
 
 /* What a hyper-connection needs before its norm: input * transpose(weights), and each row's sum of squares.
  * Each split takes a part of k, and the caller adds them up. A GPU keeps 16 bits of each weight's
- * significand. */
+ * significand, and may give a NaN for a product that is infinite. */
 typedef struct billfish_prenorm_call {
   size_t struct_size;
   billfish_device device;

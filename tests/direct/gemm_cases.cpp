@@ -322,9 +322,30 @@ TEST_P(DirectGemm, FindsTheRowsOfManyGroups) {
     check({kinds, {.m = 2, .n = 8, .k = 32, .groups = kGroups}, counts, row_groups});
 }
 
+// As DeepEP delivers them: much room and few rows. Some stacks have several tiles, and so do the weights.
+TEST_P(DirectGemm, SkipsThePaddingOfRoomyStacks) {
+  constexpr int kGroups = 35;
+  constexpr int kRows = 200;
+  std::vector<int32_t> counts(kGroups);
+  for (const auto& [group, count] : {std::pair{1, 2}, {2, 129}, {3, 17}, {20, 1}, {34, 33}})
+    counts[group] = count;
+  std::vector<int> row_groups(size_t{kGroups} * kRows);
+  for (int row = 0; row < kGroups * kRows; ++row)
+    row_groups[row] = row % kRows < counts[row / kRows] ? row / kRows : -1;
+  check({kUsualPairs[1], {.m = kRows, .n = 136, .k = 32, .groups = kGroups}, counts, row_groups});
+  std::ranges::fill(counts, 0);
+  check({kUsualPairs[1], {.m = 2, .n = 8, .k = 32, .groups = kGroups}, counts, std::vector<int>(70, -1)});
+}
+
+// Scales for each 32 come four to a word. These depths end at each place in one, and in either line of a
+// stage.
+TEST_P(DirectGemm, IgnoresTheBytesPastTheInputsLastScale) {
+  for (int k = 288; k <= 512; k += 32) check({{kFinePacked, kMxRows}, {.m = 35, .n = 8, .k = k}});
+}
+
 TEST_P(DirectGemm, TakesEveryNumberOfTokensInATile) {
   for (const auto& kinds : {kUsualPairs[1], {kFinePacked, kMxRows}}) {
-    for (int m = 15; m < 128; m += 16) check({kinds, {.m = m, .n = 8, .k = 160}});
+    for (int m = 15; m < 128; m += 16) check({kinds, {.m = m, .n = 24, .k = 256}});
   }
 }
 
@@ -475,6 +496,7 @@ TEST_P(DirectGemm, TakesLargeShapesOfV4Flash) {
   check({kUsualPairs[0], {.m = 600, .n = 1024, .k = 4096}});
   check({.kinds = kUsualPairs[0], .call = {.m = 33, .n = 1024, .k = 4096, .groups = 8}, .interleaved = true});
   check({kUsualPairs[1], {.m = 130, .n = 4096, .k = 2048, .groups = 2}});
+  check({{kFinePacked, kMxRows}, {.m = 200, .n = 1024, .k = 4096}});
 }
 
 std::vector<const char*> gemm_backends() {

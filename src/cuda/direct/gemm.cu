@@ -2,6 +2,7 @@
 // one group's rows in it in turn. Callers align their groups, so there is seldom more than one.
 #include "cuda/direct/runs.cuh"
 #include "cuda/direct/warp_tile.cuh"
+#include "cuda/direct/windows.cuh"
 #include "cuda/dispatch.cuh"
 #include "cuda/launch.cuh"
 
@@ -51,30 +52,29 @@ template <size_t kTile, typename Rows>
 __global__ void __launch_bounds__(kThreads, 2) direct_kernel(const __grid_constant__ direct::Gemm job) {
   constexpr TileShape kShape = kShapeOf<kTile>;
   auto& shared = ptx::shared_storage<SharedStorage<kShape, Rows>>();
-  // A window's blocks are neighbours, and so are a group's windows: both find their operands in L2.
-  const int columns = ceil_div(static_cast<int>(job.n), kShape.rows());
-  const int windows = ceil_div(static_cast<int>(job.m), kShape.tokens);
-  const int stack = block_index() / columns / windows;
-  const int window = block_index() / columns % windows * kShape.tokens;
   ptx::wait_for_predecessor();
   ptx::release_successor();
-  if (thread_index() < kShape.tokens)
-    shared.groups[thread_index()] = job.group_of(stack, window + thread_index());
-  __syncthreads();
+  const auto columns = ceil_div(static_cast<unsigned>(job.n), unsigned{kShape.rows()});
+  for_each_window<kShape.tokens>(job, columns, [&](int stack, int window, int column) {
+    if (thread_index() < kShape.tokens)
+      shared.groups[thread_index()] = job.group_of(stack, window + thread_index());
+    __syncthreads();
 #pragma unroll 1
-  for (int first = 0; first < kShape.tokens;) {
-    const Work work{stack, shared.groups[first], window + first, run_length(shared.groups, first),
-                    block_index() % columns * kShape.rows()};
-    if (work.group >= 0) multiply_run(job, work, shared);
-    if (work.group == direct::kZeroedGap) zero_run<kShape>(job, work);
-    first += work.tokens;
-  }
+    for (int first = 0; first < kShape.tokens;) {
+      const Work work{stack, shared.groups[first], window + first, run_length(shared.groups, first),
+                      column * kShape.rows()};
+      if (work.group >= 0) multiply_run(job, work, shared);
+      if (work.group == direct::kZeroedGap) zero_run<kShape>(job, work);
+      first += work.tokens;
+    }
+    __syncthreads();
+  });
 }
 
 template <typename Rows>
 void launch_rows(const Queue& queue, size_t tile, const direct::Gemm& job) {
   const TileShape& shape = kTiles[tile].shape;
-  const int64_t blocks = job.stacks() * ceil_div(job.m, shape.tokens) * ceil_div(job.n, shape.rows());
+  const int64_t blocks = window_blocks(queue.device, job, shape.tokens, ceil_div(job.n, shape.rows()));
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
     launch<direct_kernel<kTile, Rows>>(queue,

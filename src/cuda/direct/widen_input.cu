@@ -1,22 +1,18 @@
 // An FP8 input times its scales, as bf16. Each value then costs one decoding, and not one for each warp.
 #include "cuda/direct/decoders.cuh"
 #include "cuda/direct/tiles.hpp"
+#include "cuda/direct/windows.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/slabs.hpp"
-#include "cuda/warp.cuh"
 
 namespace billfish::cuda::published {
 namespace {
 
-// A warp takes a row, and a lane 32 values at a time.
+constexpr int kBlockRows = kThreads / kWarp;
+
+// A warp takes the row, and a lane 32 values at a time.
 template <typename Rows>
-__global__ void __launch_bounds__(kThreads) widen_input_kernel(const __grid_constant__ direct::Gemm job) {
-  ptx::wait_for_predecessor();
-  ptx::release_successor();
-  const int windows = ceil_div(static_cast<int>(job.m), kThreads / kWarp);
-  const int stack = block_index() / windows;
-  const int row = block_index() % windows * (kThreads / kWarp) + thread_index() / kWarp;
-  if (job.group_of(stack, row) < 0) return;
+__device__ __forceinline__ void widen_row(const direct::Gemm& job, int stack, int row) {
   const auto* from = reinterpret_cast<const Words4*>(job.input.row(stack, row));
   auto* to = reinterpret_cast<Words4*>(job.widened_row(stack, row));
 #pragma unroll 2
@@ -42,10 +38,20 @@ __global__ void __launch_bounds__(kThreads) widen_input_kernel(const __grid_cons
   }
 }
 
+template <typename Rows>
+__global__ void __launch_bounds__(kThreads) widen_input_kernel(const __grid_constant__ direct::Gemm job) {
+  ptx::wait_for_predecessor();
+  ptx::release_successor();
+  for_each_window<kBlockRows>(job, 1, [&](int stack, int first_row, int /*column*/) {
+    const int row = first_row + thread_index() / kWarp;
+    if (job.group_of(stack, row) >= 0) widen_row<Rows>(job, stack, row);
+  });
+}
+
 }  // namespace
 
 void launch_widen_input(const Queue& queue, const direct::Gemm& job) {
-  const Grid grid{job.stacks() * ceil_div(job.m, kThreads / kWarp), kThreads};
+  const Grid grid{window_blocks(queue.device, job, kBlockRows, 1), kThreads};
   if (job.weights.encoding.format == BILLFISH_MXFP4)
     return launch<widen_input_kernel<E2m1Rows>>(queue, grid, job);
   launch<widen_input_kernel<E4m3Rows>>(queue, grid, job);

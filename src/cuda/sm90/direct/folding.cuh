@@ -15,8 +15,9 @@ inline constexpr int kUnitOffset = 5;  // at which a table holds e2m1's own valu
 __device__ __forceinline__ uint32_t fold_codes(const E4m3Magnitudes& table, uint32_t codes) {
   constexpr uint32_t kSigns = 0x80808080U;
   // A selector's top bit asks for a byte's sign, which here is 0. The multiply spares the busier pipe.
-  const uint32_t positive = ptx::permute_bytes(0x01010101U, 0x01010101U, codes);
-  return ptx::permute_bytes(table.low + kSigns, table.high + kSigns, codes & 0x7777) - positive * 0x80;
+  // The tables already keep this constant in a register, and ptxas would load any other for each use.
+  const uint32_t positive = ptx::permute_bytes(0x08080808U, 0x08080808U, codes);
+  return ptx::permute_bytes(table.low + kSigns, table.high + kSigns, codes & 0x7777) - positive * 0x10;
 }
 
 // Of one row. A word has the scales of one line, and the four lanes that share the row each load every

@@ -1,7 +1,7 @@
 // MXFP4 as it is published, times e4m3 tokens. Weights are the wgmma's A operand, folded in registers, and
 // tokens are its N, chosen for each unit. Sums move to fp32 with each of the tokens' scales.
-#include "cuda/sm90/direct/folding.cuh"
 #include "cuda/sm90/direct/gemm.cuh"
+#include "cuda/sm90/direct/mxfp4_steps.cuh"
 
 namespace billfish::cuda::sm90::in_place {
 namespace {
@@ -43,7 +43,6 @@ class Mxfp4Consumer {
 
  private:
   static constexpr int kPasses = kShape.passes();
-  static constexpr int kWidthStep = 2 * kTokenGroup;
   static_assert(kShape.lines == 2);
   template <int kWidth>
   using Sums = float[kWidth / 2];
@@ -83,6 +82,7 @@ class Mxfp4Consumer {
     const int lane = lane_index();
     const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
                                            lane / 4 * kChunkBytes + lane % 4 * 2);
+    Strands<kShape, kWidth, kBlocks> strands(sums);
 #pragma unroll 1
     for (int line = 0; line < arguments_.lines; line += kShape.lines, stage_.advance()) {
       if (line % 4 == 0) {
@@ -93,107 +93,29 @@ class Mxfp4Consumer {
       }
       stage_.wait_until_filled(addresses_.stage_full());
       const uint32_t codes = own_codes + stage_.index() * sizeof(Shared::slabs[0]);
-      if constexpr (kPasses == 1) {
-        multiply_line<kWidth, kBlocks>(rows, sums, codes, line, 0);
-        multiply_line<kWidth, kBlocks>(rows, sums, codes, line, 1);
-      } else {
 #pragma unroll 1
-        for (int odd = 0; odd < kShape.lines; ++odd)
-          multiply_line<kWidth, kBlocks>(rows, sums, codes, line, odd);
-      }
+      for (int odd = 0; odd < kShape.lines; odd += kStrands / kPasses)
+        strands.multiply(places<kBlocks>(rows, codes, line, odd));
       ptx::arrive(stage_.barrier(addresses_.stage_empty()));
     }
   }
 
-  template <int kWidth, int kBlocks>
-  __device__ __forceinline__ void multiply_line(const Rows& rows, Sums<kWidth> (&sums)[kPasses],
-                                                uint32_t stage_codes, int stage_line, int odd) const {
-    const uint32_t codes = stage_codes ^ odd * kLineBlocks * kChunkBytes;
-    const uint32_t tokens = wgmma_place(addresses_.tokens()) +
-                            (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks;
-    const uint32_t scales =
-        addresses_.scales(stage_.index()) +
-        (odd * kLineBlocks / kBlocks * kShape.tokens + lane_index() % 4 * 4) * sizeof(float);
-    uint32_t offsets[kPasses][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kPasses; ++i)
-      offsets[i / 2][i % 2] = rows.scales[i / 2][i % 2].offsets(stage_line + odd);
-#pragma unroll
-    for (int first = 0; first < kLineBlocks; first += kBlocks) {
-      TokenFactors<kWidth> factors(scales + first * kShape.tokens * sizeof(float));
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        Fragment weights[kBlocks];
-        decode(codes + pass * kWarpRows * kLineBytes, first, offsets[pass], weights);
-        multiply_blocks<kWidth>(sums[pass], weights, tokens + first * 2, factors, pass);
-      }
-    }
-  }
-
-  // An MMA wants four neighbouring values from a lane, which are half a word.
   template <int kBlocks>
-  static __device__ __forceinline__ void decode(uint32_t address, int first, const uint32_t (&offsets)[2],
-                                                Fragment (&weights)[kBlocks]) {
+  [[nodiscard]] __device__ __forceinline__ StrandPlaces places(const Rows& rows, uint32_t stage_codes,
+                                                               int stage_line, int odd) const {
+    StrandPlaces result{.codes = stage_codes ^ odd * kLineBlocks * kChunkBytes,
+                        .tokens = wgmma_place(addresses_.tokens()) +
+                                  (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks,
+                        .factors = addresses_.scales(stage_.index()) +
+                                   (odd * kLineBlocks / kBlocks * kShape.tokens + lane_index() % 4 * 4) *
+                                       uint32_t{sizeof(float)},
+                        .offsets = {}};
 #pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) {
-      const int block = first + i / 4;
-      const int half = i % 2;
-      const uint32_t codes =
-          ptx::load_shared_half((address ^ block * kChunkBytes) + half * 8 * kLineBytes + i % 4 / 2 * 8);
-      weights[i / 4][i % 4] =
-          fold_codes(E4m3Magnitudes(ptx::permute_bytes(offsets[half], 0, 0x4440 + block)), codes);
+    for (int i = 0; i < 2 * kStrands; ++i) {
+      result.offsets[i / 2][i % 2] =
+          rows.scales[i / 2 % kPasses][i % 2].offsets(stage_line + odd + i / 2 / kPasses);
     }
-#pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) ptx::hold(weights[i / 4][i % 4]);
-  }
-
-  // A lane's tokens' scales. Loading them takes as much of shared memory's time as the MMAs do, so they are
-  // kept for the second pass where registers allow.
-  template <int kWidth>
-  struct TokenFactors {
-    static constexpr bool kKept = kWidth <= (kPasses > 1 ? 96 : 32);
-
-    __device__ __forceinline__ explicit TokenFactors(uint32_t first) : address(first) {}
-
-    __device__ __forceinline__ void load(int token) {
-      ptx::load_shared(bits[token / kWidthStep], address + token * sizeof(float));
-    }
-
-    uint32_t address;
-    uint32_t bits[kWidth / kWidthStep][4] = {};
-  };
-
-  template <int kWidth, int kBlocks>
-  static __device__ __forceinline__ void multiply_blocks(Sums<kWidth>& sums, Fragment (&weights)[kBlocks],
-                                                         uint32_t tokens, TokenFactors<kWidth>& factors,
-                                                         int pass) {
-    constexpr bool kKept = TokenFactors<kWidth>::kKept;
-    constexpr int kPart = kWidth > 112 ? kWidth / 2 : kWidth;  // whose partial sums fit in registers
-#pragma unroll
-    for (int first = 0; first < kWidth; first += kPart) {
-      float partial[kPart / 2];  // which the first MMA overwrites
-      const uint32_t place = tokens + first * kLineChunks;
-      hold_sums<kPart>(partial);
-      ptx::wgmma_fence();
-      ptx::Wgmma<kPart>::template run<true, false>(partial, weights[0], place);
-#pragma unroll
-      for (int i = 1; i < kBlocks; ++i)
-        ptx::Wgmma<kPart>::template run<true>(partial, weights[i], place + i * 2);
-      ptx::wgmma_commit();
-#pragma unroll
-      for (int token = 0; token < kPart; token += kWidthStep) {
-        if (kKept ? pass == 0 : token == 0) factors.load(first + token);
-      }
-      ptx::wgmma_wait<0>();
-      hold_sums<kPart>(partial);
-#pragma unroll
-      for (int i = 0; i < kPart / 2; ++i) {
-        const int sum = first / 2 + i;
-        if (!kKept && i > 0 && i % 8 == 0) factors.load(2 * sum);
-        sums[sum] =
-            fmaf(partial[i], float_from_bits(factors.bits[sum / 8][i % 8 / 4 * 2 + i % 2]), sums[sum]);
-      }
-    }
+    return result;
   }
 
   template <int kWidth>

@@ -92,11 +92,44 @@ class LaneScales {
     });
   }
 
+  // The same for whole lines of e8m0 scales for each block, where one word serves four of them.
+  template <int kLines, int kRounds>
+  __device__ __forceinline__ void spread(int column, int rows, float* to, int block_pitch) const {
+    uint32_t words[kLines][kRounds] = {};
+#pragma unroll
+    for (int i = 0; i < kLines * kRounds; ++i) {
+      const uint32_t* from = operand_.word_of(row_, min(column + i / kRounds * kLineDepth, last_column_));
+      if (i % kRounds * kWarp < rows)
+        words[i / kRounds][i % kRounds] = from[operand_.scales_row_stride / 4 * kWarp * (i % kRounds)];
+    }
+#pragma unroll
+    for (int i = 0; i < kLines * kLineBlocks * kRounds; ++i) {
+      const int block = i / kRounds;
+      if (i % kRounds * kWarp >= rows) continue;
+      to[block * block_pitch + i % kRounds * kWarp] = operand_.packed_scale_in(
+          words[block / kLineBlocks][i % kRounds], min(column + block * direct::kBlockDepth, last_column_));
+    }
+  }
+
  private:
   const direct::Operand& operand_;
   const uint8_t* row_;
   int last_column_;
 };
+
+// The scales of the tokens that multiply MXFP4, which may be for each line or for each block.
+template <TileShape kShape>
+__device__ __forceinline__ void gather_stage(const direct::Operand& input, const LaneScales& tokens,
+                                             int column, int rows, float* to) {
+  constexpr int kRounds = ceil_div(kShape.tokens, kWarp);
+  if (input.scales_dtype == BILLFISH_E8M0 && input.encoding.block_k == direct::kBlockDepth)
+    return tokens.spread<kShape.lines, kRounds>(column, rows, to, kShape.tokens);
+#pragma unroll 1
+  for (int first = 0; first << input.block_shift() < kShape.lines * kLineDepth; first += kShape.lines) {
+    tokens.gather<kShape.lines, kRounds>(column + (first << input.block_shift()), rows,
+                                         to + first * kShape.tokens, kShape.tokens);
+  }
+}
 
 // Two warps take stages in turn.
 template <TileShape kShape>
@@ -122,11 +155,7 @@ __device__ __forceinline__ void gather_scales(const direct::Gemm& job, SharedSto
       auto& scales = shared.scales[stage.index()];
       stage.wait_until_vacant(addresses.stage_empty());
       if constexpr (kShape.mxfp4) {
-#pragma unroll 1
-        for (int first = 0; first << job.input.block_shift() < kStageDepth; first += kShape.lines) {
-          tokens.gather<kShape.lines, ceil_div(kShape.tokens, kWarp)>(
-              column + (first << job.input.block_shift()), rows, scales.tokens[first] + place, kShape.tokens);
-        }
+        gather_stage<kShape>(job.input, tokens, column, rows, scales.tokens[0] + place);
       } else {
         tokens.gather<kShape.lines, kShape.tokens / kWarp>(column, rows, scales.tokens[0] + place,
                                                            kShape.tokens);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/direct/runs.cuh"
+#include "cuda/direct/spans.cuh"
 #include "cuda/sm90/direct/shared.cuh"
 
 namespace billfish::cuda::sm90::in_place {
@@ -32,42 +33,23 @@ class Scheduler {
   }
 
   static __device__ __forceinline__ unsigned tiles_of(unsigned tokens) {
-    return ceil_div(tokens, static_cast<unsigned>(kShape.tokens));
+    return published::tiles_of<kShape.tokens>(tokens);
   }
 
-  // Each lane counts the tiles of a run of groups, and describes the units that fall in it.
   __device__ __forceinline__ void schedule_spans() {
-    const int share = ceil_div(job_.groups, kWarp);
-    int group = lane_index() * share;
-    const int end_group = min(group + share, job_.groups);
-    unsigned own = 0;
-#pragma unroll 4
-    for (int each = group; each < end_group; ++each) own += tiles_of(job_.rows_of(each).count);
-    unsigned end = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const unsigned earlier = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane_index() >= distance) end += earlier;
-    }
-    unsigned first = end - own;  // tile of `group`
+    published::Spans<kShape.tokens> spans(job_);
 #pragma unroll 1
     for (unsigned number = first_number();; number += teams()) {
       const unsigned tile = number / arguments_.team_columns;
-      const uint32_t later = __ballot_sync(kAllLanes, tile < end);
-      if (later == 0) return;
-      publish(__ffsll(later) - 1, [&] {
-#pragma unroll 1
-        for (; group < end_group; ++group) {
-          const direct::Gemm::Rows rows = job_.rows_of(group);
-          const unsigned tiles = tiles_of(rows.count);
-          if (tile - first < tiles) {
-            const TilePlace place = place_in_bands<kShape.tokens>(
-                number - first * arguments_.team_columns, tiles, arguments_.team_columns, arguments_.team);
-            return unit_of(job_.stacks() > 1 ? group : 0, group, rows, place);
-          }
-          first += tiles;
-        }
-        return Work{};
+      const int lane = spans.lane_of(tile);
+      if (lane < 0) return;
+      publish(lane, [&] {
+        const auto [group, rows, first_tile] = spans.advance_to(tile);
+        if (rows.count == 0) return Work{};
+        const TilePlace place =
+            place_in_bands<kShape.tokens>(number - first_tile * arguments_.team_columns, tiles_of(rows.count),
+                                          arguments_.team_columns, arguments_.team);
+        return unit_of(job_.stacks() > 1 ? group : 0, group, rows, place);
       });
     }
   }
