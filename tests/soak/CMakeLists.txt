@@ -1,6 +1,6 @@
 set(skipped 77)
-add_executable(soak block.cpp job.cpp judge.cpp main.cpp memory.cpp summary.cpp worker.cpp
-  ../backends/stream.cpp ../backends/uploads.cpp)
+add_executable(soak block.cpp gemm_job.cpp indexer_job.cpp job.cpp judge.cpp layer_job.cpp main.cpp memory.cpp
+  summary.cpp worker.cpp ../backends/stream.cpp ../backends/uploads.cpp)
 target_include_directories(soak PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(soak PRIVATE BILLFISH_SKIPPED=${skipped})
 target_compile_options(soak PRIVATE -O0)  # its time goes on the oracle and the library
@@ -26,5 +26,7 @@ function(billfish_add_soak_fault name fault seconds message)
 endfunction()
 billfish_add_soak_fault(ALostUpdate lost_update 60 "FAILED: token [0-9]+ of the experts is off")
 billfish_add_soak_fault(AFlippedBit flipped_bit 60 "FAILED: repeat [0-9]+ of 2 has other bits")
+billfish_add_soak_fault(AStaleGroup stale_group 60 "FAILED: token [0-9]+ of the GEMM is off")
+billfish_add_soak_fault(AStalePage stale_page 60 "FAILED: token [0-9]+ of the logits is off")
 billfish_add_soak_fault(AHang hang 0 "FAILED: no progress" --patience 1)
 billfish_add_soak_fault(ALeak leak 0 "so it grows\nFAILED")

@@ -19,10 +19,6 @@ Encoding draw_encoding(Dice& dice) {
   return {format, side, side};
 }
 
-int64_t draw_width(Dice& dice, const Sizes& sizes, int multiple) {
-  return round_up(dice.spread(kNarrowest, sizes.widest), dice.among({multiple, 128}));
-}
-
 ExpertsShape draw_experts(Dice& dice, const Sizes& sizes) {
   ExpertsShape shape{.struct_size = sizeof(ExpertsShape), .encoding = draw_encoding(dice)};
   shape.hidden = draw_width(dice, sizes, kDepthMultiple);
@@ -79,6 +75,10 @@ ChosenLayer draw_layer(Dice& dice, const Block& block, const Shape& shape, Plan 
 }
 
 }  // namespace
+
+int64_t draw_width(Dice& dice, const Sizes& sizes, int multiple) {
+  return round_up(dice.spread(kNarrowest, sizes.widest), dice.among({multiple, 128}));
+}
 
 bool ChosenLayer::rounds_activations() const {
   const billfish_layer_info info = layer.info();

@@ -21,6 +21,8 @@ struct Sizes {
   size_t workspace_bytes;
 };
 
+int64_t draw_width(Dice& dice, const Sizes& sizes, int multiple);
+
 // A layer on a random one of the backends that take it.
 struct ChosenLayer {
   Layer layer;

@@ -1,6 +1,6 @@
 /* Preloaded, this gives the library the fault that $SOAK_FAULT names, to show that the soak finds it. */
 #define _GNU_SOURCE
-#include <billfish/billfish.h>
+#include <billfish/direct.h>
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +28,19 @@ billfish_status billfish_experts_run(const billfish_layer* layer, const billfish
   if (has_fault("flipped_bit")) *(char*)call->output ^= 1;
   if (has_fault("hang")) pause();
   return status;
+}
+
+billfish_status billfish_gemm(const billfish_gemm_call* call, const billfish_operand* input,
+                              const billfish_operand* weights) {
+  billfish_operand changed = *weights;
+  if (has_fault("stale_group")) changed.scales_group_stride = 0;
+  return REAL(billfish_gemm)(call, input, &changed);
+}
+
+billfish_status billfish_indexer_logits(const billfish_indexer_call* call) {
+  billfish_indexer_call changed = *call;
+  if (has_fault("stale_page") && call->table != NULL) changed.queries_per_row = 2;
+  return REAL(billfish_indexer_logits)(&changed);
 }
 
 void billfish_layer_destroy(billfish_layer* layer) {

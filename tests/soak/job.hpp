@@ -1,58 +1,70 @@
-// A batch for a block, at addresses that stay the same. Each repeat of it has outputs of its own, so that
-// calls follow each other with nothing between them and yet every one is checked.
+// Calls on data at addresses that stay the same. Each repeat of them has outputs of its own, so that calls
+// follow each other with nothing between them and yet every one is checked.
 #pragma once
 
-#include "soak/judge.hpp"
+#include "soak/block.hpp"
 
 namespace billfish::soak {
 
 class Job {
  public:
-  Job(const Block& block, const Buffer& workspace, int64_t tokens, Dice& dice, Tally& tally);
   Job(const Job&) = delete;  // its graph refers to it
   Job& operator=(const Job&) = delete;
+  virtual ~Job() = default;
 
   [[nodiscard]] int repeats() const { return repeats_; }
   [[nodiscard]] std::string describe() const;
 
-  // New input and routing.
+  // Once, before anything else. Half of all jobs get a graph, which must not depend on any data.
+  void start(Dice& dice, Tally& tally);
+  // New data.
   void renew(Dice& dice);
   void poison_outputs() const;
   void enqueue(int repeat) const;
   // The first result on new data goes to the oracle, and every other must have its bits. Throws if not.
   void check(Dice& dice, Tally& tally);
 
+ protected:
+  static constexpr uint8_t kPoison = 0xFF;
+  static constexpr int kSampledRows = 8;
+
+  explicit Job(const Stream& stream) : stream_(stream) {}
+
+  template <typename T>
+  void upload(const Buffer& to, const std::vector<T>& from, size_t offset = 0) const {
+    if (!from.empty()) stream_.copy(to.data() + offset, from.data(), from.size() * sizeof(T));
+  }
+
+  const Stream& stream_;
+
  private:
-  // The offsets of one repeat's outputs.
-  struct Layout {
-    int64_t projected_stride;
-    size_t ids;
-    size_t weights;
-    size_t output;
-    size_t bytes;
-  };
+  [[nodiscard]] virtual std::string subject() const = 0;
+  [[nodiscard]] virtual size_t output_bytes() const = 0;  // of one repeat
+  [[nodiscard]] virtual int64_t output_rows() const = 0;
+  [[nodiscard]] virtual int64_t weights_version() const { return 0; }
+  [[nodiscard]] virtual std::string place_of(size_t offset) const = 0;
+  virtual void draw_data(Dice& dice) = 0;
+  virtual void call(uint8_t* outputs) const = 0;
+  virtual void judge_outputs(const uint8_t* outputs, Dice& dice, Tally& tally) const = 0;
+  virtual void count_calls(Tally& tally) const = 0;
 
-  static Layout lay_out(const Block& block, int64_t tokens);
-  void call(int repeat) const;
-  [[nodiscard]] Sample sample(Dice& dice) const;
-  [[nodiscard]] std::string place_of(size_t offset) const;
-
-  const Block& block_;
-  const Buffer& workspace_;
-  int64_t tokens_;
-  Layout layout_;
-  int repeats_;
-  bool routed_;
-  std::vector<uint16_t> input_;
-  std::vector<int32_t> ids_;  // these two stand in for the router
-  std::vector<float> weights_;
-  Buffer device_input_;
-  Buffer device_ids_;
-  Buffer device_weights_;
+  size_t stride_ = 0;
+  int repeats_ = 0;
   Buffer outputs_;
   std::function<void()> replay_;  // of the first half of the repeats, or empty
   std::vector<uint8_t> expected_;
-  int64_t judged_version_ = -1;  // of the block's weights; -1 after new input
+  int64_t judged_version_ = -1;  // of the weights; -1 after new data
 };
+
+// A batch through a block.
+std::unique_ptr<Job> make_layer_job(const Block& block, const Buffer& workspace, int64_t tokens, Dice& dice);
+
+// Calls of direct.h. On a GPU, some are kept from the fastest backend.
+inline const char* draw_direct_backend(const Device& device, Dice& dice) {
+  return device.kind == BILLFISH_CUDA && dice.one_in(3) ? "sm80" : nullptr;
+}
+std::unique_ptr<Job> make_gemm_job(const Stream& stream, const Buffer& workspace, const Sizes& sizes,
+                                   Dice& dice);
+std::unique_ptr<Job> make_indexer_job(const Stream& stream, const Sizes& sizes, Dice& dice);
 
 }  // namespace billfish::soak

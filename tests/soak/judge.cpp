@@ -37,13 +37,7 @@ void judge_rows(const Stage& stage, const ChosenLayer& layer, const std::vector<
     const double usual = error_of(rounded);
     const double limit =
         rounds ? kRowRatio * std::max(usual, stage.usual_rounding_error) : stage.exact_tolerance;
-    if (error > limit) {
-      throw std::runtime_error(
-          fmt::format("token {} of {} is off by {:.3g} of its norm, and the limit is {:.3g}", tokens[row],
-                      stage.name, error, limit));
-    }
-    ++tally.oracle_rows;
-    tally.worst_error = std::max(tally.worst_error, error / limit);
+    hold_to_limit(stage.name, tokens[row], error, limit, tally);
     if (!rounds) continue;
     ++tally.rounded_rows;
     tally.rounding_error += error * error;
@@ -71,7 +65,28 @@ void judge_choice(const Block& block, const Sample& sample, Tally& tally) {
   }
 }
 
+void judge_codes(const Block& block, const Sample& sample, Tally& tally) {
+  constexpr double kHalfStep = 0x1p-4;  // of e4m3
+  const auto columns = static_cast<size_t>(block.shape.hidden);
+  for (size_t row = 0; row < sample.tokens.size(); ++row) {
+    const double error =
+        reference::worst_row_error(std::span(sample.quantized).subspan(row * columns, columns),
+                                   std::span(sample.hidden).subspan(row * columns, columns), columns);
+    hold_to_limit("the quantiser", sample.tokens[row], error, kHalfStep, tally);
+  }
+}
+
 }  // namespace
+
+void hold_to_limit(const char* stage, int64_t token, double error, double limit, Tally& tally) {
+  if (!(error <= limit)) {
+    throw std::runtime_error(fmt::format(
+        "token {} of {} is off by {:.3g} of its norm, and the limit is {:.3g}", token, stage, error, limit));
+  }
+  ++tally.oracle_rows;
+  double& worst = tally.worst_errors[stage];
+  worst = std::max(worst, error / limit);
+}
 
 void judge(const Block& block, const Sample& sample, Tally& tally) {
   const auto linear = [&](Arithmetic arithmetic) {
@@ -80,10 +95,12 @@ void judge(const Block& block, const Sample& sample, Tally& tally) {
   };
   judge_rows(kLinearStage, block.linear, sample.tokens, sample.projected, linear, tally);
   if (sample.routed) judge_choice(block, sample, tally);
+  const bool is_quantized = !sample.quantized.empty();
+  if (is_quantized) judge_codes(block, sample, tally);
   const auto experts = [&](Arithmetic arithmetic) {
     return reference::experts(
-        block.shape, [&](int expert) { return block.expert_weights.at(expert).view(); }, sample.hidden,
-        sample.choice, arithmetic);
+        block.shape, [&](int expert) { return block.expert_weights.at(expert).view(); },
+        is_quantized ? sample.quantized : sample.hidden, sample.choice, arithmetic);
   };
   judge_rows(kExpertsStage, block.experts, sample.tokens, sample.output, experts, tally);
 }

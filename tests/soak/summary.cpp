@@ -19,14 +19,18 @@ bool report_work(const Tally& first, const Tally& second) {
   fmt::print(kRow, "calls", "MXFP4", "block FP8", "NVFP4", "bf16");
   for (const auto& [label, counts] : calls)
     fmt::print(kRow, label, counts[0], counts[1], counts[2], counts[3]);
-  fmt::print("router calls: {}\nlayers created and destroyed: {}\nupdates: {} whole, {} partial\n",
-             sum(&Tally::router_calls), sum(&Tally::layers), sum(&Tally::whole_updates),
-             sum(&Tally::partial_updates));
+  fmt::print("other calls: {} router, {} quantiser, {} indexer\n", sum(&Tally::router_calls),
+             sum(&Tally::quantizer_calls), sum(&Tally::indexer_calls));
+  fmt::print("layers created and destroyed: {}\nupdates: {} whole, {} partial\n", sum(&Tally::layers),
+             sum(&Tally::whole_updates), sum(&Tally::partial_updates));
   fmt::print("graphs: {}, with {} replays, {} of them the first after an update\n", sum(&Tally::graphs),
              sum(&Tally::replays), sum(&Tally::replays_after_updates));
-  fmt::print("rows: {} repeated bit for bit, {} held to the oracle, the worst at {:.2f} of its limit\n",
-             sum(&Tally::repeated_rows), sum(&Tally::oracle_rows),
-             std::max(first.worst_error, second.worst_error));
+  fmt::print("rows: {} repeated bit for bit, {} held to the oracle\n", sum(&Tally::repeated_rows),
+             sum(&Tally::oracle_rows));
+  auto worst = first.worst_errors;
+  for (const auto& [stage, share] : second.worst_errors) worst[stage] = std::max(worst[stage], share);
+  for (const auto& [stage, share] : worst)
+    fmt::print("  the worst of {}: {:.2f} of its limit\n", stage, share);
   if (sum(&Tally::rounded_rows) < kRowsToJudgeRatio) return true;
   const double ratio = std::sqrt(sum(&Tally::rounding_error) / sum(&Tally::reference_error));
   fmt::print("8-bit activations: {:.2f} times the error of DeepSeek-V4's arithmetic{}\n", ratio,

@@ -31,7 +31,8 @@ void Worker::run_until(Clock::time_point end) {
   omp_set_num_threads(1);
   try {
     do {
-      change_something();
+      change_a_tenant();
+      if (dice_.one_in(3)) change_a_direct_job();
       // Repeats cost the host little, so they are what keeps both streams busy at once.
       const int bursts = stream_.device().kind == BILLFISH_CUDA ? 4 : 1;
       for (int burst = 0; burst < bursts; ++burst) run_every_job();
@@ -44,9 +45,10 @@ void Worker::run_until(Clock::time_point end) {
     tenant.jobs = {};
     tenant.block.reset();
   }
+  direct_jobs_ = {};
 }
 
-void Worker::change_something() {
+void Worker::change_a_tenant() {
   Tenant& tenant = tenants_[dice_.below(tenants_.size())];
   if (!tenant.block || dice_.one_in(6)) {
     begin("replacing layers");
@@ -60,7 +62,8 @@ void Worker::change_something() {
     int64_t tokens = dice_.spread(1, sizes_.most_tokens);
     while (tokens > 1 && block.workspace_bytes(tokens) > workspace_.size()) tokens /= 2;
     begin("making a batch of " + std::to_string(tokens) + " tokens; " + block.describe());
-    job = std::make_unique<Job>(block, workspace_, tokens, dice_, tally_);
+    job = make_layer_job(block, workspace_, tokens, dice_);
+    job->start(dice_, tally_);
   } else if (dice_.one_in(2)) {
     begin("renewing " + job->describe());
     job->renew(dice_);
@@ -70,12 +73,24 @@ void Worker::change_something() {
   }
 }
 
+void Worker::change_a_direct_job() {
+  std::unique_ptr<Job>& job = direct_jobs_[dice_.below(direct_jobs_.size())];
+  if (job && dice_.one_in(2)) {
+    begin("renewing " + job->describe());
+    return job->renew(dice_);
+  }
+  job = dice_.one_in(4) ? make_indexer_job(stream_, sizes_, dice_)
+                        : make_gemm_job(stream_, workspace_, sizes_, dice_);
+  begin("starting " + job->describe());
+  job->start(dice_, tally_);
+}
+
 void Worker::run_every_job() {
   std::vector<Job*> jobs;
   std::string text = "running";
   int most_repeats = 0;
-  for (const Tenant& tenant : tenants_) {
-    for (const auto& job : tenant.jobs) {
+  for (const auto* pair : {&tenants_[0].jobs, &direct_jobs_, &tenants_[1].jobs}) {
+    for (const auto& job : *pair) {
       if (!job) continue;
       jobs.push_back(job.get());
       text += "\n  " + job->describe();

@@ -32,7 +32,8 @@ class Worker {
     std::array<std::unique_ptr<Job>, 2> jobs;
   };
 
-  void change_something();
+  void change_a_tenant();
+  void change_a_direct_job();
   void run_every_job();
   void begin(const std::string& text);
 
@@ -41,6 +42,7 @@ class Worker {
   Stream stream_;
   Buffer workspace_;  // never cleared, so each call finds what another left
   std::array<Tenant, 2> tenants_;
+  std::array<std::unique_ptr<Job>, 2> direct_jobs_;
   Tally tally_;
   mutable std::mutex mutex_;
   Activity activity_;
