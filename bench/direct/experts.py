@@ -88,7 +88,10 @@ def _published(format: Format, tokens: int, layout: str, group: int) -> Trial:
     ]
     outputs = normal(2, *rows, SHAPE.hidden)  # gate and up together are as wide as the input
     expected_rows = math.ceil(tokens * SHAPE.top_k / SHAPE.experts)
-    keywords: dict[str, Any] = {"recipe_a": (1, group), "recipe_b": stacks[0].encoding.block}
+    keywords: dict[str, Any] = {
+        "recipe_a": (1, group),
+        "recipe_b": (1, 32) if format == "mxfp4" else (128, 128),
+    }
     if layout == "psum":
         keywords |= {"use_psum_layout": True, "expected_m_for_psum_layout": expected_rows}
 

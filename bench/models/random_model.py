@@ -38,7 +38,7 @@ def _published(name: str, tensor: torch.Tensor) -> dict[str, Any]:
         weight = billfish.quantize(tensor, "mxfp4")
         return {name: weight.values.view(torch.int8), name.replace(".weight", ".scale"): weight.scales}
     if _V4_FP8.fullmatch(name):
-        weight = billfish.quantize(tensor, "fp8_block", e8m0=True)
+        weight = billfish.quantize(tensor, "fp8_block", power_of_two_scales=True)
         return {name: weight.values, name.replace(".weight", ".scale"): weight.scales}
     return {name: tensor}
 

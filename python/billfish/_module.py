@@ -13,7 +13,7 @@ from ._spec import Handle, Spec
 from ._tensors import DTYPES, address, aligned_bytes, resolved, stream_of
 from .errors import InvalidArgumentError
 from .selection import Candidate, Options, read_report
-from .weight import Encoding, Weight
+from .weight import Encoding, Weight, encoding_of
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -75,9 +75,9 @@ class PreparedModule(torch.nn.Module):
         """The weights, all in host memory or all on this module's device."""
         self._records = None
         for weight in weights:
-            if weight.encoding != encoding:
+            if encoding_of(weight) != encoding:
                 raise InvalidArgumentError(
-                    f"{weight.name} is {weight.encoding}, but the layer takes {encoding}"
+                    f"{weight.name} is {encoding_of(weight)}, but the layer takes {encoding}"
                 )
         if all(weight.values.is_cpu for weight in weights):
             return list(weights)

@@ -13,7 +13,7 @@ from ._spec import Spec
 from ._tensors import require_shape, resolved
 from .errors import InvalidArgumentError
 from .selection import Options, with_options
-from .weight import Weight
+from .weight import Weight, destination_of, encoding_of, matrix_of
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -53,10 +53,10 @@ class Experts(PreparedModule):
         if len(experts) == 0:
             raise InvalidArgumentError("there are no experts")
         gate, _, down = experts[0]
-        spec = Spec(gate.k, gate.features, gate.encoding, len(experts), gating=gating, limit=limit)
+        spec = Spec(gate.k, gate.features, encoding_of(gate), len(experts), gating=gating, limit=limit)
         spec = spec._replace(gate_up_bias=gate.bias is not None, down_bias=down.bias is not None)
         if shared is not None:
-            spec = spec._replace(shared_width=shared.gate.features, shared_encoding=shared.gate.encoding)
+            spec = spec._replace(shared_width=shared.gate.features, shared_encoding=encoding_of(shared.gate))
         super().__init__(with_options(spec, options), resolved(device or gate.values.device), dtype)
         self.num_experts, self.first_expert = len(experts), first_expert
         batch = max(1, _BATCH_BYTES // self._handle.info().expert_bytes)
@@ -153,7 +153,7 @@ class Experts(PreparedModule):
             return
         encoding = self._asked.shared_encoding if first == _abi.SHARED_EXPERT else self._asked.encoding
         weights = self._reachable([weight for expert in experts for weight in expert], encoding)
-        matrices = [weight.matrix() for weight in weights]
+        matrices = [matrix_of(weight) for weight in weights]
         arrays = [(_abi.Matrix * len(experts))(*matrices[role::3]) for role in range(3)]
         transfer = self._transfer(weights[0].values.device)
         call("experts_prepare", self._handle.pointer, first, len(experts), *arrays, transfer)
@@ -172,7 +172,7 @@ class Experts(PreparedModule):
 
     def _export(self, number: int) -> Expert:
         expert = self._blanks(number, "cpu")
-        destinations = [weight.destination() for weight in expert]
+        destinations = [destination_of(weight) for weight in expert]
         call(
             "experts_export",
             self._handle.pointer,

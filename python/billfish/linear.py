@@ -9,7 +9,7 @@ from ._module import PreparedModule
 from ._spec import Spec
 from ._tensors import resolved
 from .selection import Options, with_options
-from .weight import Weight
+from .weight import Weight, destination_of, encoding_of, matrix_of
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -29,7 +29,7 @@ class Linear(PreparedModule):
         dtype: torch.dtype = torch.bfloat16,
         **options: "Unpack[Options]",
     ) -> None:
-        spec = Spec(weight.k, weight.features, weight.encoding, gate_up_bias=weight.bias is not None)
+        spec = Spec(weight.k, weight.features, encoding_of(weight), gate_up_bias=weight.bias is not None)
         super().__init__(with_options(spec, options), resolved(device or weight.values.device), dtype)
         self.in_features, self.out_features = weight.k, weight.features
         self.update(weight)
@@ -41,14 +41,17 @@ class Linear(PreparedModule):
     def update(self, weight: Weight) -> None:
         """Replaces the weight in place, so that captured graphs see the new one."""
         (weight,) = self._reachable([weight], self._asked.encoding)
-        call("linear_prepare", self._handle.pointer, weight.matrix(), self._transfer(weight.values.device))
+        call("linear_prepare", self._handle.pointer, matrix_of(weight), self._transfer(weight.values.device))
         self._keep(0, [weight])
 
     def export(self) -> Weight:
         """The published bytes, on the CPU."""
         (weight,) = self._blanks(0, "cpu")
         call(
-            "linear_export", self._handle.pointer, weight.destination(), self._transfer(weight.values.device)
+            "linear_export",
+            self._handle.pointer,
+            destination_of(weight),
+            self._transfer(weight.values.device),
         )
         return weight
 

@@ -90,7 +90,12 @@ def _quantized(
 
 
 def _empty_quantized(
-    input: Tensor, format: str, block: list[int], scales_dtype: torch.dtype, layout: str, power_of_two: bool
+    input: Tensor,
+    format: str,
+    block: list[int],
+    scales_dtype: torch.dtype,
+    layout: str,
+    power_of_two_scales: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     stack = _Stack(list(input.shape), format, block, input.device)
     global_scales = input.new_empty(stack.leading if format == "nvfp4" else [0], dtype=torch.float32)
@@ -98,15 +103,22 @@ def _empty_quantized(
 
 
 def _quantize(
-    input: Tensor, format: str, block: list[int], scales_dtype: torch.dtype, layout: str, power_of_two: bool
+    input: Tensor,
+    format: str,
+    block: list[int],
+    scales_dtype: torch.dtype,
+    layout: str,
+    power_of_two_scales: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    values, scales, global_scales = _empty_quantized(input, format, block, scales_dtype, layout, power_of_two)
+    values, scales, global_scales = _empty_quantized(
+        input, format, block, scales_dtype, layout, power_of_two_scales
+    )
     rows = readable_rows(input.flatten(0, -2))
     source = _abi.Unquantized(
         values=address(rows),
         stride=row_stride(rows),
         dtype=dtype_code("the input", input.dtype),
-        power_of_two_scales=power_of_two,
+        power_of_two_scales=power_of_two_scales,
     )
     target = _quantized(values, scales, layout, global_scales if format == "nvfp4" else None)
     call("quantize", _Stack(list(input.shape), format, block, input.device).struct(), source, target)
@@ -163,8 +175,8 @@ def _convert_scales(
 
 
 define(
-    "quantize(Tensor input, str format, int[] block, ScalarType scales_dtype, str layout, bool power_of_two) "
-    "-> (Tensor, Tensor, Tensor)",
+    "quantize(Tensor input, str format, int[] block, ScalarType scales_dtype, str layout, "
+    "bool power_of_two_scales) -> (Tensor, Tensor, Tensor)",
     _quantize,
     _empty_quantized,
 )
@@ -186,20 +198,24 @@ def quantize(
     format: Literal["fp8_block", "mxfp4", "nvfp4"],
     *,
     block: tuple[int, int] = (128, 128),
-    e8m0: bool = False,
+    power_of_two_scales: bool = False,
 ) -> Weight:
-    """A bfloat16 or float16 matrix, or a stack of them. Block FP8's scales are float32 unless `e8m0`."""
-    dtype = torch.float8_e4m3fn if format == "nvfp4" else E8M0 if e8m0 or format == "mxfp4" else torch.float32
+    """A bfloat16 or float16 matrix, or a stack of them.
+
+    Block FP8's scales are float32, or e8m0 with `power_of_two_scales`.
+    """
+    block_dtype = E8M0 if power_of_two_scales else torch.float32
+    dtype = {"mxfp4": E8M0, "nvfp4": torch.float8_e4m3fn}.get(format, block_dtype)
     values, scales, global_scale = torch.ops.billfish.quantize(weight, format, block, dtype, "grid", False)
     return Weight(values, scales, global_scale if format == "nvfp4" else None, block=block)
 
 
 def quantize_activations(
-    input: Tensor, *, group: int = 128, layout: Layout = "grid", power_of_two: bool = False
+    input: Tensor, *, group: int = 128, layout: Layout = "grid", power_of_two_scales: bool = False
 ) -> tuple[Tensor, Tensor]:
     """e4m3 values, and a scale for each `group` of a row. The sm100 layout holds only powers of two."""
     values, scales, _ = torch.ops.billfish.quantize(
-        input, "fp8_block", (1, group), torch.float32, layout, power_of_two
+        input, "fp8_block", (1, group), torch.float32, layout, power_of_two_scales
     )
     return values, scales
 

@@ -51,17 +51,8 @@ class Weight:
     global_scale_name: str | None = None
 
     @property
-    def encoding(self) -> Encoding:
-        if self.values.dtype == torch.bfloat16 and self.scales is None:
-            return Encoding("bf16")
-        if self.scales is not None and self.values.dtype == torch.float8_e4m3fn:
-            return Encoding("fp8_block", *self.block)
-        if self.scales is not None and self.values.dtype in _TWO_CODES:
-            return Encoding("nvfp4" if self.scales.dtype == torch.float8_e4m3fn else "mxfp4")
-        scales = "no scales" if self.scales is None else f"{self.scales.dtype} scales"
-        raise InvalidArgumentError(
-            f"{self.name} has {self.values.dtype} values and {scales}, which is no format"
-        )
+    def format(self) -> str:
+        return encoding_of(self).format
 
     @property
     def features(self) -> int:
@@ -93,7 +84,7 @@ class Weight:
         if self.bias is not None:
             part["bias"] = self.bias[..., start:stop:step]
         if self.scales is not None:
-            side = self.encoding.block[0]
+            side = encoding_of(self).block[0]
             if start % side != 0 or (step > 1 and side > 1):
                 raise InvalidArgumentError(
                     f"rows from {start} in steps of {step} cut the blocks of {self.name}"
@@ -101,47 +92,65 @@ class Weight:
             part["scales"] = self.scales[..., start // side : -(stop // -side) : step, :]
         return replace(self, **part)
 
-    def _fields(self) -> dict[str, Any]:
-        """What billfish_matrix and billfish_destination share. The library cannot see a tensor's size."""
-        if self.values.dim() != 2:
-            raise InvalidArgumentError(f"{self.name} has {self.values.dim()} dimensions, but must have 2")
-        require_device(
-            self.values.device, **{f"{self.name}.{name}": each for name, each in self.tensors().items()}
+
+def encoding_of(weight: Weight) -> Encoding:
+    if weight.values.dtype == torch.bfloat16 and weight.scales is None:
+        return Encoding("bf16")
+    if weight.scales is not None and weight.values.dtype == torch.float8_e4m3fn:
+        return Encoding("fp8_block", *weight.block)
+    if weight.scales is not None and weight.values.dtype in _TWO_CODES:
+        return Encoding("nvfp4" if weight.scales.dtype == torch.float8_e4m3fn else "mxfp4")
+    scales = "no scales" if weight.scales is None else f"{weight.scales.dtype} scales"
+    raise InvalidArgumentError(
+        f"{weight.name} has {weight.values.dtype} values and {scales}, which is no format"
+    )
+
+
+def _fields(weight: Weight) -> dict[str, Any]:
+    """What billfish_matrix and billfish_destination share. The library cannot see a tensor's size."""
+    if weight.values.dim() != 2:
+        raise InvalidArgumentError(f"{weight.name} has {weight.values.dim()} dimensions, but must have 2")
+    require_device(
+        weight.values.device, **{f"{weight.name}.{name}": each for name, each in weight.tensors().items()}
+    )
+    fields: dict[str, Any] = {"features": weight.features, "k": weight.k}
+    if weight.scales is not None:
+        if min(encoding_of(weight).block) <= 0:
+            raise InvalidArgumentError(f"{weight.name}.block is {weight.block}, but must be positive")
+        require_shape(
+            f"{weight.name}.scales",
+            weight.scales,
+            *encoding_of(weight).scales_shape(weight.features, weight.k),
         )
-        fields: dict[str, Any] = {"features": self.features, "k": self.k}
-        if self.scales is not None:
-            if min(self.encoding.block) <= 0:
-                raise InvalidArgumentError(f"{self.name}.block is {self.block}, but must be positive")
-            require_shape(
-                f"{self.name}.scales", self.scales, *self.encoding.scales_shape(self.features, self.k)
+        fields["scales_dtype"] = dtype_code(f"{weight.name}.scales", weight.scales.dtype)
+    if weight.bias is not None:
+        require_shape(f"{weight.name}.bias", weight.bias, weight.features)
+        fields["bias_dtype"] = dtype_code(f"{weight.name}.bias", weight.bias.dtype)
+    scale = weight.global_scale
+    if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
+        raise InvalidArgumentError(f"{weight.name}.global_scale must be one float32")
+    for name in ("values", "scales", "bias"):
+        tensor = getattr(weight, name)
+        if tensor is not None and not _has_dense_rows(tensor):
+            raise InvalidArgumentError(
+                f"{weight.name}.{name} has strides {tensor.stride()}; make it contiguous"
             )
-            fields["scales_dtype"] = dtype_code(f"{self.name}.scales", self.scales.dtype)
-        if self.bias is not None:
-            require_shape(f"{self.name}.bias", self.bias, self.features)
-            fields["bias_dtype"] = dtype_code(f"{self.name}.bias", self.bias.dtype)
-        scale = self.global_scale
-        if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
-            raise InvalidArgumentError(f"{self.name}.global_scale must be one float32")
-        for name in ("values", "scales", "bias"):
-            tensor = getattr(self, name)
-            if tensor is not None and not _has_dense_rows(tensor):
-                raise InvalidArgumentError(
-                    f"{self.name}.{name} has strides {tensor.stride()}; make it contiguous"
-                )
-            fields |= {name: address(tensor), f"{name}_stride": row_stride(tensor)}
-        return fields | {"global_scale": address(scale)}
+        fields |= {name: address(tensor), f"{name}_stride": row_stride(tensor)}
+    return fields | {"global_scale": address(scale)}
 
-    def matrix(self) -> _abi.Matrix:
-        return _abi.Matrix(
-            name=self.name.encode(),
-            scales_name=(self.scales_name or f"{self.name}.scales").encode(),
-            global_scale_name=(self.global_scale_name or f"{self.name}.global_scale").encode(),
-            global_scale_divides=self.global_scale_divides,
-            **self._fields(),
-        )
 
-    def destination(self) -> _abi.Destination:
-        return _abi.Destination(**self._fields())
+def matrix_of(weight: Weight) -> _abi.Matrix:
+    return _abi.Matrix(
+        name=weight.name.encode(),
+        scales_name=(weight.scales_name or f"{weight.name}.scales").encode(),
+        global_scale_name=(weight.global_scale_name or f"{weight.name}.global_scale").encode(),
+        global_scale_divides=weight.global_scale_divides,
+        **_fields(weight),
+    )
+
+
+def destination_of(weight: Weight) -> _abi.Destination:
+    return _abi.Destination(**_fields(weight))
 
 
 def _has_dense_rows(tensor: torch.Tensor) -> bool:

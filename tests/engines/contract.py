@@ -163,7 +163,9 @@ class Linear(Layer):
     def random(self):
         def part():
             values = plain.random_weight("bf16", WIDTH, HIDDEN, bias=True)
-            return replace(billfish.quantize(values.values, "fp8_block", e8m0=self.e8m0), bias=values.bias)
+            return replace(
+                billfish.quantize(values.values, "fp8_block", power_of_two_scales=self.e8m0), bias=values.bias
+            )
 
         return [part(), part()]
 

@@ -254,10 +254,13 @@ class OnDeepGemm(plain.Case):
             DeepGemmFP4Experts._supports_current_device(), current_platform.has_device_capability(89)
         )
         tokens = billfish.quantize(
-            torch.randn(3, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", block=(1, 128), e8m0=True
+            torch.randn(3, HIDDEN).to(DEVICE, torch.bfloat16),
+            "fp8_block",
+            block=(1, 128),
+            power_of_two_scales=True,
         )
         weight = billfish.quantize(
-            torch.randn(WIDTH, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", e8m0=True
+            torch.randn(WIDTH, HIDDEN).to(DEVICE, torch.bfloat16), "fp8_block", power_of_two_scales=True
         )
         output = torch.empty(3, WIDTH, dtype=torch.bfloat16, device=DEVICE)
         deep_gemm.fp8_gemm_nt(*[(each.values, each.scales.float()) for each in (tokens, weight)], output)

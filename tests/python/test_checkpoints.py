@@ -187,7 +187,9 @@ class ModelsThatAreRefused(plain.Case):
                 super().__init__()
 
         with (
-            unittest.mock.patch.object(transformers.models.qwen3_moe.modeling_qwen3_moe, "Qwen3MoeExperts", Separate),
+            unittest.mock.patch.object(
+                transformers.models.qwen3_moe.modeling_qwen3_moe, "Qwen3MoeExperts", Separate
+            ),
             self.assertRaisesRegex(billfish.UnsupportedError, "trust_remote_code"),
         ):
             billfish.from_pretrained(folders["qwen3_moe"], device="cpu")

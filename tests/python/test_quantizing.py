@@ -13,11 +13,13 @@ class OnCpu(plain.Case):
             self.device, torch.bfloat16
         )
         for format, tolerance in (("fp8_block", 0.04), ("mxfp4", 0.2), ("nvfp4", 0.15)):
-            self.assert_rows_close(plain.decoded(billfish.quantize(stack, format)), stack, tolerance)
+            weight = billfish.quantize(stack, format)
+            self.assertEqual(weight.format, format)
+            self.assert_rows_close(plain.decoded(weight), stack, tolerance)
 
     def test_activations_in_every_layout(self):
         rows = torch.randn(5, 640).to(self.device, torch.bfloat16)
-        values, grid = billfish.quantize_activations(rows, power_of_two=True)
+        values, grid = billfish.quantize_activations(rows, power_of_two_scales=True)
         largest = rows.float().view(5, 5, 128).abs().amax(-1)
         self.assertTrue(torch.equal(grid, (largest / 448).log2().ceil().exp2()))
         self.assertTrue(
@@ -26,7 +28,7 @@ class OnCpu(plain.Case):
             )
         )
         for layout, shape in (("sm90", (5, 5)), ("sm100", (5, 2))):
-            _, scales = billfish.quantize_activations(rows, layout=layout, power_of_two=True)
+            _, scales = billfish.quantize_activations(rows, layout=layout, power_of_two_scales=True)
             self.assertEqual((scales.shape, scales.stride()), (shape, (1, 8)))
             self.assertTrue(
                 torch.equal(billfish.convert_scales(grid, 5, 640, block=(1, 128), layout=layout), scales)

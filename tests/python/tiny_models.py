@@ -71,7 +71,7 @@ def _pack_v4(name, tensor):
         weight = billfish.quantize(tensor, "mxfp4")
         return {name: weight.values.view(torch.int8), f"{stem}.scale": weight.scales}
     if re.search(r"(\.attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)|shared_experts\.w\d)\.weight", name):
-        weight = billfish.quantize(tensor, "fp8_block", e8m0=True)
+        weight = billfish.quantize(tensor, "fp8_block", power_of_two_scales=True)
         return {name: weight.values, f"{stem}.scale": weight.scales}
     return {name: tensor}
 

@@ -20,7 +20,7 @@ from .._spec import Handle, Spec
 from .._tensors import address, aligned_bytes, number_of, resolved, stream_of
 from ..errors import InvalidArgumentError
 from ..selection import read_report
-from ..weight import Weight
+from ..weight import Weight, destination_of, encoding_of, matrix_of
 from . import announce_once
 
 
@@ -89,7 +89,7 @@ class Packing:
                 storage, sources = aligned_bytes(self._bytes, self._device), tensors
             else:
                 sources = [tensor.data.clone() for tensor in tensors]
-            self._convert("prepare", Weight.matrix, sources, storage)
+            self._convert("prepare", matrix_of, sources, storage)
             for tensor, offset in zip(tensors[1:], self._offsets[1:], strict=False):
                 tensor.data = storage[offset:offset].view(tensor.dtype)
             tensors[0].data = storage.view(tensors[0].dtype)
@@ -104,7 +104,7 @@ class Packing:
             if storage is None:
                 raise InvalidArgumentError(f"{self._names[0]} is packed, but has been cut or misaligned")
             published = [storage.new_empty(shape, dtype=dtype) for shape, dtype in self._layouts]
-            self._convert("export", Weight.destination, published, storage)
+            self._convert("export", destination_of, published, storage)
             self._lay_out(tensors, storage, published)
 
     def _shape(self, weights: list[Weight]) -> Spec:
@@ -179,7 +179,7 @@ class LinearPacking(Packing):
         return output if bias is None else output.add_(bias)
 
     def _shape(self, weights: list[Weight]) -> Spec:
-        return Spec(weights[0].k, weights[0].features, weights[0].encoding)
+        return Spec(weights[0].k, weights[0].features, encoding_of(weights[0]))
 
     def _split(self, weights: list[Weight]) -> list[Weight]:
         return weights
@@ -212,7 +212,7 @@ class ExpertsPacking(Packing):
 
     def _shape(self, weights: list[Weight]) -> Spec:
         gate_up, down = weights
-        spec = Spec(gate_up.k, down.k, gate_up.encoding, len(gate_up.values))
+        spec = Spec(gate_up.k, down.k, encoding_of(gate_up), len(gate_up.values))
         return spec._replace(gate_up_bias=gate_up.bias is not None, down_bias=down.bias is not None)
 
     def _split(self, weights: list[Weight]) -> list[Weight]:

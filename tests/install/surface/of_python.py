@@ -2,9 +2,6 @@
 
 import inspect
 
-# Helpers that the package's own modules share, which no page documents.
-INTERNAL = {"billfish.Weight.destination", "billfish.Weight.encoding", "billfish.Weight.matrix"}
-
 
 def parameters_of(function):
     signature = inspect.signature(function)
@@ -51,7 +48,7 @@ def facts(build):
             found.update(
                 class_facts(name, value) if inspect.isclass(value) else [(name, parameters_of(value))]
             )
-    return {name: value for name, value in found.items() if name not in INTERNAL}
+    return found
 
 
 def split(signature):
