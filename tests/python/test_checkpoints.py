@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -175,10 +176,33 @@ class ModelsThatAreRefused(plain.Case):
             with self.subTest(words), self.assertRaisesRegex(billfish.UnsupportedError, words):
                 billfish.from_pretrained(self.changed(model_type, change), device="cpu")
 
-    def test_a_quantised_draft_layer_is_no_reason(self):
-        folder = self.changed("qwen3_moe", lambda *same: same)
+    def configured(self, **settings):
+        folder = Path(
+            shutil.copytree(folders["qwen3_moe"], Path(tempfile.mkdtemp(dir=scratch.name), "model"))
+        )
         config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+        (folder / "config.json").write_text(json.dumps(config | settings))
+        return folder
+
+    def test_other_files_than_the_ones_that_billfish_reads(self):
+        folder = self.configured(transformers_weights="other.safetensors")
+        shutil.copy(folder / "model.safetensors", folder / "other.safetensors")
+        with self.assertRaisesRegex(billfish.UnsupportedError, "transformers_weights is 'other.safetensors'"):
+            billfish.from_pretrained(folder, device="cpu")
+        with self.assertRaisesRegex(billfish.InvalidArgumentError, "loading has 'variant'"):
+            billfish.from_pretrained(folders["qwen3"], device="cpu", loading={"variant": "tuned"})
+
+    def test_before_any_weight_is_loaded(self):
+        with (
+            unittest.mock.patch.object(
+                transformers.PreTrainedModel, "_load_pretrained_model", side_effect=AssertionError
+            ),
+            self.assertRaisesRegex(billfish.BadDataError, "gate_proj"),
+        ):
+            billfish.from_pretrained(self.configured(moe_intermediate_size=640), device="cpu")
+
+    def test_a_quantised_draft_layer_is_no_reason(self):
+        folder = self.configured(num_hidden_layers=2)
         self.assertEqual(len(billfish.from_pretrained(folder, device="cpu").model.layers), 2)
 
     def test_experts_that_the_model_calls_one_by_one(self):

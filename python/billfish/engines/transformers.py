@@ -25,7 +25,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._tensors import resolved
-from ..checkpoint import Files, PathLike
+from ..checkpoint import Files, PathLike, Source
 from ..errors import InvalidArgumentError, UnsupportedError
 from ..experts import Experts
 from ..linear import Linear
@@ -38,6 +38,11 @@ if TYPE_CHECKING:
     from typing import Unpack
 
 _METHOD = "billfish"
+# With these, transformers would read other tensors than Billfish does, cut them up, or return no plain model.
+_NOT_FOR_LOADING = (
+    *("variant", "gguf_file", "state_dict", "key_mapping", "config", "quantization_config"),
+    *("tp_plan", "distributed_config", "output_loading_info", "dtype", "torch_dtype"),
+)
 
 
 class VisitingExperts(Experts):
@@ -78,7 +83,6 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str], **_: object
     ) -> None:
-        self._folder = Path(checkpoint_files[0]).parent
         self._packed = PackedTensors(checkpoint_files)
         self._savers: list[Callable[[], Tensors]] = []
         self._unused: Tensors = {}
@@ -114,6 +118,10 @@ class _Quantizer(HfQuantizer):
         for name in (*self._layers, *self._linears):
             model.set_submodule(name, torch.nn.Module())
         self._refuse_the_rest(model, renamings, converters)
+        # Now, so that what Billfish cannot run is refused before transformers has read the rest.
+        files = Files(Path(checkpoint_files[0]).parent)
+        self._sources: dict[str, Source] = {name: files.moe(layer) for name, layer in self._layers.items()}
+        self._sources |= {name: files.linear(prefix) for name, (prefix, _) in self._linears.items()}
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             self._ignored(renamings),
@@ -144,9 +152,8 @@ class _Quantizer(HfQuantizer):
         )
 
     def fill(self, model: Any, experts_device: torch.device | None, options: Options) -> None:
-        files = Files(self._folder)
         for name, (prefix, groups) in self._linears.items():
-            source = files.linear(prefix)
+            source = self._sources.pop(name)
             weight = source.weight()
             settings = {**source.options, **_settings(options, _device_beside(model, name), model.dtype)}
             linear = (
@@ -156,7 +163,7 @@ class _Quantizer(HfQuantizer):
             self._unused |= self._packed.read_unused(prefix, [Names.of(weight)])
             self._savers.append(functools.partial(self._save_linear, linear, Names.of(weight)))
         for name, layer in self._layers.items():
-            source, prefix = files.moe(layer), self._packed.experts[layer]
+            source, prefix = self._sources.pop(name), self._packed.experts[layer]
             routed = source.routed()
             settings = _settings(options, experts_device or _device_beside(model, name), model.dtype)
             experts = VisitingExperts(routed, **{**source.experts_settings(), **source.options, **settings})
@@ -254,6 +261,9 @@ def from_pretrained(
         raise InvalidArgumentError(f"dtype is {dtype}, but must be torch.bfloat16 or torch.float16")
     if options.get("widen_weights"):
         raise InvalidArgumentError("for widened weights, use transformers' own from_pretrained")
+    for key in _NOT_FOR_LOADING:
+        if loading.get(key):
+            raise InvalidArgumentError(f"loading has '{key}', which Billfish cannot follow")
     name = os.fspath(name_or_path)
     hub = {
         key: loading[key]
@@ -261,10 +271,15 @@ def from_pretrained(
         if key in loading
     }
     config = transformers.AutoConfig.from_pretrained(name, **hub)
+    weights = getattr(config, "transformers_weights", None)
+    if weights not in (None, "model.safetensors", "model.safetensors.index.json"):
+        raise UnsupportedError(
+            f"transformers_weights is {weights!r}, but Billfish reads model.safetensors or its index"
+        )
     published = getattr(config, "quantization_config", None)
     config.quantization_config = {"quant_method": _METHOD}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, config=config, dtype=dtype, use_safetensors=True, **loading
+        name, **loading | {"config": config, "dtype": dtype, "use_safetensors": True}
     )
     if "device_map" not in loading:
         model.to(resolved(device))
