@@ -30,15 +30,6 @@ __device__ __forceinline__ void for_each_while(Body body) {
   }
 }
 
-// The same, with all of them.
-template <int kCount, typename Body>
-__device__ __forceinline__ void for_each_index(Body body) {
-  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) __attribute__((always_inline)) {
-    (body(std::integral_constant<int, kIndices>{}), ...);
-  }
-  (std::make_integer_sequence<int, kCount>{});
-}
-
 // Calls `body` with `index`, which is below kCount, as a constant.
 template <size_t kCount, typename Body>
 void with_index(size_t index, Body body) {

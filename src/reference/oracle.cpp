@@ -314,6 +314,27 @@ Routed route(const Router& router, std::span<const double> input, std::span<cons
   return routed;
 }
 
+Logit indexer_logit(const uint8_t* query, std::span<const double> head_weights, std::span<const uint8_t> key,
+                    double key_scale) {
+  static const auto kValues = [] {
+    std::array<double, 256> values{};
+    for (int byte = 0; byte < 256; ++byte) values[byte] = e4m3_value(byte);
+    return values;
+  }();
+  double sum = 0;
+  double size = 0;
+  for (const double weight : head_weights) {
+    double score = 0;
+    for (const uint8_t code : key) {
+      const double product = kValues[*query++] * kValues[code];
+      score += product;
+      size += std::abs(product * weight);
+    }
+    sum += weight * (score < 0 ? 0 : score);
+  }
+  return {sum * key_scale, size * key_scale};
+}
+
 double worst_row_error(std::span<const double> actual, std::span<const double> expected, int64_t columns) {
   if (actual.size() != expected.size()) return kInfinity;
   double worst = 0;

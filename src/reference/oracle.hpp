@@ -51,6 +51,15 @@ std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& sourc
 // Ignores the router's device and dtype.
 Routed route(const Router& router, std::span<const double> input, std::span<const int64_t> token_ids = {});
 
+struct Logit {
+  double value;
+  double size;  // the sum of the magnitudes of its terms
+};
+
+// The indexer's, for one query and one key, both in e4m3. The query has a head for each weight.
+Logit indexer_logit(const uint8_t* query, std::span<const double> head_weights, std::span<const uint8_t> key,
+                    double key_scale);
+
 // The largest |actual - expected| / |expected| over rows of `columns`. Infinite if a row holds a NaN, or
 // differs from an expected row of zeros.
 double worst_row_error(std::span<const double> actual, std::span<const double> expected, int64_t columns);

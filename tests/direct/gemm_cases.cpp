@@ -299,12 +299,18 @@ TEST_P(DirectGemm, AddsToItsOutput) {
   }
 }
 
+// The group of each row, in stacks of `rows`.
+std::vector<int> groups_by_count(const std::vector<int32_t>& counts, int rows) {
+  std::vector<int> row_groups(counts.size() * rows);
+  for (int row = 0; row < std::ssize(row_groups); ++row)
+    row_groups[row] = row % rows < counts[row / rows] ? row / rows : -1;
+  return row_groups;
+}
+
 TEST_P(DirectGemm, StopsEachStackAtItsCount) {
   constexpr int kRows = 70;
   const std::vector<int32_t> counts{65, 0, 1, -3, kRows + 9};
-  std::vector<int> row_groups(counts.size() * kRows);
-  for (int row = 0; row < 5 * kRows; ++row)
-    row_groups[row] = row % kRows < counts[row / kRows] ? row / kRows : -1;
+  const std::vector<int> row_groups = groups_by_count(counts, kRows);
   for (const auto& kinds : kUsualPairs)
     check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
 }
@@ -313,11 +319,9 @@ TEST_P(DirectGemm, StopsEachStackAtItsCount) {
 TEST_P(DirectGemm, FindsTheRowsOfManyGroups) {
   constexpr int kGroups = 450;
   std::vector<int32_t> counts(kGroups);
-  std::vector<int> row_groups;
-  for (int group = 0; group < kGroups; ++group) {
+  for (int group = 0; group < kGroups; ++group)
     counts[group] = group < 40 || group % 16 == 0 ? 0 : 1 + random_below(2);
-    for (int row = 0; row < 2; ++row) row_groups.push_back(row < counts[group] ? group : -1);
-  }
+  const std::vector<int> row_groups = groups_by_count(counts, 2);
   for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]})
     check({kinds, {.m = 2, .n = 8, .k = 32, .groups = kGroups}, counts, row_groups});
 }
@@ -329,9 +333,7 @@ TEST_P(DirectGemm, SkipsThePaddingOfRoomyStacks) {
   std::vector<int32_t> counts(kGroups);
   for (const auto& [group, count] : {std::pair{1, 2}, {2, 129}, {3, 17}, {20, 1}, {34, 33}})
     counts[group] = count;
-  std::vector<int> row_groups(size_t{kGroups} * kRows);
-  for (int row = 0; row < kGroups * kRows; ++row)
-    row_groups[row] = row % kRows < counts[row / kRows] ? row / kRows : -1;
+  const std::vector<int> row_groups = groups_by_count(counts, kRows);
   check({kUsualPairs[1], {.m = kRows, .n = 136, .k = 32, .groups = kGroups}, counts, row_groups});
   std::ranges::fill(counts, 0);
   check({kUsualPairs[1], {.m = 2, .n = 8, .k = 32, .groups = kGroups}, counts, std::vector<int>(70, -1)});
@@ -345,7 +347,10 @@ TEST_P(DirectGemm, IgnoresTheBytesPastTheInputsLastScale) {
 
 TEST_P(DirectGemm, TakesEveryNumberOfTokensInATile) {
   for (const auto& kinds : {kUsualPairs[1], {kFinePacked, kMxRows}}) {
-    for (int m = 15; m < 128; m += 16) check({kinds, {.m = m, .n = 24, .k = 256}});
+    for (int m = 15; m < 128; m += 16) {
+      check({kinds, {.m = m, .n = 8, .k = 160}});
+      check({kinds, {.m = m, .n = 24, .k = 256}});
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "direct/rig.hpp"
+#include "reference/oracle.hpp"
 
 namespace billfish::testing {
 namespace {
@@ -76,6 +77,10 @@ class Indexer : public DirectTest {
     ExpectedOutput expected(call.logits_dtype, call.queries * (call.columns + 1));
     for (int64_t query = 0; query < call.queries; ++query) {
       const int64_t start = search.starts.empty() ? 0 : std::max(search.starts[query], 0);
+      std::vector<double> weights(call.heads);
+      for (int head = 0; head < call.heads; ++head)
+        weights[head] =
+            reference::element_value(&weights_[query * call.weights_stride], call.weights_dtype, head);
       for (int64_t column = 0; column < call.columns; ++column) {
         const int64_t index = query * (call.columns + 1) + column;
         const int64_t key = call.from_start != 0 ? start + column : column;
@@ -86,38 +91,16 @@ class Indexer : public DirectTest {
             search.table.empty() ? 0 : search.table[table_row * call.table_pages + key / call.page_keys];
         expected.set(index, -reference::kInfinity);
         if (page < 0 || page >= call.pages) continue;
-        const auto [logit, size] =
-            logit_of(call, query, &pages_[page * call.page_stride], key % call.page_keys);
+        const uint8_t* values = &pages_[page * call.page_stride];
+        const int64_t slot = key % call.page_keys;
+        const auto [logit, size] = reference::indexer_logit(
+            &queries_[query * call.heads * call.head_size], weights,
+            std::span(values + slot * call.head_size, call.head_size),
+            reference::element_value(values + call.page_keys * call.head_size, BILLFISH_F32, slot));
         expected.set(index, logit, size * (on_wgmma() ? 0x1p-11 : 0x1p-18));
       }
     }
     return expected;
-  }
-
-  // With the size of what is summed.
-  [[nodiscard]] std::pair<double, double> logit_of(const billfish_indexer_call& call, int64_t query,
-                                                   const uint8_t* page, int64_t key) const {
-    static const auto kValues = [] {
-      std::array<double, 256> values{};
-      for (int byte = 0; byte < 256; ++byte) values[byte] = reference::e4m3_value(byte);
-      return values;
-    }();
-    double sum = 0;
-    double size = 0;
-    for (int64_t head = 0; head < call.heads; ++head) {
-      const double weight =
-          reference::element_value(&weights_[query * call.weights_stride], call.weights_dtype, head);
-      double score = 0;
-      for (int64_t i = 0; i < call.head_size; ++i) {
-        const double product = kValues[queries_[(query * call.heads + head) * call.head_size + i]] *
-                               kValues[page[key * call.head_size + i]];
-        score += product;
-        size += std::abs(product * weight);
-      }
-      sum += weight * (score < 0 ? 0 : score);
-    }
-    const double scale = reference::element_value(page + call.page_keys * call.head_size, BILLFISH_F32, key);
-    return {sum * scale, size * scale};
   }
 
   Bytes queries_;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "reference/definitions.hpp"
 #include "soak/job.hpp"
 #include "soak/judge.hpp"
 
@@ -119,25 +118,14 @@ class IndexerJob final : public Job {
     }
   }
 
-  // With the size of what is summed.
-  [[nodiscard]] std::pair<double, double> logit_of(int64_t query, int key) const {
+  [[nodiscard]] reference::Logit logit_of(int64_t query, int key) const {
     const int64_t slot =
         paged_ ? table_[query * pages_ + key / kPageKeys] * kPageKeys + key % kPageKeys : key;
-    const double scale = load_float(&cache_[scale_offset(slot)], BILLFISH_F32, 0);
-    double logit = 0;
-    double size = 0;
-    for (int64_t head = query * heads_; head < (query + 1) * heads_; ++head) {
-      const double weight = reference::bf16_value(weights_[head]) * scale;
-      double score = 0;
-      for (int i = 0; i < kHeadSize; ++i) {
-        const double product = reference::e4m3_value(query_codes_[head * kHeadSize + i]) *
-                               reference::e4m3_value(cache_[values_offset(slot) + i]);
-        score += product;
-        size += std::abs(product * weight);
-      }
-      logit += weight * std::max(score, 0.0);
-    }
-    return {logit, size};
+    return reference::indexer_logit(
+        &query_codes_[query * heads_ * kHeadSize],
+        reference::widen(std::span(weights_).subspan(query * heads_, heads_), BILLFISH_BF16),
+        std::span(cache_).subspan(values_offset(slot), kHeadSize),
+        load_float(&cache_[scale_offset(slot)], BILLFISH_F32, 0));
   }
 
   void count_calls(Tally& tally) const override { tally.indexer_calls += repeats(); }

@@ -55,7 +55,7 @@ class Strands {
   __device__ __forceinline__ void multiply_by_line() {
     Fragment weights[2][2];
     fold(0, 0, weights[0]);
-    for_each_index<kStrands * kParts>([&](auto step) {
+    for_each_while<kStrands * kParts>([&](auto step) {
       constexpr int kStrand = decltype(step)::value / kParts;
       constexpr int kIndex = decltype(step)::value % kParts;
       Partial& partial = partials_[0];
@@ -67,6 +67,7 @@ class Strands {
         fold(kStrand + 1, 0, weights[0]);
       }
       finish<kIndex, 0>(kStrand, 0, partial);
+      return true;
     });
   }
 
@@ -74,7 +75,7 @@ class Strands {
   __device__ __forceinline__ void multiply_by_block() {
     constexpr int kSteps = kLineBlocks * kStrands * kParts;
     Fragment weights[kStrands][1];
-    for_each_index<kSteps + 1>([&](auto step) {
+    for_each_while<kSteps + 1>([&](auto step) {
       constexpr int kNext = decltype(step)::value;
       if constexpr (kNext < kSteps) {
         constexpr int kStrand = kNext / kParts % kStrands;
@@ -87,6 +88,7 @@ class Strands {
         finish<kLast % kParts, (kNext < kSteps ? 1 : 0)>(kLast / kParts % kStrands, kLast / kParts / kStrands,
                                                          partials_[kLast % 2]);
       }
+      return true;
     });
   }
 
