@@ -11,7 +11,7 @@ set(mma_sources
   sm80/gemm_nvfp4_bf16.cu sm80/gemm_nvfp4_f16.cu sm80/gemm_plain.cu)
 set(e4m3_mma_sources sm89/gemm_block.cu sm89/gemm_mxfp4.cu)
 set(wgmma_sources
-  sm90/dense/gemm.cu sm90/direct/fp8.cu sm90/direct/indexer.cu sm90/direct/mxfp4.cu
+  sm90/dense/gemm.cu sm90/direct/fp8.cu sm90/direct/indexer.cu sm90/direct/leveling.cu sm90/direct/mxfp4.cu
   sm90/gemm_block.cu sm90/gemm_exact.cu sm90/gemm_fp8.cu sm90/gemm_nvfp4.cu)
 set(scaled_mma_sources sm120/gemm_block.cu sm120/gemm_mxfp4.cu)
 set(BILLFISH_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)

@@ -26,6 +26,7 @@ constexpr Kind kMxRows{{BILLFISH_MXFP4, 1, 32}, BILLFISH_E8M0};
 
 constexpr std::pair<Kind, Kind> kUsualPairs[] = {
     {kTokenRows, kBlockRows}, {kPackedRows, kMxRows}, {kPlainRows, kPlainRows}};
+constexpr std::pair<Kind, Kind> kFinePair{kFinePacked, kMxRows};
 
 // Stacked matrices on the host. Whatever lies between their rows, or past their scales, is NaN.
 struct Matrices {
@@ -275,11 +276,12 @@ TEST_P(DirectGemm, RunsOnAThreadThatHasDoneNothingElse) {
 }
 
 TEST_P(DirectGemm, TakesALongDepth) {
-  for (const auto& kinds : kUsualPairs) check({kinds, {.m = 3, .n = 8, .k = 2880}});
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
+    check({kinds, {.m = 3, .n = 8, .k = 2880}});
 }
 
 TEST_P(DirectGemm, HonoursStrides) {
-  for (const auto& kinds : kUsualPairs) {
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair}) {
     for (const int gap : {1, 8})
       check({.kinds = kinds, .call = {.m = 5, .n = 40, .k = 160, .groups = 2}, .gap = gap});
   }
@@ -311,7 +313,7 @@ TEST_P(DirectGemm, StopsEachStackAtItsCount) {
   constexpr int kRows = 70;
   const std::vector<int32_t> counts{65, 0, 1, -3, kRows + 9};
   const std::vector<int> row_groups = groups_by_count(counts, kRows);
-  for (const auto& kinds : kUsualPairs)
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
     check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
 }
 
@@ -342,11 +344,11 @@ TEST_P(DirectGemm, SkipsThePaddingOfRoomyStacks) {
 // Scales for each 32 come four to a word. These depths end at each place in one, and in either line of a
 // stage.
 TEST_P(DirectGemm, IgnoresTheBytesPastTheInputsLastScale) {
-  for (int k = 288; k <= 512; k += 32) check({{kFinePacked, kMxRows}, {.m = 35, .n = 8, .k = k}});
+  for (int k = 288; k <= 512; k += 32) check({kFinePair, {.m = 35, .n = 8, .k = k}});
 }
 
 TEST_P(DirectGemm, TakesEveryNumberOfTokensInATile) {
-  for (const auto& kinds : {kUsualPairs[1], {kFinePacked, kMxRows}}) {
+  for (const auto& kinds : {kUsualPairs[1], kFinePair}) {
     for (int m = 15; m < 128; m += 16) {
       check({kinds, {.m = m, .n = 8, .k = 160}});
       check({kinds, {.m = m, .n = 24, .k = 256}});
@@ -361,7 +363,7 @@ TEST_P(DirectGemm, GivesEachRowItsOwnGroupWhereverItLies) {
     ids.insert(ids.end(), count, id);
   std::vector<int> row_groups(ids.size());
   std::ranges::transform(ids, row_groups.begin(), [](int id) { return id >= 0 && id < 3 ? id : -1; });
-  for (const auto& kinds : kUsualPairs)
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
     check({kinds,
            {.m = std::ssize(ids), .n = 24, .k = 160, .groups = 3, .grouping = BILLFISH_GROUPS_BY_ROW},
            ids,
@@ -390,6 +392,58 @@ TEST_P(DirectGemm, StartsEachGroupAtTheMultipleAfterTheLastEnd) {
              ends,
              row_groups});
     }
+  }
+}
+
+// Each column of tiles zeroes some of a gap's rows. On Hopper, the last pair of blocks has only one column.
+TEST_P(DirectGemm, ZeroesWholeGapsOfAWideOutput) {
+  std::vector<int> row_groups(512, -1);
+  std::fill_n(row_groups.begin(), 32, -2);
+  row_groups[0] = 1;
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]}) {
+    check({kinds,
+           {.m = 512,
+            .n = 264,
+            .k = 32,
+            .groups = 2,
+            .grouping = BILLFISH_GROUPS_BY_END,
+            .row_alignment = 32,
+            .zero_gaps = 1},
+           {0, 1},
+           row_groups});
+  }
+}
+
+// The weights ignore the large block, so a kernel that gives a line one scale must notice what that loses.
+TEST_P(DirectGemm, KeepsABlockOfTheInputBesideAFarLargerOne) {
+  static constexpr int kLarge = 160;
+  for (const auto& [row, distance] : {std::pair{0, 6}, {7, 11}, {35, 14}, {69, 18}, {69, 60}}) {
+    check({.kinds = kFinePair,
+           .call = {.m = 70, .n = 8, .k = 256, .groups = 2},
+           .change = [row, distance](Matrices& input, Matrices& weights) {
+             for (int feature = 0; feature < 8; ++feature)
+               std::fill_n(weights.row_at(1, feature) + kLarge / 2, 16, 0);
+             for (int column = 0; column < 256; column += 32)
+               *input.scale_at(1, row, column) = column == kLarge ? 120 + distance : 120;
+           }});
+  }
+}
+
+// With powers of two, and values that stay normal, one scale for a line changes nothing.
+TEST_P(DirectGemm, PairsEachColumnOfAFinelyScaledInputWithItsWeight) {
+  for (const DType dtype : {BILLFISH_E8M0, BILLFISH_F32}) {
+    check({.kinds = {{kFinePacked.encoding, dtype}, kMxRows},
+           .call = {.m = 160, .n = 8, .k = 160, .output_dtype = BILLFISH_F32},
+           .exact = true,
+           .change = [dtype](Matrices& input, Matrices& /*weights*/) {
+             std::ranges::fill(input.values, 0);
+             for (int row = 0; row < 160; ++row) {
+               input.row_at(0, row)[row] = float_to_e4m3(-240);
+               for (int block = 0; block < 5; ++block)
+                 restore_float(input.scale_at(0, row, 32 * block), dtype, 0,
+                               std::ldexp(1.0F, (row + 3 * block) % 8));
+             }
+           }});
   }
 }
 
@@ -472,7 +526,7 @@ TEST_P(DirectGemm, HonoursAScaleAtAnyDistanceFromTheRestOfItsRow) {
 }
 
 TEST_P(DirectGemm, KeepsANanInItsRowOrItsColumn) {
-  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1]}) {
+  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kFinePair}) {
     check({.kinds = kinds,
            .call = {.m = 11, .n = 70, .k = 288},
            .change = [](Matrices& input, Matrices& weights) {
@@ -480,6 +534,7 @@ TEST_P(DirectGemm, KeepsANanInItsRowOrItsColumn) {
              weights.row_at(0, 1)[3] = 0xFF;
              weights.row_at(0, 66)[100] = 0x7F;
              if (weights.value_bits() == 4) *weights.scale_at(0, 40, 256) = 0xFF;
+             if (input.kind.scales_dtype == BILLFISH_E8M0) *input.scale_at(0, 4, 256) = 0xFF;
            }});
   }
 }
@@ -501,7 +556,7 @@ TEST_P(DirectGemm, TakesLargeShapesOfV4Flash) {
   check({kUsualPairs[0], {.m = 600, .n = 1024, .k = 4096}});
   check({.kinds = kUsualPairs[0], .call = {.m = 33, .n = 1024, .k = 4096, .groups = 8}, .interleaved = true});
   check({kUsualPairs[1], {.m = 130, .n = 4096, .k = 2048, .groups = 2}});
-  check({{kFinePacked, kMxRows}, {.m = 200, .n = 1024, .k = 4096}});
+  check({kFinePair, {.m = 200, .n = 1024, .k = 4096}});
 }
 
 std::vector<const char*> gemm_backends() {

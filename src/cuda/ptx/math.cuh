@@ -81,6 +81,13 @@ __device__ __forceinline__ uint32_t round_to_e4m3_pair(float first, float second
 #endif
 }
 
+// The same from an fp16 pair, for SM89 and later.
+__device__ __forceinline__ uint32_t narrow_f16_pair(uint32_t halves) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(pair) : "r"(halves));
+  return pair;
+}
+
 // Byte 0 or 1 of `pair`. Before SM89 a NaN comes out as 480.
 __device__ __forceinline__ float widen_finite_e4m3(uint32_t pair, int byte) {
 #if __CUDA_ARCH__ >= 890

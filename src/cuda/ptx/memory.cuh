@@ -118,6 +118,11 @@ __device__ __forceinline__ void load_past_l1(uint32_t (&words)[4], const void* f
                : "memory");
 }
 
+// 16 bytes, which are the first to leave L2.
+__device__ __forceinline__ void stream_zeros(void* to) {
+  asm volatile("st.global.cs.v4.b32 [%0], {0, 0, 0, 0};" ::"l"(to) : "memory");
+}
+
 // A multiple of 16 bytes. L2 is coherent, so this is safe even while an earlier kernel may write them.
 // Before SM90 no kernel starts early enough to gain by it.
 __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* from,

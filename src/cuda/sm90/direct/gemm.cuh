@@ -25,27 +25,6 @@ __device__ __forceinline__ void store_slowly(const direct::Gemm& job, const Work
   }
 }
 
-// All consumers call it.
-template <TileShape kShape>
-__device__ __forceinline__ void zero_gap(const KernelArguments& arguments, const Work& unit) {
-  constexpr int kRowChunks = kShape.rows * 2 / kChunkBytes;
-  const direct::Gemm& job = arguments.job;
-  const int gap = unit.gap;
-#pragma unroll 1
-  for (int64_t i = thread_index(); i < int64_t{gap} * kRowChunks; i += kShape.consumers * kWarpgroup) {
-    uint8_t* to = static_cast<uint8_t*>(job.output) +
-                  job.output_offset(0, unit.first_token + unit.tokens + i / kRowChunks);
-    const int first = unit.first_row + static_cast<int>(i % kRowChunks) * 8;
-    if (arguments.plain_output) {
-      if (first < job.n) *reinterpret_cast<Words4*>(to + first * 2) = {};
-      continue;
-    }
-#pragma unroll 1
-    for (int row = first; row < min(first + 8, static_cast<int>(job.n)); ++row)
-      store_float(to, job.output_dtype, row, 0);
-  }
-}
-
 // A `Consumer` has a kShape, and can `multiply` a unit and `finish`.
 template <typename Consumer>
 __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.resident)
@@ -60,8 +39,8 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
 
   const int warp = warp_index();
   const int role = warp - kShape.consumers * kGroupWarps;
-  // Without a layout the scheduler reads nothing.
-  if (role != 0 || arguments.job.layout != nullptr) {
+  // At first the scheduler reads only the layout, and a leveling kernel has already waited for that.
+  if (role != 0 || (arguments.job.layout != nullptr && arguments.leveled.lossy == nullptr)) {
     ptx::wait_for_predecessor();
     ptx::release_successor();
   }
@@ -70,21 +49,18 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
     Consumer consumer(arguments, shared, kShape.consumers == 1 ? 0 : warp / kGroupWarps);
     // As a function, it would serialise wgmma.
     for_each_unit(
-        shared, [&](const Work& unit) __attribute__((always_inline)) {
-          zero_gap<kShape>(arguments, unit);
-          consumer.multiply(unit);
-        });
+        shared, [&](const Work& unit) __attribute__((always_inline)) { consumer.multiply(unit); });
     consumer.finish();
   } else {
     if constexpr (kShape.moves_registers()) ptx::give_up_registers<40>();
     if (role == 0) return Scheduler<kShape>(arguments, shared).run();
     if (role == 1) return stream_values(arguments, shared);
-    gather_scales(arguments.job, shared, role == 2);
+    gather_scales(arguments, shared, role == 2);
   }
 }
 
 template <typename Consumer>
-void launch_tile(const Queue& queue, const direct::Gemm& job) {
+void launch_tile(const Queue& queue, const direct::Gemm& job, const LeveledInput& leveled = {}) {
   constexpr TileShape kShape = Consumer::kShape;
   const auto columns = static_cast<int>(ceil_div(job.n, kShape.rows));
   // Pairs wait for each other, which pays only where L2 is busy.
@@ -106,12 +82,18 @@ void launch_tile(const Queue& queue, const direct::Gemm& job) {
       .tokens = mapped(job.input, job.k, job.m, job.stacks(), kShape.box_tokens()),
       .weights = mapped(job.weights, kShape.mxfp4 ? job.k / 2 : job.k, job.n, job.groups, kShape.rows),
       .output = {},
+      .leveled_tokens = {},
       .job = job,
+      .leveled = leveled,
       .lines = static_cast<int>(ceil_div(job.k, kLineDepth)),
       .team = team,
       .team_columns = ceil_div(columns, team),
       .plain_output = plain,
       .stores_boxes = plain && !kShape.mxfp4 && kShape.tokens > 64};
+  if (leveled.lossy != nullptr) {
+    arguments.leveled_tokens =
+        mapped(leveled.rows, leveled.rows.stride, job.m, job.stacks(), kShape.box_tokens());
+  }
   if (arguments.stores_boxes) {
     arguments.output = ptx::map_rows(
         {job.output, job.n * 2, job.m, job.output_stride, job.stacks(), job.output_group_stride}, kWarpRows);

@@ -16,19 +16,26 @@ class Mxfp4Consumer {
       : arguments_(arguments), job_(arguments.job), addresses_(shared) {}
 
   __device__ __forceinline__ void multiply(const Work& unit) {
+    thread_ = ptx::pinned(thread_index());
     Rows rows;
     prefetch(unit, rows, 0);
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) rows.scales[i / 2][i % 2].choose_window(depth());
     bool folded = false;
-    with_width<1, kShape.tokens / kWidthStep>(ceil_div(uniform(unit.tokens), kWidthStep), [&](auto steps) {
+    const bool leveled = kShape.may_level() && uniform(unit.leveled) != 0;
+    const bool by_block = !leveled && job_.input.encoding.block_k != kLineDepth;
+    const int width = round_up(uniform(unit.tokens), by_block ? kByBlockStep : kWidthStep);
+    with_width<1, kShape.tokens / kWidthStep>(width / kWidthStep, [&](auto steps) {
       constexpr int kWidth = decltype(steps)::value * kWidthStep;
       Sums<kWidth> sums[kPasses] = {};
-      if (job_.input.encoding.block_k == kLineDepth) {
-        run<kWidth, kLineBlocks>(unit, rows, sums);
+      if (by_block) {
+        if constexpr (kWidth % kByBlockStep == 0) run<kWidth, Tokens::kScaledByBlock>(unit, rows, sums);
+      } else if (leveled) {
+        if constexpr (kShape.may_level()) run<kWidth, Tokens::kLeveled>(unit, rows, sums);
       } else {
-        run<kWidth, 1>(unit, rows, sums);
+        run<kWidth, Tokens::kScaledByLine>(unit, rows, sums);
       }
+      thread_ = ptx::pinned(thread_index());
       folded = __ballot_sync(kAllLanes, rows.outside) == 0;
 #pragma unroll
       for (int pass = 0; pass < kPasses && folded; ++pass)
@@ -43,6 +50,8 @@ class Mxfp4Consumer {
 
  private:
   static constexpr int kPasses = kShape.passes();
+  // Where tokens are leveled, few units go block by block, so fewer widths serve them.
+  static constexpr int kByBlockStep = kShape.may_level() ? 2 * kWidthStep : kWidthStep;
   static_assert(kShape.lines == 2);
   template <int kWidth>
   using Sums = float[kWidth / 2];
@@ -54,10 +63,16 @@ class Mxfp4Consumer {
 
   [[nodiscard]] __device__ __forceinline__ int depth() const { return static_cast<int>(job_.k); }
 
-  // In the tile. A lane has the rows lane / 4 and 8 further.
-  static __device__ __forceinline__ int warp_row(int pass) {
-    return (thread_index() / kWarp * kPasses + pass) * kWarpRows;
+  // In the tile.
+  [[nodiscard]] __device__ __forceinline__ int warp_row(int pass) const {
+    return (static_cast<int>(thread_ / kWarp) * kPasses + pass) * kWarpRows;
   }
+
+  [[nodiscard]] __device__ __forceinline__ int own_lane() const { return static_cast<int>(thread_ % kWarp); }
+
+  // A lane has this of its warp's rows, and the eighth after it. Eight lanes load whole blocks at once, so
+  // their two rows are four apart, which the swizzle puts in different banks.
+  [[nodiscard]] __device__ __forceinline__ int own_row() const { return own_lane() / 8 + (own_lane() & 4); }
 
   __device__ __forceinline__ void prefetch(const Work& unit, Rows& rows, int first_line) const {
     // The planner holds both strides to 32 bits, which makes each step one instruction.
@@ -70,19 +85,18 @@ class Mxfp4Consumer {
         step(min(RowScales::lane_line(first_line), arguments_.lines - 1), weights.scales_word_stride);
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
-      const int row =
-          min(unit.first_row + warp_row(0) + i * 8 + lane_index() / 4, static_cast<int>(job_.n) - 1);
+      const int row = min(unit.first_row + warp_row(0) + i * 8 + own_row(), static_cast<int>(job_.n) - 1);
       rows.scales[i / 2][i % 2].prefetch(words + step(row, weights.scales_row_stride));
     }
   }
 
-  // The tokens have a scale for every kBlocks blocks.
-  template <int kWidth, int kBlocks>
+  template <int kWidth, Tokens kTokens>
   __device__ __forceinline__ void run(const Work& unit, Rows& rows, Sums<kWidth> (&sums)[kPasses]) {
-    const int lane = lane_index();
-    const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + lane / 4) * kLineBytes +
-                                           lane / 4 * kChunkBytes + lane % 4 * 2);
-    Strands<kShape, kWidth, kBlocks> strands(sums);
+    const int lane = own_lane();
+    const int in_row = lane % 4 * (kTokens == Tokens::kLeveled ? kChunkBytes : 2);
+    const uint32_t own_codes = ptx::pinned(addresses_.slabs() + (warp_row(0) + own_row()) * kLineBytes +
+                                           (own_row() * kChunkBytes ^ in_row));
+    Strands<kShape, kWidth, kTokens> strands(sums);
 #pragma unroll 1
     for (int line = 0; line < arguments_.lines; line += kShape.lines, stage_.advance()) {
       if (line % 4 == 0) {
@@ -95,7 +109,7 @@ class Mxfp4Consumer {
       const uint32_t codes = own_codes + stage_.index() * sizeof(Shared::slabs[0]);
 #pragma unroll 1
       for (int odd = 0; odd < kShape.lines; odd += kStrands / kPasses)
-        strands.multiply(places<kBlocks>(rows, codes, line, odd));
+        strands.multiply(places<blocks_per_scale(kTokens)>(rows, codes, line, odd));
       ptx::arrive(stage_.barrier(addresses_.stage_empty()));
     }
   }
@@ -107,7 +121,7 @@ class Mxfp4Consumer {
                         .tokens = wgmma_place(addresses_.tokens()) +
                                   (stage_.index() * kShape.lines + odd) * kShape.tokens * kLineChunks,
                         .factors = addresses_.scales(stage_.index()) +
-                                   (odd * kLineBlocks / kBlocks * kShape.tokens + lane_index() % 4 * 4) *
+                                   (odd * kLineBlocks / kBlocks * kShape.tokens + own_lane() % 4 * 4) *
                                        uint32_t{sizeof(float)},
                         .offsets = {}};
 #pragma unroll
@@ -121,17 +135,17 @@ class Mxfp4Consumer {
   template <int kWidth>
   __device__ __forceinline__ void store(const Work& unit, int pass, const RowScales (&scales)[2],
                                         Sums<kWidth>& sums) const {
-    const int lane = lane_index();
+    const int lane = own_lane();
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] *= scales[i / 2 % 2].factor();
     if (!arguments_.plain_output) {
       return store_slowly(job_, unit, sums, [&](int i) {
-        return std::pair{i / 4 * 8 + lane % 4 * 2 + i % 2, warp_row(pass) + i / 2 % 2 * 8 + lane / 4};
+        return std::pair{i / 4 * 8 + lane % 4 * 2 + i % 2, warp_row(pass) + i / 2 % 2 * 8 + own_row()};
       });
     }
     // Lanes of neighbouring rows swap a half each, so that a store fills a sector for each of four tokens.
-    const bool odd = lane / 4 % 2 != 0;
-    const int row = unit.first_row + warp_row(pass) + lane / 8 * 2 + (odd ? 8 : 0);
+    const bool odd = own_row() % 2 != 0;
+    const int row = unit.first_row + warp_row(pass) + own_row() / 2 * 2 + (odd ? 8 : 0);
     const int own_tokens = row < job_.n ? unit.tokens - lane % 4 * 2 : 0;
     uint8_t* to = static_cast<uint8_t*>(job_.output) +
                   job_.output_offset(unit.stack, unit.first_token + lane % 4 * 2) + row * 2;
@@ -139,7 +153,7 @@ class Mxfp4Consumer {
     for (int first = 0; first < kWidth; first += kTokenGroup, to += kTokenGroup * job_.output_stride) {
       const uint32_t upper = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2], sums[first / 2 + 1]);
       const uint32_t lower = ptx::round_to_pair<BILLFISH_BF16>(sums[first / 2 + 2], sums[first / 2 + 3]);
-      const uint32_t given = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+      const uint32_t given = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 8);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (first + i >= own_tokens) continue;
@@ -153,13 +167,17 @@ class Mxfp4Consumer {
   const direct::Gemm& job_;
   SharedAddresses<Shared> addresses_;
   RingCursor<Shared::kStages> stage_;
+  uint32_t thread_ = 0;  // anew for each unit, or ptxas would keep all that follows from it, and spill
 };
 
 }  // namespace
 
 void launch_mxfp4(const Queue& queue, size_t tile, const direct::Gemm& job) {
+  const bool levels = kMxfp4Tiles[tile].shape.may_level() && job.k >= kLineDepth &&
+                      job.input.encoding.block_k == direct::kBlockDepth;
+  const LeveledInput leveled = levels ? launch_leveling(queue, job) : LeveledInput{};
   with_index<kMxfp4Tiles.size()>(
-      tile, [&](auto index) { launch_tile<Mxfp4Consumer<decltype(index)::value>>(queue, job); });
+      tile, [&](auto index) { launch_tile<Mxfp4Consumer<decltype(index)::value>>(queue, job, leveled); });
 }
 
 }  // namespace billfish::cuda::sm90::in_place

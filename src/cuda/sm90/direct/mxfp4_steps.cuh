@@ -21,8 +21,11 @@ struct StrandPlaces {
   uint32_t offsets[kStrands][2];  // of the lane's two rows, from RowScales
 };
 
-// The tokens have a scale for every kBlocks blocks.
-template <TileShape kShape, int kWidth, int kBlocks>
+enum class Tokens { kScaledByBlock, kScaledByLine, kLeveled };
+
+constexpr int blocks_per_scale(Tokens tokens) { return tokens == Tokens::kScaledByBlock ? 1 : kLineBlocks; }
+
+template <TileShape kShape, int kWidth, Tokens kTokens>
 class Strands {
  public:
   using Sums = float[kShape.passes()][kWidth / 2];
@@ -39,6 +42,8 @@ class Strands {
   }
 
  private:
+  static constexpr int kBlocks = blocks_per_scale(kTokens);
+  static constexpr bool kLeveled = kTokens == Tokens::kLeveled;
   static constexpr bool kSharesTokens = kShape.passes() == kStrands;
   // Loading the tokens' scales takes as much of shared memory's time as the MMAs do, so they are kept for the
   // second pass where registers allow.
@@ -54,6 +59,7 @@ class Strands {
   // A line's four MMAs add up in the tensor core. One pair is folded while the other is multiplied.
   __device__ __forceinline__ void multiply_by_line() {
     Fragment weights[2][2];
+    if (kLeveled) load_blocks(0);
     fold(0, 0, weights[0]);
     for_each_while<kStrands * kParts>([&](auto step) {
       constexpr int kStrand = decltype(step)::value / kParts;
@@ -61,6 +67,7 @@ class Strands {
       Partial& partial = partials_[0];
       start<kIndex, false>(kStrand, 0, weights[0], partial);
       if (kIndex == 0) fold(kStrand, 2, weights[1]);
+      if (kLeveled && decltype(step)::value == 0) load_blocks(1);
       start<kIndex, true>(kStrand, 2, weights[1], partial);
       if constexpr (kStrand + 1 < kStrands && kIndex + 1 == kParts) {
         ptx::wgmma_wait<1>();
@@ -92,17 +99,29 @@ class Strands {
     });
   }
 
-  // An MMA wants four neighbouring values from a lane, which are half a word.
+  [[nodiscard]] __device__ __forceinline__ uint32_t codes_of(int strand, int half, int block) const {
+    const int chunk = (kSharesTokens ? 0 : strand * kLineBlocks) + block;
+    const int row = (kSharesTokens ? strand * kWarpRows : 0) + half * 8;
+    return (places_.codes ^ chunk * kChunkBytes) + row * kLineBytes;
+  }
+
+  __device__ __forceinline__ void load_blocks(int strand) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) ptx::load_shared(blocks_[strand][half], codes_of(strand, half, 0));
+  }
+
+  // An MMA wants four neighbouring values from a lane, which are half a word. With leveled tokens a lane
+  // keeps to one block, and MMA i takes its word i.
   template <int kCount>
-  __device__ __forceinline__ void fold(int strand, int first_block, Fragment (&weights)[kCount]) const {
+  __device__ __forceinline__ void fold(int strand, int first_mma, Fragment (&weights)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
-      const int block = first_block + i / 4;
+      const int mma = first_mma + i / 4;
       const int half = i % 2;
-      const int chunk = (kSharesTokens ? 0 : strand * kLineBlocks) + block;
-      const int row = (kSharesTokens ? strand * kWarpRows : 0) + half * 8;
-      const uint32_t codes =
-          ptx::load_shared_half((places_.codes ^ chunk * kChunkBytes) + row * kLineBytes + i % 4 / 2 * 8);
+      const int later = i % 4 / 2;
+      const int block = kLeveled ? lane_index() % 4 : mma;
+      const uint32_t codes = kLeveled ? blocks_[strand][half][mma] >> later * 16
+                                      : ptx::load_shared_half(codes_of(strand, half, block) + later * 8);
       weights[i / 4][i % 4] = fold_codes(
           E4m3Magnitudes(ptx::permute_bytes(places_.offsets[strand][half], 0, 0x4440 + block)), codes);
     }
@@ -153,6 +172,7 @@ class Strands {
   StrandPlaces places_{};
   // They are overwritten, but without a first value ptxas counts them as live in every other width's code.
   Partial partials_[kBlocks == 1 ? 2 : 1] = {};
+  uint32_t blocks_[kStrands][2][4] = {};
   uint32_t factors_[kWidth / kWidthStep][4] = {};
 };
 

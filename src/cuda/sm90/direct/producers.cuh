@@ -6,6 +6,19 @@
 
 namespace billfish::cuda::sm90::in_place {
 
+// Consumers read MXFP4's scales a few bytes of a row at a time. Memory serves dense ones faster in one piece.
+template <TileShape kShape>
+__device__ __forceinline__ void prefetch_scales(const KernelArguments& arguments, const Work& unit) {
+  const direct::Operand& weights = arguments.job.weights;
+  const int row_bytes = arguments.lines * kLineBlocks;
+  if (weights.scales_word_stride != kLineBlocks || weights.scales_row_stride != row_bytes) return;
+  const uint8_t* first = weights.row_scales(unit.group, 0) + int64_t{unit.first_row} * row_bytes;
+  const int rows = min(kShape.rows, static_cast<int>(arguments.job.n) - unit.first_row);
+  const auto unaligned = static_cast<int>(-reinterpret_cast<uintptr_t>(first) % kChunkBytes);
+  const int chunks = (rows * row_bytes - unaligned) / kChunkBytes;
+  if (chunks > 0) ptx::prefetch_to_l2(first + unaligned, chunks * kChunkBytes);
+}
+
 // One warp streams tokens and weights.
 template <TileShape kShape>
 __device__ __forceinline__ void stream_values(const KernelArguments& arguments,
@@ -16,7 +29,11 @@ __device__ __forceinline__ void stream_values(const KernelArguments& arguments,
   RingCursor<Shared::kStages> stage;
   for_each_unit(shared, [&](const Work& unit) {
     const int boxes = ceil_div(uniform(unit.tokens), kBoxTokens);
-    const uint64_t policy = ptx::cache_policy(uniform(unit.read_once) != 0);
+    // MXFP4 is faster if its weights are not the first to leave L2, above all while gaps are zeroed.
+    const uint64_t policy = ptx::cache_policy(!kShape.mxfp4 && uniform(unit.read_once) != 0);
+    if (kShape.mxfp4 && ptx::elect_one()) prefetch_scales<kShape>(arguments, unit);
+    const ptx::RowMap& input =
+        kShape.may_level() && uniform(unit.leveled) != 0 ? arguments.leveled_tokens : arguments.tokens;
     BoxPlace tokens{0, uniform(unit.first_token), uniform(unit.stack)};
     BoxPlace weights{0, uniform(unit.first_row), uniform(unit.group)};
 #pragma unroll 1
@@ -43,9 +60,9 @@ __device__ __forceinline__ void stream_values(const KernelArguments& arguments,
                               (line * kShape.tokens + box * kBoxTokens) * kLineBytes;
           const BoxPlace from{tokens.byte + line * kLineBytes, tokens.row + box * kBoxTokens, tokens.stack};
           if (kShape.mxfp4 || arguments.team == 1) {
-            ptx::copy_box(to, arguments.tokens, from, barrier);
+            ptx::copy_box(to, input, from, barrier);
           } else if (box % 2 == block_index() % 2) {
-            ptx::copy_box_to_pair(to, arguments.tokens, from, barrier);
+            ptx::copy_box_to_pair(to, input, from, barrier);
           }
         }
       }
@@ -133,20 +150,21 @@ __device__ __forceinline__ void gather_stage(const direct::Operand& input, const
 
 // Two warps take stages in turn.
 template <TileShape kShape>
-__device__ __forceinline__ void gather_scales(const direct::Gemm& job, SharedStorage<kShape>& shared,
+__device__ __forceinline__ void gather_scales(const KernelArguments& arguments, SharedStorage<kShape>& shared,
                                               bool has_turn) {
   constexpr int kStageDepth = kShape.lines * kLineDepth;
   constexpr int kRowBlocks = kShape.rows / dense::kScaleRows;
   const SharedAddresses addresses(shared);
+  const direct::Gemm& job = arguments.job;
   const auto k = static_cast<int>(job.k);
   const int lane = lane_index();
   const int place = kShape.mxfp4 ? scale_place(lane) : lane;
   RingCursor<SharedStorage<kShape>::kStages> stage;
   for_each_unit(shared, [&](const Work& unit) {
     const int rows = unit.tokens - lane;
+    const direct::Operand& input = kShape.may_level() && unit.leveled ? arguments.leveled.rows : job.input;
     const LaneScales tokens(
-        job.input,
-        job.input.row_scales(unit.stack, 0) + (unit.first_token + lane) * job.input.scales_row_stride, k);
+        input, input.row_scales(unit.stack, 0) + (unit.first_token + lane) * input.scales_row_stride, k);
     const int row = min(unit.first_row + lane % kRowBlocks * dense::kScaleRows, static_cast<int>(job.n) - 1);
     const LaneScales weights(job.weights, job.weights.row_scales(unit.group, row), k);
 #pragma unroll 1
@@ -155,7 +173,7 @@ __device__ __forceinline__ void gather_scales(const direct::Gemm& job, SharedSto
       auto& scales = shared.scales[stage.index()];
       stage.wait_until_vacant(addresses.stage_empty());
       if constexpr (kShape.mxfp4) {
-        gather_stage<kShape>(job.input, tokens, column, rows, scales.tokens[0] + place);
+        gather_stage<kShape>(input, tokens, column, rows, scales.tokens[0] + place);
       } else {
         tokens.gather<kShape.lines, kShape.tokens / kWarp>(column, rows, scales.tokens[0] + place,
                                                            kShape.tokens);

@@ -1,4 +1,5 @@
-// One warp finds its block's units, ahead of the others. Teams take units in turn, so none waits for another.
+// One warp finds its block's units, ahead of the others, and zeroes their gaps. Teams take units in turn, so
+// none waits for another.
 #pragma once
 
 #include "cuda/direct/runs.cuh"
@@ -112,12 +113,48 @@ class Scheduler {
   template <typename Describe>
   __device__ __forceinline__ void publish(int lane, Describe describe) {
     cursor_.wait_until_vacant(addresses_.unit_done());
-    if (lane_index() == lane) {
-      shared_.units[cursor_.index()] = describe();
-      ptx::arrive(cursor_.barrier(addresses_.unit_ready()));
+    Work& unit = shared_.units[cursor_.index()];
+    if (lane_index() == lane) unit = describe();
+    __syncwarp();
+    if (kShape.may_level() && arguments_.leveled.lossy != nullptr) {
+      ptx::wait_for_predecessor();
+      ptx::release_successor();
+      const bool lossy = has_lossy_row(unit);
+      __syncwarp();
+      if (lane_index() == lane) unit.leveled = !lossy;
     }
+    if (lane_index() == lane) ptx::arrive(cursor_.barrier(addresses_.unit_ready()));
+    zero_gap(unit);
     __syncwarp();
     cursor_.advance();
+  }
+
+  // Each column of units takes whole rows, since memory is slow to write short runs.
+  __device__ __forceinline__ void zero_gap(const Work& unit) const {
+    const auto n = static_cast<int>(job_.n);
+    const int columns = arguments_.team_columns * arguments_.team;
+#pragma unroll 1
+    for (int row = unit.first_row / kShape.rows; row < unit.gap; row += columns) {
+      uint8_t* to =
+          static_cast<uint8_t*>(job_.output) + job_.output_offset(0, unit.first_token + unit.tokens + row);
+      if (arguments_.plain_output) {
+#pragma unroll 4
+        for (int i = lane_index(); i < n / 8; i += kWarp) ptx::stream_zeros(to + i * kChunkBytes);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = lane_index(); i < n; i += kWarp) store_float(to, job_.output_dtype, i, 0);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has_lossy_row(const Work& unit) const {
+    const uint8_t* lossy = arguments_.leveled.lossy + unit.stack * job_.m + unit.first_token;
+    uint32_t any = 0;
+#pragma unroll
+    for (int first = 0; first < kShape.tokens; first += kWarp) {
+      if (first + lane_index() < unit.tokens) any |= lossy[first + lane_index()];
+    }
+    return __ballot_sync(kAllLanes, any != 0) != 0;
   }
 
   const KernelArguments& arguments_;

@@ -2,19 +2,21 @@
 #pragma once
 
 #include "cuda/sm90/dense/loop.cuh"
+#include "cuda/sm90/direct/leveling.hpp"
 #include "cuda/sm90/direct/staging.cuh"
 #include "cuda/sm90/direct/tiles.hpp"
 
 namespace billfish::cuda::sm90::in_place {
 
 inline constexpr int kGroupWarps = kWarpgroup / kWarp;
-inline constexpr int kLineBlocks = kLineDepth / direct::kBlockDepth;
 
 struct KernelArguments {
   ptx::RowMap tokens;
   ptx::RowMap weights;
   ptx::RowMap output;  // if `stores_boxes`
+  ptx::RowMap leveled_tokens;
   direct::Gemm job;
+  LeveledInput leveled;
   int lines;
   int team;
   int team_columns;   // how many teams' tiles cover the weights
@@ -31,6 +33,7 @@ struct Work {
   int first_row;
   int gap;  // rows after the tokens that are to be zeroed
   bool read_once;
+  bool leveled;  // its tokens come from the leveled copy
 };
 
 // The scales of MXFP4 weights go straight to registers. Tokens are in the order of scale_place.

@@ -9,6 +9,7 @@
 namespace billfish::cuda::sm90::in_place {
 
 inline constexpr int kLineDepth = 128;
+inline constexpr int kLineBlocks = kLineDepth / direct::kBlockDepth;
 
 struct TileShape {
   bool mxfp4 = false;  // or else block FP8
@@ -21,6 +22,8 @@ struct TileShape {
   [[nodiscard]] constexpr int passes() const { return (mxfp4 ? rows : tokens) / consumers / 64; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] constexpr bool moves_registers() const { return consumers > 1 && tokens > 64; }
+  // The smallest tile is for calls that are too short to pay for another launch.
+  [[nodiscard]] constexpr bool may_level() const { return mxfp4 && tokens > 16; }
   // Only the boxes that hold a tile's tokens are copied.
   [[nodiscard]] constexpr int box_tokens() const { return tokens <= 64 ? 16 : (mxfp4 ? 32 : tokens / 2); }
 };

@@ -50,6 +50,10 @@ float widen_half(uint32_t pair, int half) {
   return kType == BILLFISH_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
 }
 
+inline uint32_t narrow_f16_pair(uint32_t halves) {
+  return round_to_e4m3_pair(widen_half<BILLFISH_F16>(halves, 0), widen_half<BILLFISH_F16>(halves, 1));
+}
+
 // fp32 holds exactly any product that does not round to zero or infinity in bf16, so this rounds once.
 template <int kHalf>
 uint32_t scale_bf16_pair(uint32_t pair, uint32_t factors) {

@@ -83,6 +83,11 @@ inline void wait_for_all_copies() {
 
 inline void load_past_l1(uint32_t (&words)[4], const void* from) { gpu_model::load_global(words, from); }
 
+inline void stream_zeros(void* to) {
+  if (reinterpret_cast<uintptr_t>(to) % 16 != 0) gpu_model::fault("a write to global memory is misaligned");
+  std::memset(to, 0, 16);
+}
+
 inline void prefetch_to_l2(const void* from, uint32_t bytes) {
   if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) gpu_model::fault("a prefetch is misaligned");
 }
