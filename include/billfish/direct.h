@@ -50,8 +50,8 @@ typedef struct billfish_operand {
 /* output = input * transpose(weights) + addend, with each row through the weights of its group. Sums are
  * fp32. With an FP8 input, "sm90" sums each 128 products in the FP8 tensor core, which keeps about 14 bits.
  * It needs an input's scale to be from 2^-100 to 2^90, and that times a block-FP8 weight's to fit in fp32.
- * Before MXFP4 it may give an input's scales for each 32 their largest in each 128. It does so only where
- * that rounds no value by more than 2^-10 of the largest of its own 32.
+ * With MXFP4 weights it may rescale four of the input's blocks of 32 to the largest of their scales, which
+ * moves no value by more than 2^-10 of its block's largest. Whether it does depends on the rest of the call.
  * The others multiply an FP8 input by its scales and round it to bf16, which is exact for powers of two. */
 typedef struct billfish_gemm_call {
   size_t struct_size;
@@ -65,7 +65,7 @@ typedef struct billfish_gemm_call {
   billfish_grouping grouping;
   const int32_t* layout;
   int32_t row_alignment; /* with BILLFISH_GROUPS_BY_END only */
-  int32_t expected_rows; /* about how many a group has, or 0. It affects only the speed */
+  int32_t expected_rows; /* about how many a group has, or 0. It only chooses the kernel */
   void* output;          /* rows of n, aligned to an element. Padding rows are not written */
   int64_t output_stride;
   int64_t output_group_stride;

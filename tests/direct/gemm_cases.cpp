@@ -27,6 +27,7 @@ constexpr Kind kMxRows{{BILLFISH_MXFP4, 1, 32}, BILLFISH_E8M0};
 constexpr std::pair<Kind, Kind> kUsualPairs[] = {
     {kTokenRows, kBlockRows}, {kPackedRows, kMxRows}, {kPlainRows, kPlainRows}};
 constexpr std::pair<Kind, Kind> kFinePair{kFinePacked, kMxRows};
+constexpr std::array kPairsWithFine{kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair};
 
 // Stacked matrices on the host. Whatever lies between their rows, or past their scales, is NaN.
 struct Matrices {
@@ -276,19 +277,18 @@ TEST_P(DirectGemm, RunsOnAThreadThatHasDoneNothingElse) {
 }
 
 TEST_P(DirectGemm, TakesALongDepth) {
-  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
-    check({kinds, {.m = 3, .n = 8, .k = 2880}});
+  for (const auto& kinds : kPairsWithFine) check({kinds, {.m = 3, .n = 8, .k = 2880}});
 }
 
 TEST_P(DirectGemm, HonoursStrides) {
-  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair}) {
+  for (const auto& kinds : kPairsWithFine) {
     for (const int gap : {1, 8})
       check({.kinds = kinds, .call = {.m = 5, .n = 40, .k = 160, .groups = 2}, .gap = gap});
   }
 }
 
 TEST_P(DirectGemm, TakesGroupsThatLieBetweenEachOthersRows) {
-  for (const auto& kinds : kUsualPairs)
+  for (const auto& kinds : kPairsWithFine)
     check({.kinds = kinds, .call = {.m = 18, .n = 16, .k = 256, .groups = 3}, .interleaved = true});
 }
 
@@ -313,7 +313,7 @@ TEST_P(DirectGemm, StopsEachStackAtItsCount) {
   constexpr int kRows = 70;
   const std::vector<int32_t> counts{65, 0, 1, -3, kRows + 9};
   const std::vector<int> row_groups = groups_by_count(counts, kRows);
-  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
+  for (const auto& kinds : kPairsWithFine)
     check({kinds, {.m = kRows, .n = 16, .k = 160, .groups = 5}, counts, row_groups});
 }
 
@@ -363,7 +363,7 @@ TEST_P(DirectGemm, GivesEachRowItsOwnGroupWhereverItLies) {
     ids.insert(ids.end(), count, id);
   std::vector<int> row_groups(ids.size());
   std::ranges::transform(ids, row_groups.begin(), [](int id) { return id >= 0 && id < 3 ? id : -1; });
-  for (const auto& kinds : {kUsualPairs[0], kUsualPairs[1], kUsualPairs[2], kFinePair})
+  for (const auto& kinds : kPairsWithFine)
     check({kinds,
            {.m = std::ssize(ids), .n = 24, .k = 160, .groups = 3, .grouping = BILLFISH_GROUPS_BY_ROW},
            ids,
@@ -380,11 +380,11 @@ TEST_P(DirectGemm, StartsEachGroupAtTheMultipleAfterTheLastEnd) {
       row_groups.resize(round_up(row_groups.size(), alignment), alignment == 32 ? -2 : -1);
     }
     row_groups.resize(row_groups.size() + 5, -1);
-    for (const auto& [pair, n] : {std::pair{0, 12}, {0, 16}, {1, 12}, {1, 16}, {2, 12}}) {
-      check({kUsualPairs[pair],
+    for (const auto& [pair, n] : {std::pair{0, 12}, {0, 16}, {1, 12}, {1, 16}, {2, 12}, {3, 16}}) {
+      check({kPairsWithFine[pair],
              {.m = std::ssize(row_groups),
               .n = n,
-              .k = 64,
+              .k = 128,
               .groups = 5,
               .grouping = BILLFISH_GROUPS_BY_END,
               .row_alignment = alignment,
@@ -415,7 +415,7 @@ TEST_P(DirectGemm, ZeroesWholeGapsOfAWideOutput) {
 }
 
 // The weights ignore the large block, so a kernel that gives a line one scale must notice what that loses.
-TEST_P(DirectGemm, KeepsABlockOfTheInputBesideAFarLargerOne) {
+TEST_P(DirectGemm, KeepsABlockOfTheInputBesideAFarGreaterOne) {
   static constexpr int kLarge = 160;
   for (const auto& [row, distance] : {std::pair{0, 6}, {7, 11}, {35, 14}, {69, 18}, {69, 60}}) {
     check({.kinds = kFinePair,
@@ -426,6 +426,34 @@ TEST_P(DirectGemm, KeepsABlockOfTheInputBesideAFarLargerOne) {
              for (int column = 0; column < 256; column += 32)
                *input.scale_at(1, row, column) = column == kLarge ? 120 + distance : 120;
            }});
+  }
+}
+
+// At its neighbour's scale, this block's largest value would be just below 1 and its other one would vanish.
+TEST_P(DirectGemm, MovesNoInputByAThousandthOfItsBlocksMaximum) {
+  check({.kinds = kFinePair,
+         .call = {.m = 1, .n = 8, .k = 128, .output_dtype = BILLFISH_F32},
+         .exact = true,
+         .change = [](Matrices& input, Matrices& weights) {
+           std::ranges::fill(input.values, 0);
+           std::ranges::fill(input.scales, 127);
+           *input.scale_at(0, 0, 32) += 8;
+           input.values[0] = float_to_e4m3(240);
+           input.values[2] = float_to_e4m3(0.25F);
+           for (int feature = 0; feature < 8; ++feature) *weights.row_at(0, feature) = 0;
+         }});
+}
+
+TEST_P(DirectGemm, TakesAnyNumberOfExpectedRows) {
+  constexpr int kGroups = 600;
+  constexpr int kRows = 9;
+  std::vector<int32_t> counts(kGroups);
+  counts[7] = kRows;
+  for (const int expected : {1, INT32_MAX}) {
+    check({kFinePair,
+           {.m = kRows, .n = 1, .k = 128, .groups = kGroups, .expected_rows = expected},
+           counts,
+           groups_by_count(counts, kRows)});
   }
 }
 

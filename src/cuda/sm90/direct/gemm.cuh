@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(Consumer::kShape.threads(), Consumer::kShape.r
 
   const int warp = warp_index();
   const int role = warp - kShape.consumers * kGroupWarps;
-  // At first the scheduler reads only the layout, and a leveling kernel has already waited for that.
+  // At first the scheduler reads only the layout, if there is one. A leveling kernel has waited for it.
   if (role != 0 || (arguments.job.layout != nullptr && arguments.leveled.lossy == nullptr)) {
     ptx::wait_for_predecessor();
     ptx::release_successor();

@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kLeveledRows* kWarp, kResidentLevelers)
 int leveling_blocks_of_stack(const Device& device, const direct::Gemm& job) {
   const int64_t all = ceil_div(job.m, kLeveledRows);
   if (job.stacks() == 1 || job.expected_rows == 0) return static_cast<int>(all);
-  const int64_t wanted = std::max<int64_t>(ceil_div(job.expected_rows, kLeveledRows),
+  const int64_t wanted = std::max<int64_t>(ceil_div(int64_t{job.expected_rows}, kLeveledRows),
                                            device.processors * kResidentLevelers / job.stacks());
   return static_cast<int>(std::min(all, wanted));
 }

@@ -11,12 +11,12 @@ namespace billfish::cuda::sm90::in_place {
 
 struct LeveledInput {
   direct::Operand rows;  // of whole lines, with an F32 scale for each
-  // For each row of each stack, whether a value moved by more than 2^-10 of the largest in its block.
-  // Such a row must be read from the input itself. Null if there is no copy.
+  // For each row of each stack, whether a value may have moved by more than 2^-10 of the largest in its
+  // block. Such a row must be read from the input itself. Null if there is no copy.
   uint8_t* lossy;
 };
 
-// k must be a line or more, or the copy outgrows the workspace.
+// k must be a line or more, which makes sure that the copy fits in the workspace.
 LeveledInput launch_leveling(const Queue& queue, const direct::Gemm& job);
 
 }  // namespace billfish::cuda::sm90::in_place

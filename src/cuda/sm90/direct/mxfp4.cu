@@ -70,8 +70,8 @@ class Mxfp4Consumer {
 
   [[nodiscard]] __device__ __forceinline__ int own_lane() const { return static_cast<int>(thread_ % kWarp); }
 
-  // A lane has this of its warp's rows, and the eighth after it. Eight lanes load whole blocks at once, so
-  // their two rows are four apart, which the swizzle puts in different banks.
+  // In the warp's 16 rows; the lane's other one is 8 further. Shared memory serves whole blocks to eight
+  // lanes at a time. Lanes l and l + 4 get rows that are four apart, which the swizzle puts in other banks.
   [[nodiscard]] __device__ __forceinline__ int own_row() const { return own_lane() / 8 + (own_lane() & 4); }
 
   __device__ __forceinline__ void prefetch(const Work& unit, Rows& rows, int first_line) const {
