@@ -103,7 +103,10 @@ struct Gemm : billfish_gemm_call {
     if (grouping == BILLFISH_GROUPS_STACKED)
       return {0, within(layout == nullptr ? INT32_MAX : layout[group], 0), 0};
     const auto aligned = [&](int end) {
-      return end == 0 ? 0 : within(((end - 1) / row_alignment + 1) * row_alignment, 0);
+      if (end == 0) return 0;
+      // A GPU's first tile waits for a warp to do this for every group, and a division is slow there.
+      if ((row_alignment & (row_alignment - 1)) == 0) return within(((end - 1) | (row_alignment - 1)) + 1, 0);
+      return within(((end - 1) / row_alignment + 1) * row_alignment, 0);
     };
     const int first = aligned(within(group == 0 ? 0 : layout[group - 1], 0));
     const int end = within(layout[group], first);

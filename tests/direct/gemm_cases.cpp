@@ -371,7 +371,7 @@ TEST_P(DirectGemm, GivesEachRowItsOwnGroupWhereverItLies) {
 }
 
 TEST_P(DirectGemm, StartsEachGroupAtTheMultipleAfterTheLastEnd) {
-  for (const int alignment : {32, 128}) {
+  for (const int alignment : {24, 32, 128}) {
     std::vector<int32_t> ends;
     std::vector<int> row_groups;
     for (const int count : {0, 3, 0, alignment, alignment + 2}) {

@@ -72,7 +72,8 @@ class Choosing(unittest.TestCase):
             if stand_in is not None:
                 Path(folder, "deep_gemm").mkdir()
                 Path(folder, "deep_gemm", "__init__.py").write_text(stand_in)
-            start = f"import site, sys; site.addsitedir({str(PACKAGE_ROOT)!r}); sys.path.append({folder!r})\n"
+            # The stand-in comes first, in case the real one is installed too.
+            start = f"import site, sys; site.addsitedir({str(PACKAGE_ROOT)!r}); sys.path[:0] = [{folder!r}]\n"
             environment = os.environ | {"BILLFISH_DEEP_GEMM": "", "CUDA_VISIBLE_DEVICES": ""} | variables
             result = subprocess.run(
                 [sys.executable, "-c", start + code], env=environment, capture_output=True, text=True
@@ -82,7 +83,8 @@ class Choosing(unittest.TestCase):
 
     def test_the_variable_adds_the_name_and_imports_no_torch(self):
         code = "from importlib.util import find_spec\n"
-        code += "print([int(bool(find_spec('deep_gemm'))), int('torch' in sys.modules)])"
+        code += "loader = type(getattr(find_spec('deep_gemm'), 'loader', None))\n"
+        code += "print([int('billfish' in loader.__module__), int('torch' in sys.modules)])"
         self.assertEqual([self.python(code, BILLFISH_DEEP_GEMM=each) for each in "01"], [[0, 0], [1, 0]])
 
     def test_one_that_cannot_be_imported_is_passed_over(self):
