@@ -82,6 +82,9 @@ set(tables_sources
 set(gpu_layers_sources ops/gemm/packing/prepare.cpp ops/moe/gpu.cpp ops/moe/gpu_backend.cpp)
 set(no_gpu_layers_sources ops/moe/gpu_absent.cpp)
 
+include(ops/hyper/sources.cmake)
+include(ops/kv_cache/sources.cmake)
+include(ops/attention/sources.cmake)
 include(../cmake/Library.cmake)
 
 # PTX lists the versions that a group's code tells apart. Each group defines BILLFISH_<NAME>_BUILT for the tables.
@@ -106,3 +109,8 @@ billfish_add_kernels(wgmma PTX 90a SOURCES
   ops/gemm/row_major/sm90/mxfp4.cu
   ops/gemm/sm90/gemm_a16.cu ops/gemm/sm90/gemm_a8.cu)
 billfish_add_kernels(scaled_mma PTX 120f SOURCES ops/gemm/sm120/gemm.cu)
+foreach(op hyper kv_cache attention)
+  if(${op}_kernels)
+    billfish_add_kernels(${op} PTX ${${op}_ptx} SOURCES ${${op}_kernels})
+  endif()
+endforeach()

@@ -43,7 +43,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("._native", __name__).version()
-    if name in ("deep_gemm", "ops"):
+    if name in ("deep_gemm", "flash_mla", "ops"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'billfish' has no attribute '{name}'")

@@ -12,12 +12,17 @@
 #include "ops/prenorm/op.hpp"
 #include "ops/indexer/op.hpp"
 #include "ops/topk/op.hpp"
+#include "ops/hyper/op.hpp"
+#include "ops/kv_cache/op.hpp"
+#include "ops/attention/op.hpp"
 // clang-format on
 
 namespace billfish::ops {
 
 // Gemm is not among them. Its weights are prepared, so layers probe it, with the rest of their steps.
-using All = std::tuple<Quantize, Requantize, ConvertScales, RowMajorGemm, Route, Prenorm, Indexer, Topk>;
+using All = decltype(std::tuple_cat(
+    std::tuple<Quantize, Requantize, ConvertScales, RowMajorGemm, Route, Prenorm, Indexer, Topk>{},
+    HyperOps{}, KvCacheOps{}, AttentionOps{}));
 
 // Calls `body` with a value of each op's type.
 template <typename Body>

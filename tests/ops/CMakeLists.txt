@@ -1,5 +1,8 @@
 add_subdirectory(quantize)
 add_subdirectory(topk)
+add_subdirectory(hyper)
+add_subdirectory(kv_cache)
+add_subdirectory(attention)
 add_subdirectory(gemm/cpu)
 billfish_add_test(plan SOURCES gemm/plan_test.cpp USES billfish_gpu_model)
 

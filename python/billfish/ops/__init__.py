@@ -12,3 +12,6 @@ from .quantize import quantize as quantize
 from .quantize import requantize as requantize
 from .router import route as route
 from .topk import topk as topk
+from .hyper import *  # noqa: F403
+from .kv_cache import *  # noqa: F403
+from .attention import *  # noqa: F403

@@ -1,0 +1,7 @@
+list(APPEND reference_sources)
+list(APPEND entries_sources)
+list(APPEND library_sources)
+list(APPEND cpu_sources)
+list(APPEND tables_sources)
+set(attention_ptx 80 90)
+set(attention_kernels)

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <tuple>
+
+namespace billfish::ops {
+
+using KvCacheOps = std::tuple<>;
+
+}  // namespace billfish::ops
