@@ -79,7 +79,7 @@ def measure(name: str, load: Callable[[], Any], arguments: argparse.Namespace) -
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=random_model.MODELS, default="deepseek-v4-flash")
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument(
         "--config", type=json.loads, default={}, help="changes to the model's config, in JSON"
     )
@@ -97,7 +97,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, device = arguments.folder or Path(scratch), arguments.device
-        if not (folder / "model.safetensors").exists():
+        if not (folder / "config.json").exists():
             random_model.write(arguments.model, folder, arguments.layers, device, arguments.config)
         hardware = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"

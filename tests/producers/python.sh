@@ -9,6 +9,6 @@ if ! cmp -s "$root/tests/producers/requirements.txt" "$build/producers/installed
   printf '%s\n' "producers: Skipped" "the producers are not installed; scripts/install-producers does that"
   exit 77
 fi
-export BILLFISH_HOME=$build BILLFISH_PROGRAM=$build/bin/billfish PYTHONPATH=$root/python:$root/tests/python
+export BILLFISH_HOME=$build BILLFISH_PROGRAM=$build/bin/billfish PYTHONPATH=$root/python:$root/tests/python:$root
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1} TQDM_DISABLE=1
 exec "$build/producers/bin/python" "${@:2}"
