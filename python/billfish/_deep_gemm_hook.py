@@ -2,11 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ._patching import around
+from ._patching import after_import
 
 VARIABLE = "BILLFISH_DEEP_GEMM"
 
@@ -25,18 +24,8 @@ def _lift(module: ModuleType) -> None:
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, *_target: object) -> ModuleSpec | None:
-        if name == "deep_gemm":
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        if name not in _CHECKS or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-
-        @around(spec.loader, "exec_module")
-        def run_and_lift(run: Callable[[ModuleType], None], module: ModuleType) -> None:
-            run(module)
-            _lift(module)
-
-        return spec
+    def find_spec(self, name: str, *_where: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name == "deep_gemm" else None  # type: ignore[arg-type]
 
     def create_module(self, _spec: ModuleSpec) -> None:
         return None
@@ -48,5 +37,5 @@ class _Finder:
 def add() -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-        for name in _CHECKS.keys() & sys.modules.keys():
-            _lift(sys.modules[name])
+        for name in _CHECKS:
+            after_import(name, _lift)

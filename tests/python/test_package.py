@@ -20,7 +20,7 @@ PACKAGE = ROOT / "python/billfish"
 # A part of the package imports only from its own layer and those before it. MODULES is every part not listed.
 MODULES = ()
 LAYERS = (
-    ("errors", "_native", "_log", "_patching", "_deep_gemm_hook"),
+    ("errors", "_native", "_log", "_patching", "_deep_gemm_hook", "_lmdeploy_hook"),
     ("_binding", "_formats", "_spec", "_tensors", "_updates"),
     ("ops",),
     MODULES,

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._spec import Handle
+from .._spec import SHARED_EXPERT, Handle
 from .._tensors import ALIGNMENT, aligned_bytes, require_among, require_shape, resolved
 from ..errors import InvalidArgumentError
 from ..selection import Candidate
-from ..weight import Weight, spec_of, transfer, unstacked
+from ..weight import Weight, encoding_of, spec_of, transfer, unstacked
 from . import announce_once
 
 
@@ -40,11 +40,14 @@ def _mode_of(parameter: Tensor) -> Any:
 
 
 class Packing:
-    """Of a linear layer's one matrix, or of two stacks of experts: the gates with the ups, and the downs."""
+    """Of a linear layer's one matrix, or of two stacks of experts: the gates with the ups, and the downs.
+
+    Two more stacks, each of one matrix, are the shared expert's.
+    """
 
     def __init__(
         self,
-        engine: str,
+        engine: str | None,
         layer: torch.nn.Module,
         matrices: Sequence[Parameters],
         block: Sequence[int],
@@ -56,7 +59,7 @@ class Packing:
         """Chooses the backend, so a layer that cannot run is refused before any weight is read.
 
         With `offloading`, unpacked parameters share no memory, so that moving one frees its bytes.
-        With `interleaved`, the rows of gate and up alternate.
+        With `interleaved`, the rows of gate and up alternate. Without an `engine`, nothing is logged.
         """
         self._offloading, self._interleaved = offloading, interleaved
         self._matrices, self._block = matrices, (block[0], block[1])
@@ -68,19 +71,23 @@ class Packing:
 
         activations = os.environ.get("BILLFISH_ACTIVATIONS") or "exact"
         require_among("BILLFISH_ACTIVATIONS", activations, ("exact", "fp8", "int8"))
-        weights = self._weights(tensors)
+        weights, *shared = self._weights(tensors)
         spec = spec_of(weights, experts=len(weights) // 3)._replace(
             activations=activations, power_of_two_scales=tensors[1].element_size() == 1, **settings
         )
+        for gate, _up, _down in shared:
+            spec = spec._replace(shared_width=gate.features, shared_encoding=encoding_of(gate))
         self._handle = Handle(spec, self.device, dtype)
         self._bytes = max(self._handle.storage_bytes, self._offsets[-1])
         report = (Candidate(*each) for each in self._handle.info()["report"])
         chosen = next(each for each in report if each.verdict == "chosen")
         self._spec = spec._replace(backend=chosen.backend).text()
-        announce_once(
-            f"{engine}'s {spec.encoding.format} {'experts' if spec.experts else 'linear layers'} run on "
+        self.description = (
+            f"{spec.encoding.format} {'experts' if spec.experts else 'linear layers'} run on "
             f"{chosen.backend} with {chosen.activations} activations"
         )
+        if engine is not None:
+            announce_once(f"{engine}'s {self.description}")
         # Now, while what this frees can serve the next layer. Memory pools may never give it back later.
         if not (tensors[0].is_meta or offloading):
             with _mode_of(tensors[0]):
@@ -176,7 +183,8 @@ class Packing:
         state.update({key: tensor for key, tensor in zip(keys, tensors, strict=True) if key in state})
 
     def _convert(self, verb: Literal["prepare", "export"], published: list[Tensor], storage: Tensor) -> None:
-        transfer(verb, self._handle, storage, 0, self._weights(published))
+        for first, weights in zip((0, SHARED_EXPERT), self._weights(published), strict=False):
+            transfer(verb, self._handle, storage, first, weights)
 
     def _storage(self, layer: Any) -> Tensor:
         # torch.compile cannot trace attrgetter on a module.
@@ -189,7 +197,8 @@ class Packing:
             raise InvalidArgumentError("the layer's weights are still being loaded or updated")
         return self._storage(layer)
 
-    def _weights(self, tensors: Sequence[Tensor]) -> list[Weight]:
+    def _weights(self, tensors: Sequence[Tensor]) -> list[list[Weight]]:
+        """Those of the linear layer or of the routed experts, and then those of any shared expert."""
         named: dict[str | None, Tensor] = {
             name: tensor.data for name, tensor in zip(self._names, tensors, strict=True)
         }
@@ -197,7 +206,9 @@ class Packing:
             Weight(named[values], named[scales], None, named.get(bias), self._block, name=values)
             for values, scales, bias in self._matrices
         ]
-        return weights if len(weights) == 1 else unstacked(weights[0], weights[1], self._interleaved)
+        if len(weights) == 1:
+            return [weights]
+        return [unstacked(*pair, self._interleaved) for pair in zip(weights[::2], weights[1::2], strict=True)]
 
     def _allocation(self, first: Tensor) -> Tensor | None:
         """The bytes from the first parameter on, if they can hold the layer."""

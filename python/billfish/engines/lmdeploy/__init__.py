@@ -1,9 +1,9 @@
-"""Runs the FP4 and block-FP8 layers of LMDeploy's PyTorch engine."""
+"""Runs DeepSeek-V4, and other models' block-FP8 layers, in LMDeploy's PyTorch engine."""
 
 from pathlib import Path
 from typing import Any
 
-from .layers import enable
+from .hooks import enable
 
 __all__ = ["enable", "module_map"]
 

@@ -1,4 +1,4 @@
-"""What LMDeploy runs as a custom module map. No model is replaced, only the kernels of its layers."""
+"""What LMDeploy runs as a custom module map. `enable` does all the work."""
 
 from billfish.engines.lmdeploy import enable
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from lmdeploy.pytorch.backends.blockedf8_modules import LinearBlockedF8BuildSpec
-from lmdeploy.pytorch.backends.cuda import CudaOpsBackend
 from lmdeploy.pytorch.backends.cuda.blockedf8_modules import CudaLinearBlockedF8Impl
 from lmdeploy.pytorch.backends.moe import FusedMoEBlockedF8BuildSpec, FusedMoEV4FP4BuildSpec
 from lmdeploy.pytorch.nn.linear.blocked_fp8 import BlockedF8Linear
@@ -121,9 +120,10 @@ def _obstacle(spec: Any) -> str | None:
     return None
 
 
-def _build_op(stock: Any, backend: type, spec: Any, *, enable_deterministic: bool = False) -> Any:
+def build_op(stock: Any, backend: type, spec: Any, *, enable_deterministic: bool = False) -> Any:
     if type(spec) in _OPERATORS and takes(_OPERATORS[type(spec)][0]):
         if (obstacle := _obstacle(spec)) is None:
+            _hook_layers()
             return _OPERATORS[type(spec)][1](spec, enable_deterministic)
         announce_once(f"{obstacle} stay on LMDeploy's kernels")
     return stock(backend, spec, enable_deterministic=enable_deterministic)
@@ -147,9 +147,7 @@ def _get_unquantized_weight(stock: Any, layer: Any, out_dtype: torch.dtype) -> T
 
 
 @functools.cache
-def enable() -> None:
-    """For the layers that this process builds from now on."""
-    CudaOpsBackend.build_op = classmethod(functools.partial(_build_op, CudaOpsBackend.build_op.__func__))
+def _hook_layers() -> None:
     for kind in (FusedMoEV4FP4, FusedMoEBlockedF8, BlockedF8Linear):
         around(kind, "update_weights")(_update_weights)
     around(BlockedF8Linear, "get_unquantized_weight")(_get_unquantized_weight)

@@ -1,0 +1,1 @@
+"""Times one tensor-parallel rank of DeepSeek-V4 in LMDeploy, on one GPU."""
