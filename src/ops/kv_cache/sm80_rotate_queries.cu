@@ -1,0 +1,103 @@
+// billfish_rotate_queries. A warp takes 512 values of one token: an attention head, or four of the indexer's
+// heads. Each lane has two fragments of 8 values, 256 apart. Warps are independent, so there is no barrier.
+#include "cuda/runtime/launch.cuh"
+#include "ops/kv_cache/fragments.cuh"
+
+namespace billfish::cuda::rotate_queries {
+namespace {
+
+using namespace fragments;
+
+constexpr int kWarps = 4;
+constexpr int kValues = 8;
+constexpr int kHalf = kWarp * kValues;
+constexpr int kIndexHeadsOfWarp = 2 * kHalf / IndexKeys::kSize;
+static_assert(2 * kHalf == Keys::kSize);
+
+struct Arguments : RotateQueriesParams {
+  uint32_t warps_of_token;
+  float weight_factor;
+};
+
+__device__ __forceinline__ void rotate_head(const Arguments& params, int64_t token, int head) {
+  const int column = lane_index() * kValues;
+  const uint8_t* from =
+      row_at(params.queries, token, params.queries_stride) + 2 * (head * Keys::kSize + column);
+  const Vector<4> pairs[2] = {load_words<4>(from), load_words<4>(from + 2 * kHalf)};
+  const Rotation<kValues> rotation(params.rotations, token, kHalf + column, Keys::kSize);
+
+  Fragment<kValues> values[2];
+  widen<BILLFISH_BF16>(pairs[0], values[0]);
+  widen<BILLFISH_BF16>(pairs[1], values[1]);
+  const float factor = kv_cache::inverse_rms(
+      sum_of_warp(sum_of_squares(values[0]) + sum_of_squares(values[1])), Keys::kSize, params.eps);
+#pragma unroll
+  for (int i = 0; i < 2 * kValues; ++i) values[i / kValues][i % kValues] *= factor;
+  round_to_bf16(values[1]);
+  rotation.apply(values[1]);
+
+  uint8_t* to = static_cast<uint8_t*>(params.rotated_queries) +
+                2 * ((token * params.heads + head) * Keys::kSize + column);
+  to_bf16(values[0]).store(to);
+  to_bf16(values[1]).store(to + 2 * kHalf);
+}
+
+// Half a warp has a head in each of its two fragments.
+__device__ __forceinline__ void quantize_index_heads(const Arguments& params, int64_t token, int first_head) {
+  constexpr int kSize = IndexKeys::kSize;
+  const int column = lane_index() * kValues % kSize;
+  const auto head_of = [&](int half) { return first_head + (half * kHalf + lane_index() * kValues) / kSize; };
+  const bool has_wide_weights = params.index_weights_dtype == BILLFISH_F32;
+  const uint8_t* heads = row_at(params.index_queries, token, params.index_queries_stride);
+  const uint8_t* weights = row_at(params.index_weights, token, params.index_weights_stride);
+  Vector<4> pairs[2];
+  uint32_t weight_bits[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int head = min(head_of(half), params.index_heads - 1);  // spare lanes still take part in shuffles
+    pairs[half] = load_words<4>(heads + 2 * (head * kSize + column));
+    weight_bits[half] = has_wide_weights ? reinterpret_cast<const uint32_t*>(weights)[head]
+                                         : reinterpret_cast<const uint16_t*>(weights)[head];
+  }
+  const Rotation<kValues> rotation(params.rotations, token, column, kSize);
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Fragment<kValues> values;
+    widen<BILLFISH_BF16>(pairs[half], values);
+    rotation.apply(values);
+    round_to_bf16(values);
+    const Quantized<kValues, kSize> quantized(values);
+    if (head_of(half) >= params.index_heads) continue;
+    const int64_t place = token * params.index_heads + head_of(half);
+    quantized.codes.store(static_cast<uint8_t*>(params.quantized_index_queries) + place * kSize + column);
+    const float weight = float_from_bits(weight_bits[half] << (has_wide_weights ? 0 : 16));
+    if (column == 0)
+      params.scaled_index_weights[place] =
+          weight * params.weight_factor * kv_cache::scale_of(quantized.scale_byte);
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp)
+    rotate_queries_kernel(const __grid_constant__ Arguments params) {
+  const uint32_t warp = blockIdx.x * kWarps + threadIdx.x / kWarp;
+  const uint32_t token = warp / params.warps_of_token;
+  const auto part = static_cast<int>(warp % params.warps_of_token);
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+  if (token >= params.tokens) return;
+  if (part < params.heads) return rotate_head(params, token, part);
+  quantize_index_heads(params, token, (part - params.heads) * kIndexHeadsOfWarp);
+}
+
+}  // namespace
+}  // namespace billfish::cuda::rotate_queries
+
+void billfish::cuda::launch_rotate_queries(const Stream& stream, size_t /*tile*/,
+                                           const RotateQueriesParams& params) {
+  using namespace rotate_queries;
+  const uint32_t warps_of_token = params.heads + ceil_div(params.index_heads, kIndexHeadsOfWarp);
+  const Grid grid{.blocks = ceil_div(params.tokens * warps_of_token, kWarps), .threads = kWarps * kWarp};
+  launch<rotate_queries_kernel>(
+      stream, grid, Arguments{params, warps_of_token, kv_cache::index_weight_factor(params.index_heads)});
+}
