@@ -87,7 +87,7 @@ class Router(torch.nn.Module):
                 )
         elif name == "hash_table":
             dtype = torch.int32
-            _check_table(tensor, experts, self.top_k)
+            check_table(name, tensor, experts, self.top_k)
         else:
             dtype = torch.float32
             require_shape(name, tensor, experts)
@@ -111,14 +111,12 @@ class Router(torch.nn.Module):
         return self
 
 
-def _check_table(table: torch.Tensor, experts: int, top_k: int) -> None:
-    require_integers("hash_table", table)
+def check_table(name: str, table: torch.Tensor, experts: int, top_k: int) -> None:
+    require_integers(name, table)
     if table.dim() != 2 or len(table) == 0 or table.shape[1] != top_k:
-        raise InvalidArgumentError(
-            f"hash_table has shape {list(table.shape)}, but must be [vocabulary, {top_k}]"
-        )
+        raise InvalidArgumentError(f"{name} has shape {list(table.shape)}, but must be [vocabulary, {top_k}]")
     wide = table.long()
     for token, slot in ((wide < 0) | (wide >= experts)).nonzero()[:1].tolist():
         raise InvalidArgumentError(
-            f"hash_table gives token {token} expert {int(wide[token, slot])}, but there are {experts} experts"
+            f"{name} gives token {token} expert {int(wide[token, slot])}, but there are {experts} experts"
         )

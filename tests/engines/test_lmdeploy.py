@@ -1,8 +1,8 @@
 """LMDeploy's own layers, loaders and engine."""
 
 import copy
-import importlib.util
 import multiprocessing
+import sys
 import unittest
 import unittest.mock
 from concurrent.futures import ProcessPoolExecutor
@@ -407,8 +407,10 @@ class OnDeepGemmWithItsKernels(plain.Case):
                 self.assertIsNotNone(meta.score_meta)
                 check(indexer._score_and_select(q, weights, cache, meta))
 
-    @unittest.skipUnless(importlib.util.find_spec("tilelang"), "this part of LMDeploy imports tilelang")
     def test_the_indexer_of_v4(self):
+        # That module imports TileLang, and has no kernel for this k anyway.
+        top_k = unittest.mock.Mock(is_sparse_index_topk_supported=lambda k: False)
+        sys.modules.setdefault("lmdeploy.pytorch.kernels.cuda.sparse_index_topk", top_k)
         from lmdeploy.pytorch.backends.cuda import v4_indexer
         from lmdeploy.pytorch.backends.cuda.attention.v4 import CudaV4AttentionMetadata
 

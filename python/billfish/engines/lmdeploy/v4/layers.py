@@ -7,7 +7,7 @@ from lmdeploy.pytorch.engine.cache_engine.schema import BlockCacheRequest
 from torch import Tensor, nn
 
 from .... import ops, v4
-from ....router import _check_table
+from ....router import check_table
 from ....v4.architecture import DENSE_RATIO, HEAD, INDEX_HEAD, INDEXED_RATIO
 from .settings import SCORES
 from .weights import Bf16Projection, Builder, Experts, Fp8Projection, Loaded, Matrix, Place
@@ -173,7 +173,7 @@ class Moe(Loaded):
 
     def load(self, name: str, tensor: Tensor) -> None:
         if name.endswith("tid2eid"):
-            _check_table(tensor, len(self.gate), self._top_k)
+            check_table(name, tensor, len(self.gate), self._top_k)
         super().load(name, tensor)
 
     def forward(self, input: Tensor, token_ids: Tensor) -> Tensor:

@@ -1,0 +1,109 @@
+"""Compares the logits of Billfish's DeepSeek-V4 in LMDeploy with the oracle's, given the model's own choices."""
+
+from unittest import mock
+
+import torch
+import v4_oracle
+from billfish.engines.lmdeploy.v4 import layers
+from billfish.v4 import selection
+
+VOCABULARY = 512
+_ALL = -2  # in place of a row's entries: the indexer did not run, and all were kept
+
+
+def tokens_of(sequence, count):
+    """Sequences 0 to 7 share no token, so a row's position and token say whose it is."""
+    return (
+        8 * torch.randint(1, VOCABULARY // 8, (count,), generator=torch.Generator().manual_seed(sequence))
+        + sequence
+    )
+
+
+class Choices:
+    """While open, it keeps every row's entries and experts on the device, in a way that a graph can replay."""
+
+    def __init__(self, device, longest):
+        self._device, self._longest, self._tables = device, longest, {}
+
+    def __enter__(self):
+        from billfish.engines.lmdeploy.v4.model import DeepseekV4ForCausalLM as Model
+
+        forward, attend, choose, run = (
+            Model.forward,
+            layers.Attention.forward,
+            selection.choose_entries,
+            layers.Experts.forward,
+        )
+
+        def on_forward(model, input_ids, position_ids, attn_metadata, state_ids, **rest):
+            self._rows = position_ids[0] * VOCABULARY + input_ids[0]
+            if attn_metadata.is_decoding:
+                self._rows = self._rows.masked_fill(state_ids < 0, 0)  # no sequence starts with token 0
+            self._layer = -1
+            return forward(model, input_ids, position_ids, attn_metadata, state_ids, **rest)
+
+        def on_attention(*arguments):
+            self._layer += 1
+            return attend(*arguments)
+
+        def on_experts(module, rows, ids, weights):
+            return run(module, rows, self._keep("experts", ids), weights)
+
+        self._patches = [
+            mock.patch.object(Model, "forward", on_forward),
+            mock.patch.object(layers.Attention, "forward", on_attention),
+            mock.patch.object(
+                selection, "choose_entries", lambda *rest: self._keep("entries", choose(*rest))
+            ),
+            mock.patch.object(layers.Experts, "forward", on_experts),
+        ]
+        for patch in self._patches:
+            patch.start()
+        return self
+
+    def __exit__(self, *_):
+        for patch in self._patches:
+            patch.stop()
+
+    def _keep(self, kind, chosen):
+        if (kind, self._layer) not in self._tables:
+            shape = self._longest * VOCABULARY, chosen.shape[1]
+            self._tables[kind, self._layer] = torch.full(shape, _ALL, dtype=torch.int16, device=self._device)
+        self._tables[kind, self._layer][self._rows] = chosen.short()
+        return chosen
+
+    def of(self, tokens):
+        """The entries and the experts of a sequence, by layer."""
+        positions, found = torch.arange(len(tokens)), {"entries": {}, "experts": {}}
+        for (kind, layer), table in self._tables.items():
+            chosen = table[positions * VOCABULARY + tokens].cpu().long()
+            if kind == "entries":
+                every = torch.arange(chosen.shape[1])
+                chosen = torch.where(
+                    chosen == _ALL, every.where(every < (positions[:, None] + 1) // 4, -1), chosen
+                )
+            found[kind][layer] = chosen
+        return found["entries"], found["experts"]
+
+
+def assert_matches(case, folder, tokens, logits, choices, device="cpu"):
+    """`logits` are those of the last rows."""
+    entries, experts = choices
+    trace = v4_oracle.Oracle(folder, v4_oracle.CACHED, device).run(tokens, entries, experts)
+    errors = v4_oracle.row_errors(logits, trace.logits[-len(logits) :])
+    entry_gap = max(
+        [0, *(v4_oracle.shortfall(trace.entry_scores[n], each).max().item() for n, each in entries.items())]
+    )
+    expert_gap = max(
+        v4_oracle.shortfall(each, experts[n]).max().item() for n, each in trace.expert_scores.items()
+    )
+    print(
+        f"{len(logits)} of {len(tokens)} rows: errors {errors.mean():.4f}, at most {errors.max():.4f}; ",
+        end="",
+    )
+    print(f"choices short by {entry_gap:.3f} and {expert_gap:.3f}")
+    case.assertLess(errors.max().item(), 0.05)
+    case.assertLess(errors.mean().item(), 0.025)
+    # Rounding the indexer's queries and keys to e4m3 moves a score by some hundredths of their spread.
+    case.assertLess(entry_gap, 0.5)
+    case.assertLess(expert_gap, 0.2)
