@@ -1,5 +1,6 @@
 """Compares the logits of Billfish's DeepSeek-V4 in LMDeploy with the oracle's, given the model's own choices."""
 
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -87,23 +88,26 @@ class Choices:
 
 
 def assert_matches(case, folder, tokens, logits, choices, device="cpu"):
-    """`logits` are those of the last rows."""
-    entries, experts = choices
-    trace = v4_oracle.Oracle(folder, v4_oracle.CACHED, device).run(tokens, entries, experts)
-    errors = v4_oracle.row_errors(logits, trace.logits[-len(logits) :])
-    entry_gap = max(
-        [0, *(v4_oracle.shortfall(trace.entry_scores[n], each).max().item() for n, each in entries.items())]
+    """`logits` are those of the last rows. The measure is what rounding each step to bf16 does to the oracle."""
+    exact, rounded = (
+        v4_oracle.Oracle(folder, replace(v4_oracle.CACHED, activations=each), device).run(tokens, *choices)
+        for each in (False, True)
     )
-    expert_gap = max(
-        v4_oracle.shortfall(each, experts[n]).max().item() for n, each in trace.expert_scores.items()
-    )
+    errors = v4_oracle.row_errors(logits, exact.logits[-len(logits) :])
+    allowed = v4_oracle.row_errors(rounded.logits, exact.logits)
     print(
-        f"{len(logits)} of {len(tokens)} rows: errors {errors.mean():.4f}, at most {errors.max():.4f}; ",
-        end="",
+        f"{len(logits)} of {len(tokens)} rows are off by {errors.mean():.4f}, and at most {errors.max():.4f}"
     )
-    print(f"choices short by {entry_gap:.3f} and {expert_gap:.3f}")
-    case.assertLess(errors.max().item(), 0.05)
-    case.assertLess(errors.mean().item(), 0.025)
-    # Rounding the indexer's queries and keys to e4m3 moves a score by some hundredths of their spread.
-    case.assertLess(entry_gap, 0.5)
-    case.assertLess(expert_gap, 0.2)
+    print(f"bf16 alone: {allowed.mean():.4f} and {allowed.max():.4f}")
+    case.assertLess(errors.mean().item(), 1.25 * allowed.mean().item())
+    case.assertLess(errors.max().item(), 1.5 * allowed.max().item())
+    for kind, chosen in zip(("entry_scores", "expert_scores"), choices, strict=True):
+        for layer, scores in getattr(exact, kind).items():
+            if layer in chosen:
+                # No choice can be further from the best than twice the largest error in a score.
+                seen = scores.masked_fill(scores.isinf(), torch.nan)
+                spread = (seen - seen.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+                noise = (getattr(rounded, kind)[layer] - scores).abs().nan_to_num(0).amax(1) / spread
+                noise = noise[scores.isfinite().sum(1) > chosen[layer].shape[1]]
+                gap = v4_oracle.shortfall(scores, chosen[layer]).max().item()
+                case.assertLessEqual(gap, 2 * max([0, *noise.tolist()]), f"{kind} of layer {layer}")
