@@ -54,7 +54,7 @@ def choose_entries(step: Step, q: Tensor, weights: Tensor, keys: Tensor) -> Tens
     if step.group is None or sequences is None or len(q) * most < _LEAST_SHARED_LOGITS:
         return _operator(q, weights, keys, counts, step.table, sequences, most, k)
 
-    ranks, rank = distributed.get_world_size(step.group), distributed.get_rank(step.group)
+    ranks, rank = step.group.size(), step.group.rank()
     share = -(-len(q) // ranks)
     rows = slice(rank * share, (rank + 1) * share)
     own = _operator(q[rows], weights[rows], keys, counts[rows], step.table, sequences[rows], most, k)
