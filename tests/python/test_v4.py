@@ -26,13 +26,13 @@ from bench.models import random_model
 
 LAYERS = {0: 0, 4: 1, 128: 2}  # by ratio
 LENGTH, SLOTS, BLOCKS = 300, 3, 8
-# A row is rounded to bf16 three times, and a few of its keys' values round to the other FP8 neighbour.
-TOLERANCE = 0.02
+# With bf16 activations the oracle rounds keys to the same FP8 values, so only the last roundings differ.
+TOLERANCE = 0.01
 
 
 @functools.cache
 def oracle():
-    return v4_oracle.Oracle(v4_models.published(), v4_oracle.CACHED)
+    return v4_oracle.Oracle(v4_models.published(), dataclasses.replace(v4_oracle.CACHED, activations=True))
 
 
 @functools.cache
@@ -64,7 +64,6 @@ class Engine:
         names += [f"{name}.{each}" for name in self._compressors() for each in ("wkv", "wgate")]
         names += ["indexer.weights_proj", "indexer.wq_b"] * (ratio == 4)
         self._matrices = {name: self._tensor(f"{name}.weight").T for name in names}
-        self.chosen = None
 
     def _poisoned(self, cache):
         fill = 255 if cache.dtype == torch.uint8 else math.nan
@@ -109,7 +108,9 @@ class Engine:
         heads = v4.attend(step, self.weights, self.caches, projected, queries).float()
         groups = oracle().config["o_groups"]
         wo_a = matrices["wo_a"].unflatten(1, (groups, -1))
-        return torch.einsum("tgk,kgn->tgn", heads.view(len(x), groups, -1), wo_a).flatten(1) @ matrices["wo_b"]
+        return (
+            torch.einsum("tgk,kgn->tgn", heads.view(len(x), groups, -1), wo_a).flatten(1) @ matrices["wo_b"]
+        )
 
     def run(self, chunks):
         return self.forward(*self.arguments(chunks), max_length=max(end for *_, end in chunks))
@@ -149,7 +150,7 @@ class Recorder:
             expected = oracle().attention(layer, inputs(sequence)[: len(rows)], trace)
             self._case.assertLess(v4_oracle.row_errors(actual, expected).max(), TOLERANCE)
             if self._ratio == 4:
-                self._case.assertLess(v4_oracle.shortfall(trace.entry_scores[layer], entries).max(), 0.2)
+                self._case.assertLess(v4_oracle.shortfall(trace.entry_scores[layer], entries).max(), 0.05)
 
 
 def cut(sequence, slot, *ends):

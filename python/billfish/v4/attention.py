@@ -40,7 +40,7 @@ class Projected(NamedTuple):
     index_weights: Tensor | None = None  # weights_proj
 
 
-# From the normed latent to wq_b's output and the indexer's, which is None in a layer without one.
+# From the normed latent to wq_b's output and the indexer's, which may be None unless the step selects.
 ProjectQueries = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
@@ -57,10 +57,10 @@ def attend(
     latent, window = _extend_window(step, weights, caches.window, projected, rotations)
     q, index_q = project_queries(latent)
 
-    # Until a sequence has more entries than the indexer keeps, it keeps them all.
-    selects = ratio == INDEXED_RATIO and step.max_length // ratio > step.architecture.top_k
+    selects = ratio == INDEXED_RATIO and step.selects
     indexer: dict[str, Any] = {}
-    if selects and index_q is not None:
+    if selects:
+        assert index_q is not None
         indexer = {"index_q": _heads(index_q, INDEX_HEAD), "index_weights": projected.index_weights}
     q, index_q, index_weights = ops.rotate_queries(_heads(q, HEAD), rotations, eps=eps, **indexer)
 

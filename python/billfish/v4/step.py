@@ -46,6 +46,8 @@ class Step:
         self.max_length = table.shape[1] * BLOCK
         if max_length is not None:
             self.max_length = min(self.max_length, max_length)
+        # Until a sequence has more entries than the indexer keeps, it keeps them all and needs no queries.
+        self.selects = self.max_length // INDEXED_RATIO > architecture.top_k
 
         offsets, frequencies = _rotary(architecture, positions.device)
         angles = (self.positions[:, None] + offsets) * frequencies
