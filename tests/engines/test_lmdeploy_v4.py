@@ -273,7 +273,7 @@ class InTheEngine(plain.Case):
         choices = self.enterContext(Choices("cuda", max(lengths) + 100))
         config = lmdeploy.PytorchEngineConfig(
             custom_module_map=module_map(), max_batch_size=4, session_len=8192, num_gpu_blocks=128,
-            max_prefill_token_num=chunk, enable_prefix_caching=True, prefix_cache_state_budget=8,
+            max_prefill_token_num=chunk, enable_prefix_caching=True, logprobs_mode="raw_logits",
         )  # fmt: skip
         pipeline = lmdeploy.pipeline(str(folder), backend_config=config)
         self.addCleanup(pipeline.close)
@@ -287,8 +287,8 @@ class InTheEngine(plain.Case):
             requests = [{"input_ids": each.tolist()} for each in prompts]
             configs = [
                 lmdeploy.GenerationConfig(
-                    max_new_tokens=10, ignore_eos=True, output_logits="generation", do_sample=False,
-                    logit_bias={token: 100 for token in range(8 + int(each[0]) % 8, 512, 8)},
+                    max_new_tokens=10, ignore_eos=True, logprobs=512, do_sample=False,
+                    bad_token_ids=[token for token in range(512) if token % 8 != each[0] % 8],
                 )
                 for each in prompts
             ]  # fmt: skip
@@ -297,7 +297,8 @@ class InTheEngine(plain.Case):
             for prompt, answer in zip(prompts, answers, strict=True):
                 self.assertEqual(len(answer.token_ids), 10)
                 tokens = torch.cat([prompt, torch.tensor(answer.token_ids[:-1])])
-                assert_matches(self, folder, tokens, answer.logits[:10], choices.of(tokens), device)
+                logits = torch.tensor([[row[token] for token in range(512)] for row in answer.logprobs])
+                assert_matches(self, folder, tokens, logits, choices.of(tokens), device)
             return [each.input_ids.numel() for each in steps if not each.is_decoding]
 
         async def as_given(prompt, **_):
