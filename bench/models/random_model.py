@@ -235,7 +235,8 @@ def write_v4(
     config = v4_config(**changes)
     source, layers = _V4Tensors(config, device, seed), config["num_hidden_layers"]
     folder.mkdir(parents=True, exist_ok=True)
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for shard in range(layers + 1):
         name = f"model-{shard + 1:05}-of-{layers + 1:05}.safetensors"
         tensors = source.layer(shard) if shard < layers else source.ends()
@@ -297,7 +298,8 @@ def _write_gpt_oss(folder: Path, device: str, **changes: Any) -> None:
 
 def write(model: str, folder: Path, layers: int, device: str, changes: dict[str, Any]) -> None:
     writer = write_v4 if model == "deepseek-v4-flash" else _write_gpt_oss
-    writer(folder, device=device, **{"num_hidden_layers": layers} | changes)
+    changes = {"num_hidden_layers": layers} | changes
+    writer(folder, device=device, **changes)
 
 
 def main() -> None:

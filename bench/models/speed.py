@@ -19,6 +19,9 @@ from . import random_model
 
 # Rounding to bf16 sends a few tokens to other experts, so this is for the median token.
 TOLERANCE = 3e-2
+# transformers does not round V4's keys to FP8, which alone moves a random model's logits by 4% or more.
+TOLERANCE_WITH_FP8_KEYS = 0.15
+PATHS = {"billfish": "Billfish", "modules": "Packed, in transformers' modules", "dequantised": "Dequantised"}
 
 
 def dequantised(folder: Path, device: str) -> Any:
@@ -31,7 +34,7 @@ def dequantised(folder: Path, device: str) -> Any:
     return model
 
 
-def seconds(work: Callable[[], torch.Tensor], rounds: int = 5) -> float:
+def seconds(work: Callable[[], torch.Tensor], rounds: int) -> float:
     """The median, after a run to warm up."""
     times = []
     for _ in range(rounds + 1):
@@ -50,29 +53,32 @@ def peak_gib() -> str:
     return f"{peak / 2**30:.1f}"
 
 
-def measure(name: str, load: Callable[[], Any], arguments: argparse.Namespace) -> torch.Tensor:
+def measure(path: str, folder: Path, arguments: argparse.Namespace) -> torch.Tensor:
     """Prints a row, and returns the logits of a prompt."""
     gc.collect()
     peak_gib()
-    model = load()
+    load = dequantised if path == "dequantised" else billfish.from_pretrained
+    model = load(folder, device=arguments.device)
+    if path == "modules":
+        vars(model.model).pop("billfish", None)
     loading = peak_gib()
     generator = torch.Generator().manual_seed(1)
 
     def tokens(*shape: int) -> torch.Tensor:
         return torch.randint(model.config.vocab_size, shape, generator=generator).to(arguments.device)
 
-    def generating(batch: int) -> float:
-        prompts, count = tokens(batch, 8), arguments.new_tokens
+    def generating(prompts: torch.Tensor, count: int) -> float:
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
         mask = torch.ones_like(prompts)
-        return float(
-            batch * count / seconds(lambda: model.generate(prompts, attention_mask=mask, **settings))
-        )
+        return seconds(lambda: model.generate(prompts, attention_mask=mask, **settings), arguments.rounds)
 
-    prompt = tokens(1, arguments.prompt)
-    prefill = arguments.prompt / seconds(lambda: model(prompt, logits_to_keep=1).logits)
-    rates = " | ".join(f"{rate:.0f}" for rate in (prefill, *map(generating, arguments.batches)))
-    print(f"| {name} | {rates} | {loading} | {peak_gib()} |", flush=True)
+    prompt, count = tokens(1, arguments.prompt), arguments.new_tokens
+    prefill = arguments.prompt / seconds(lambda: model(prompt, logits_to_keep=1).logits, arguments.rounds)
+    # All that generate does after the first token, recording a graph included.
+    step = (generating(prompt, 1 + count) - generating(prompt, 1)) / count
+    rates = [batch * count / generating(tokens(batch, 8), count) for batch in arguments.batches]
+    cells = [PATHS[path], f"{prefill:.0f}", f"{1e3 * step:.2f}", *(f"{rate:.0f}" for rate in rates)]
+    print(f"| {' | '.join(cells)} | {loading} | {peak_gib()} |", flush=True)
     return model(prompt[:, :256]).logits[0].float().cpu()
 
 
@@ -90,6 +96,8 @@ def main() -> int:
         "--batches", type=int, nargs="+", default=[1, 32], help="sequences that generate at once"
     )
     parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--paths", choices=PATHS, nargs="+", help="by default all that the model has")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     if arguments.device != "cpu" and not torch.cuda.is_available():
@@ -104,16 +112,26 @@ def main() -> int:
         print(f"{arguments.model} on {hardware}, {versions}\n")
         columns = [
             "Prefill",
+            "Then, ms a token",
             *(f"Generating {batch}" for batch in arguments.batches),
             "GiB loading",
             "GiB running",
         ]
         print(f"| Path | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-        ours = measure("Billfish", lambda: billfish.from_pretrained(folder, device=device), arguments)
-        theirs = measure("Dequantised", lambda: dequantised(folder, device), arguments)
-    error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median().item()
-    print(f"\nThe median token's logits differ by {error:.2%} of their norm.")
-    return int(not error < TOLERANCE)
+        is_v4 = arguments.model == "deepseek-v4-flash"
+        paths = arguments.paths or [path for path in PATHS if is_v4 or path != "modules"]
+        logits = {path: measure(path, folder, arguments) for path in paths}
+    if (theirs := logits.pop("dequantised", None)) is None:
+        return 0
+    print()
+    failed = False
+    for path, ours in logits.items():
+        error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median().item()
+        print(
+            f"{PATHS[path]}: the median token's logits differ by {error:.2%} of the dequantised ones' norm."
+        )
+        failed |= not error < (TOLERANCE_WITH_FP8_KEYS if is_v4 and path == "billfish" else TOLERANCE)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,13 @@ import contextlib
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
+from billfish import ops, v4
+from billfish.v4 import selection
+from test_kv_cache import decoded
 
 from bench.models import random_model
 
@@ -51,3 +55,79 @@ def own_choices(model):
 
 def _keep(choices, layer, place, _module, _inputs, output):
     choices[layer] = output[place]
+
+
+class Choices:
+    """Gathers the entries and experts that Billfish chooses, and the keys that it caches, over any calls.
+
+    A graph's replays escape it.
+    """
+
+    def __init__(self, model):
+        self._layers, self._top_k = model.config.num_hidden_layers, model.config.index_topk
+        self._calls = []  # one for each layer of each pass
+
+    def __enter__(self):
+        self._patches = contextlib.ExitStack()
+        for owner, name, wrapper in (
+            (v4, "attend", self._attend),
+            (ops, "store_keys", self._store_keys),
+            (selection, "choose_entries", self._choose_entries),
+            (ops, "route", self._route),
+        ):
+            patch = mock.patch.object(owner, name, functools.partial(wrapper, getattr(owner, name)))
+            self._patches.enter_context(patch)
+        return self
+
+    def __exit__(self, *_):
+        self._patches.close()
+
+    def of(self, sequence):
+        """The keywords for Oracle.run."""
+        choices = {"entries": {}, "experts": {}, "keys": {}}
+        for layer in range(self._layers):
+            calls = self._calls[layer :: self._layers]
+            for kind in choices.keys() & calls[0].keys():
+                choices[kind][layer] = torch.cat([call[kind][call["slots"] == sequence] for call in calls])
+            if "compressed" in calls[0]:
+                compressed = [call["compressed"][call["completing"] == sequence] for call in calls]
+                choices["keys"][layer] = torch.cat([choices["keys"][layer], *compressed])
+        return choices
+
+    def _attend(self, attend, step, weights, caches, *rest):
+        positions = step.positions.cpu().clone()
+        sequences = torch.arange(len(positions)) if step.sequences is None else step.sequences.cpu()
+        call = {"slots": step.state_slots.cpu()[sequences]}
+        if weights.index_compressor is not None:  # all of them, unless the indexer runs
+            every = torch.arange(self._top_k)
+            call["entries"] = torch.where(every < (positions[:, None] + 1) // 4, every, -1)
+        self._calls.append(call)
+        output = attend(step, weights, caches, *rest)
+        if weights.compressor is not None:
+            ratio = len(weights.compressor.ape)
+            last = (positions + 1) % ratio == 0
+            pages, inverse = step.table.cpu()[sequences, positions // v4.BLOCK][last].unique(
+                return_inverse=True
+            )
+            places = inverse * (v4.BLOCK // ratio) + positions[last] % v4.BLOCK // ratio
+            call["completing"] = call["slots"][last]
+            call["compressed"] = decoded(caches.entries[pages])[places] if last.any() else torch.empty(0, 512)
+        return output
+
+    def _store_keys(self, store_keys, key, norm, rotations, *rest, **named):
+        """The window keeps only the last keys, so they are all stored a second time."""
+        pages = key.new_zeros(len(key), 2, 584, dtype=torch.uint8)
+        slots = torch.arange(len(key), dtype=torch.int32, device=key.device)
+        store_keys(key, norm, rotations, pages, slots, eps=named["eps"])
+        self._calls[-1]["keys"] = decoded(pages)[: len(key)]
+        return store_keys(key, norm, rotations, *rest, **named)
+
+    def _choose_entries(self, choose_entries, *arguments):
+        chosen = choose_entries(*arguments)
+        self._calls[-1]["entries"] = chosen.cpu().long()
+        return chosen
+
+    def _route(self, route, *arguments):
+        chosen, weights = route(*arguments)
+        self._calls[-1]["experts"] = chosen.cpu().long()
+        return chosen, weights

@@ -1,7 +1,8 @@
 """DeepSeek-V4 in float64, with no cache, straight from the publisher's files.
 
 It shares no code with the library or an engine. A near tie in a top-k falls either way, and changes all that
-follows. So give `Oracle.run` the engine's choices, and judge those apart with `shortfall`.
+follows. So give `Oracle.run` the engine's choices, and judge those apart with `shortfall`. A value near the
+middle of two FP8 codes also falls either way, which costs the logits 3%. So it can take an engine's keys too.
 """
 
 import json
@@ -40,7 +41,7 @@ REFERENCE = Rounding(activations=True, linear_inputs=True, keys=True, hadamard=T
 
 @dataclass
 class Trace:
-    """The dicts are by layer, and every tensor has a row for each token."""
+    """The dicts are by layer, and their tensors have a row for each token."""
 
     logits: torch.Tensor | None = None
     streams: dict = field(default_factory=dict)  # [tokens, 4, hidden], after the layer
@@ -48,6 +49,8 @@ class Trace:
     attention_outputs: dict = field(default_factory=dict)
     entries: dict = field(default_factory=dict)  # the chosen ones, and then -1
     entry_scores: dict = field(default_factory=dict)  # -inf for an entry that is not complete yet
+    keys: dict = field(default_factory=dict)  # the oracle's own, and after them a row for each entry
+    given_keys: dict = field(default_factory=dict)
     experts: dict = field(default_factory=dict)
     expert_scores: dict = field(default_factory=dict)  # with the bias; a hashed layer has none
 
@@ -117,9 +120,9 @@ class Oracle:
         files = Path(folder).glob("*.safetensors")
         self._tensors = {name: each for file in files for name, each in load_file(file).items()}
 
-    def run(self, tokens, entries=None, experts=None):
-        """One sequence from its start. `entries` and `experts` replace the choices of the layers in them."""
-        tokens, trace = torch.as_tensor(tokens).to(self.device), Trace()
+    def run(self, tokens, entries=None, experts=None, keys=None):
+        """One sequence from its start. The dicts replace the choices, or keys, of the layers in them."""
+        tokens, trace = torch.as_tensor(tokens).to(self.device), Trace(given_keys=keys or {})
         trace.entries, trace.experts = (
             {layer: each.to(self.device).long() for layer, each in (given or {}).items()}
             for given in (entries, experts)
@@ -175,6 +178,9 @@ class Oracle:
             chosen = trace.entries.setdefault(layer, best.indices.masked_fill(best.values == -math.inf, -1))
             trace.entry_scores[layer], visible = scores, visible & _as_mask(chosen, len(entries))
 
+        trace.keys[layer] = torch.cat([keys, entries])
+        if layer in trace.given_keys:
+            keys, entries = trace.given_keys[layer].to(x).split([len(keys), len(entries)])
         heads = self._attended(queries, keys, entries, visible, self.tensor(f"{name}.attn_sink"))
         groups = self._rotated(heads, -positions, ratio).reshape(len(x), self.config["o_groups"], -1)
         groups = _fp8(groups, 128) if self.rounding.wo_a_input else groups

@@ -110,7 +110,12 @@ class Quantizer(HfQuantizer):
             module, spellings[name] = self._packed(name, plan.replacements.pop(name))
             model.set_submodule(name, module.train(model.training))
         self._record_origin(model, spellings)
-        announce(_summary(model, [key for key in plan.carried if plan.files.forms[key].shape != (0,)]))
+        summary = _summary(model, [key for key in plan.carried if plan.files.forms[key].shape != (0,)])
+        if type(model.base_model).__module__.startswith("transformers.models.deepseek_v4."):
+            from .deepseek_v4 import take_over  # this imports transformers' classes for V4
+
+            summary += f"; {take_over(model.base_model)}"
+        announce(summary)
         del self._plan
         return model
 
