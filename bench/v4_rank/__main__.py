@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,9 @@ MODELS: dict[str, dict[str, Any]] = {
     "flash": {"num_hidden_layers": 43, "num_hash_layers": 3},
     "pro": {
         "num_hidden_layers": 61, "num_hash_layers": 3, "compress_ratios": [128, 128] + [4, 128] * 29 + [4],
-        "hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536, "o_groups": 16, "index_topk": 1024,
-        "moe_intermediate_size": 3072, "n_routed_experts": 384, "routed_scaling_factor": 2.5,
+        "hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536, "o_groups": 16,
+        "index_topk": 1024, "moe_intermediate_size": 3072, "n_routed_experts": 384,
+        "routed_scaling_factor": 2.5,
     },
     "tiny": random_model.V4_TINY | {"num_hidden_layers": 5},
 }  # fmt: skip
@@ -122,15 +123,18 @@ class Bench:
         times = [self._seconds(chunks()) for _ in range(3)]
         spare = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
         print(
-            f"Prefill of {tokens} tokens: {statistics.median(times):.3f} s ({min(times):.3f} to {max(times):.3f}), "
-            f"with {spare:.2f} GiB of activations"
+            f"Prefill of {tokens} tokens: {statistics.median(times):.3f} s "
+            f"({min(times):.3f} to {max(times):.3f}), with {spare:.2f} GiB of activations"
         )
         if self._profile:
             self._show(self._kernels(chunks()), 1)
 
     def _experts_read(self, steps: list[Any]) -> float:
         counts: list[int] = []
-        count: Callable[..., None] = lambda _module, inputs: counts.append(len(inputs[1].unique()))  # noqa: E731
+
+        def count(_module: object, inputs: tuple[Tensor, ...]) -> None:
+            counts.append(len(inputs[1].unique()))
+
         hooks = [layer.moe.experts.register_forward_pre_hook(count) for layer in self._worker.model.layers]
         self._seconds(steps)
         for hook in hooks:
@@ -138,7 +142,7 @@ class Bench:
         return statistics.mean(counts)
 
     def _kernels(self, steps: list[Any]) -> dict[str, list[float]]:
-        """By how many microseconds each launch moved the end of all work. A kernel may start early and wait."""
+        """The microseconds by which each launch moved the end of all work, since a kernel may start early."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._seconds(steps)
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
@@ -162,9 +166,8 @@ class Bench:
         if self._profile:
             print(f"{'µs':>10} {'launches':>8} {'µs each':>8}")
             for name, times in sorted(kernels.items(), key=lambda each: -sum(each[1]))[:32]:
-                print(
-                    f"{sum(times) / steps:10.0f} {len(times) / steps:8.0f} {statistics.mean(times):8.1f}  {name}"
-                )
+                total, launches = sum(times) / steps, len(times) / steps
+                print(f"{total:10.0f} {launches:8.0f} {statistics.mean(times):8.1f}  {name}")
             print(f"{sum(map(sum, kernels.values())) / steps:10.0f} in all\n")
 
 

@@ -85,11 +85,10 @@ class Worker:
             state_offsets=torch.tensor([each.slot for each in requests]),
         ).to_device(self.device)
 
-    @torch.inference_mode()
     def forward(self, inputs: ModelInputs) -> Tensor:
         """The hidden states. On a GPU, call it with `stream` current."""
         manager = self.model.ctx_mgr
-        with step_ctx_manager(manager):
+        with torch.inference_mode(), step_ctx_manager(manager):
             context = manager.build_context(inputs, self._config, self._cache_config)
             context.block_caches, context.named_state_caches = self._block_views, self._state_views
             with manager.context(context):

@@ -52,7 +52,7 @@ def tensors_in(folder):
 
 
 class Rank(Worker):
-    """Its pools start as NaN. On the CPU the graph runner pads and fills its buffers, but captures nothing."""
+    """Its pools start as NaN. On the CPU the graph runner pads its buffers, but captures nothing."""
 
     def __init__(self, folder, device, load=True, **changes):
         super().__init__(folder, device, **{"max_batch_size": 4, "num_gpu_blocks": 64} | changes)
@@ -335,6 +335,16 @@ class Loading(plain.Case):
             process_weights_after_loading(self.rank.model)
         with self.assertRaisesRegex(ValueError, absent):
             self.rank.run(Request(1, [1]), tokens_of(0, 3))
+
+    def test_a_scale_of_nan_is_named_and_can_be_mended(self):
+        name = "layers.2.ffn.experts.3.w2.scale"
+        nan = torch.full_like(self.tensors[name].view(torch.uint8), 255)
+        self.rank.model.load_weights((self.tensors | {name: nan}).items())
+        with self.assertRaisesRegex(billfish.BadDataError, r"layers.2.ffn.*down.*\[3\].*NaN"):
+            process_weights_after_loading(self.rank.model)
+        self.rank.model.load_weights([(name, self.tensors[name])])
+        process_weights_after_loading(self.rank.model)
+        self.assertTrue(self.rank.run(Request(1, [1]), tokens_of(0, 9)).isfinite().all())
 
     def test_a_wrong_tensor_is_named_and_changes_nothing(self):
         self.rank.model.load_weights(self.tensors.items())

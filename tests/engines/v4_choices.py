@@ -1,4 +1,4 @@
-"""Compares the logits of Billfish's DeepSeek-V4 in LMDeploy with the oracle's, given the model's own choices."""
+"""Compares the logits of our DeepSeek-V4 in LMDeploy with the oracle's, given the model's own choices."""
 
 from dataclasses import replace
 from unittest import mock
@@ -21,7 +21,7 @@ def tokens_of(sequence, count):
 
 
 class Choices:
-    """While open, it keeps every row's entries and experts on the device, in a way that a graph can replay."""
+    """While open, it keeps every row's entries and experts on the device, so that a graph can do that too."""
 
     def __init__(self, device, longest):
         self._device, self._longest, self._tables = device, longest, {}
@@ -88,7 +88,7 @@ class Choices:
 
 
 def assert_matches(case, folder, tokens, logits, choices, device="cpu"):
-    """`logits` are those of the last rows. The measure is what rounding each step to bf16 does to the oracle."""
+    """`logits` are those of the last rows. The measure is what bf16 activations do to the oracle."""
     exact, rounded = (
         v4_oracle.Oracle(folder, replace(v4_oracle.CACHED, activations=each), device).run(tokens, *choices)
         for each in (False, True)

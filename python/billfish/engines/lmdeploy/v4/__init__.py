@@ -1,4 +1,4 @@
 """DeepSeek-V4 as a model class for LMDeploy.
 
-model.py has what LMDeploy calls, layers.py the sublayers, weights.py their loading, and settings.py the limits.
+model.py has what LMDeploy calls, layers.py the sublayers, weights.py the loading and settings.py the limits.
 """

@@ -1,5 +1,6 @@
 """The model class: LMDeploy's calls for loading, for a forward pass and for logits."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -42,7 +43,7 @@ class _Vocabulary(Loaded):
         return self.table(input)
 
 
-class DeepseekV4ForCausalLM(nn.Module, DeployModelMixin, CudaGraphMixin):  # type: ignore[misc]
+class DeepseekV4ForCausalLM(nn.Module, DeployModelMixin, CudaGraphMixin):
     """Its hidden states are the head's input: the streams are already collapsed and normed."""
 
     def __init__(
@@ -82,8 +83,8 @@ class DeepseekV4ForCausalLM(nn.Module, DeployModelMixin, CudaGraphMixin):  # typ
         layer, device = self.layers[0], builder.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         return (
-            f"LMDeploy's DeepSeek-V4 runs on {builder.ranks} x {card}: hyper-connections, attention, caches and "
-            f"routers are Billfish's; {layer.moe.experts.packing.description}; "
+            f"LMDeploy's DeepSeek-V4 runs on {builder.ranks} x {card}: hyper-connections, attention, "
+            f"caches and routers are Billfish's; {layer.moe.experts.packing.description}; "
             f"{layer.attention.wo_b.packing.description}; bf16 projections and the head are torch's"
         )
 
@@ -94,27 +95,22 @@ class DeepseekV4ForCausalLM(nn.Module, DeployModelMixin, CudaGraphMixin):  # typ
         """The other spellings that LMDeploy's own class takes."""
         return name.replace(".weight_scale_inv", ".scale").replace(".tie2eid", ".tid2eid")
 
-    @torch.inference_mode()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Any of the checkpoint's tensors. An update is ready to run when this returns."""
-        touched: dict[Loaded, None] = {}
-        is_update = not self._missing
-        try:
+        is_update, touched = not self._missing, set()
+        with torch.inference_mode(), contextlib.ExitStack() as at_the_end:
             for name, tensor in weights:
                 if name.startswith("mtp."):  # the draft layers, for which LMDeploy has no proposer
                     continue
                 if name not in self._owners:
-                    raise InvalidArgumentError(
-                        f"{name} is no tensor of the DeepSeek-V4 that config.json describes"
-                    )
+                    raise InvalidArgumentError(f"{name} is no tensor of the model that config.json describes")
                 for owner in self._owners[name]:
-                    touched[owner] = None
+                    # A captured graph may be replayed between the parts of an update, or after a refused one.
+                    if is_update and owner not in touched:
+                        touched.add(owner)
+                        at_the_end.callback(owner.finish)
                     owner.load(name, tensor)
                 self._missing.discard(name)
-        finally:
-            # A captured graph may be replayed between the parts of an update, or after a refused one.
-            for owner in touched if is_update else ():
-                owner.finish()
 
     def update_weights(self) -> None:
         """LMDeploy calls this after the last tensor."""

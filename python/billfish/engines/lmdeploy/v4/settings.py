@@ -41,7 +41,7 @@ def checked_architecture(config: Any, dtype: torch.dtype, dist_config: Any) -> A
         (config.hidden_act != "silu", f"hidden_act = {config.hidden_act}"),
         (config.tie_word_embeddings, "tie_word_embeddings"),
         (architecture.ring != architecture.window, f"an odd sliding_window ({architecture.window})"),
-        *((size % SCALE_BLOCK, f"{name} = {size}, which is no multiple of 128") for name, size in sizes.items()),
+        *((size % SCALE_BLOCK, f"{name} = {size}, no multiple of 128") for name, size in sizes.items()),
     ])  # fmt: skip
     return architecture
 
@@ -64,7 +64,7 @@ def accepts(executor: Any, adapters: object) -> bool:
             (executor.specdecode_config, "speculative decoding (--speculative-algorithm)"),
             (misc.memdecode_config, "MemDecode"),
             (misc.enable_return_routed_experts, "--enable-return-routed-experts"),
-            (cache.quant_policy not in (QuantPolicy.NONE, QuantPolicy.FP8), "a --quant-policy other than fp8"),
+            (cache.quant_policy not in (QuantPolicy.NONE, QuantPolicy.FP8), "--quant-policy other than fp8"),
             # Both move blocks, and leave the window and the compressors' state behind.
             (cache.role != EngineRole.Hybrid, f"--role {cache.role.name}"),
             (cache.kv_transfer_config, "--kv-transfer-config"),

@@ -5,6 +5,7 @@ the parameters, in any order, and quantised ones are then packed in the same mem
 """
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from .... import ops
 from ...._tensors import require_shape
-from ....errors import InvalidArgumentError
+from ....errors import BadDataError, InvalidArgumentError
 from ...packing import Packing, Parameters
 
 SCALE_BLOCK = 128  # the side of a checkpoint's FP8 blocks
@@ -118,12 +119,15 @@ class Packed(Loaded):
         super().load(name, tensor)
 
     def finish(self) -> None:
-        self.packing.pack(self)
+        try:
+            self.packing.pack(self)
+        except BadDataError as error:  # it has only the parameter's name, which every layer shares
+            raise BadDataError(f"{os.path.commonprefix(list(self.places))}*: {error}") from None
 
     def add_stack(
         self, builder: Builder, attribute: str, stack: list[list[Matrix]], block: int | None
     ) -> Parameters:
-        """Each list is one matrix of the stack, joined by rows. The format is MXFP4 if there is no `block`."""
+        """Each list is one matrix of the stack, joined by rows. Without a `block` the format is MXFP4."""
         rows, columns = sum(each.own_shape[0] for each in stack[0]), stack[0][0].own_shape[1]
         values, scales = f"{attribute}_values", f"{attribute}_scales"
         if block is None:
