@@ -134,7 +134,7 @@ class OnCpu(Case):
         with Choices(self.model) as choices:
             logits = self.in_pieces(ids, ends, cache)
         self.assert_right(logits, ids, choices.of(0))
-        self.assertEqual((cache.get_seq_length(), cache.storage.capacity), (300, 512))
+        self.assertEqual((len(cache), cache.get_seq_length(), cache.storage.capacity), (3, 300, 512))
 
     def test_padded_batches_in_chunks(self):
         ids, mask = tokens(3 * 140).view(3, 140), torch.ones(3, 140, dtype=torch.long)
@@ -433,12 +433,14 @@ class OnGpu(OnCpu):
         expected = self.generate(ids, 8).sequences
 
         def work():
-            results.extend(self.generate(ids, 8, do_sample=True, top_k=1).logits[0] for _ in range(5))
+            for _ in range(5):
+                self.generate(ids, 8, do_sample=True)
+                results.append(self.generate(ids, 8).sequences.tolist())
 
         threads = [threading.Thread(target=work) for _ in range(3)]
         for step in (threading.Thread.start, threading.Thread.join):
             list(map(step, threads))
-        self.assertEqual([each.argmax().item() for each in results], [expected[0, 5].item()] * 15)
+        self.assertEqual(results, [expected.tolist()] * 15)
 
     def test_a_long_prompt_takes_bounded_memory(self):
         ids, cache = tokens(4096)[None].cuda(), Cache(372_000 + 4096)

@@ -83,6 +83,10 @@ class Cache(transformers.Cache):
     def __repr__(self) -> str:
         return f"<Billfish's DeepSeek-V4 cache, with lengths {self._lengths}>"
 
+    def __len__(self) -> int:
+        """Programs test a cache's truth to learn whether it has been filled."""
+        return len(self.storage.layers) if self.storage is not None and self._lengths else 0
+
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()
         return vars(self) | {"replay": None, "_captured": False}

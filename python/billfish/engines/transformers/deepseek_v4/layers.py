@@ -60,7 +60,7 @@ def run(
     with _weights_present(base, end):
         head = base.hc_head
         weights = head.hc_fn.float(), head.hc_scale.float(), head.hc_base.float()
-        streams, x, _, _ = connect(streams, *weights, base.norm.weight, update=update)
+        streams, x, _, _ = connect(streams, *weights, base.norm.weight.to(end.device), update=update)
     return [*results, *[streams] * (len(places) in kept), x]
 
 
@@ -102,7 +102,7 @@ def _attention(
     )
 
     def project_queries(latent: Tensor) -> Any:
-        if indexer is None or step.max_length // len(indexer.position_bias) <= step.architecture.top_k:
+        if indexer is None or not step.selects:
             return attention.q_b_proj(latent), None
         return schedule.together(lambda: attention.q_b_proj(latent), lambda: indexer.q_b_proj(latent))
 

@@ -52,7 +52,7 @@ def fingerprint_of(base: Any) -> list[int]:
         if state["_parameters"] or state["_buffers"]:
             for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
                 if tensor is not None:
-                    numbers.append(tensor.data_ptr())
+                    numbers += tensor.data_ptr(), tensor.storage_offset()
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
             numbers += (*state["_forward_hooks"], *state["_forward_pre_hooks"], id(state.get("forward")))
     return numbers
@@ -95,6 +95,9 @@ def _obstacle_in(base: Any) -> str | None:
         layer.layer_idx != number for number, layer in enumerate(base.layers)
     ):
         return "its layers are not those of its config"
+    for number, layer in enumerate(base.layers):
+        if len({each.device for each in layer.parameters() if not each.is_meta}) > 1:
+            return f"layer {number} is split between devices"
     return None
 
 
@@ -110,7 +113,9 @@ def _is_stock(module: Any) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return (
         (type(module) in _STOCK or type(module).__module__.startswith("transformers."))
-        and all(getattr(each, "__module__", "").startswith(("transformers.", "billfish.")) for each in hooks)
+        and all(
+            str(getattr(each, "__module__", "")).startswith(("transformers.", "billfish.")) for each in hooks
+        )
         and ("forward" not in vars(module) or _accelerate_hook(module) is not None)
     )
 
