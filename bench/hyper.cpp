@@ -147,16 +147,16 @@ bool print_times(const Device& device) {
       is_gpu ? std::vector<int64_t>{1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192}
              : std::vector<int64_t>{1, 16, 512};
   const Ceilings ceilings = measure_ceilings(device, BILLFISH_ACTIVATIONS_EXACT);
-  fmt::print("Microseconds on {}\n{:>6}{:>7}{:>9}{:>9}{:>9}", device.name, "width", "tokens", "floor",
+  fmt::print("Microseconds on {}\n{:>6}{:>7}{:>9}{:>11}{:>11}", device.name, "width", "tokens", "floor",
              "planned", "merge");
   if (is_gpu) {
-    fmt::print("{:>9}", "no PDL");
-    for (const auto& tile : cuda::hyper::kTiles) fmt::print("{:>9}", tile.name);
+    fmt::print("{:>11}", "no PDL");
+    for (const auto& tile : cuda::hyper::kTiles) fmt::print("{:>11}", tile.name);
   }
   bool is_right = true;
   const auto print = [&](std::optional<double> time) {
     is_right &= time.has_value();
-    fmt::print("{:>9}", time ? fmt::format("{:.1f}", *time) : "WRONG");
+    fmt::print("{:>11}", time ? fmt::format("{:.1f}", *time) : "WRONG");
   };
   for (const int64_t width : {4096, 7168}) {
     HyperBench bench(device, width, token_counts.back());

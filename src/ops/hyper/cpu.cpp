@@ -23,6 +23,7 @@ using Slice = float[kStreams][kSlice];
 struct Math {
   static float exp(float value) { return std::exp(value); }
   static float reciprocal(float value) { return 1 / value; }
+  static float rsqrt(float value) { return 1 / std::sqrt(value); }
 };
 
 struct Columns {

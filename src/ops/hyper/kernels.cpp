@@ -7,8 +7,8 @@ namespace {
 // sums that each slice adds to them.
 std::optional<size_t> plan_hyper(const Device& /*device*/, const HyperParams& params) {
   if (params.tokens <= 32) return params.width <= 4096 ? 0 : 1;
-  if (params.tokens <= 128) return 1;
-  return params.tokens <= 1024 ? 2 : 3;
+  if (params.tokens <= 64) return 1;
+  return params.tokens <= 1024 ? 4 : 5;
 }
 
 size_t hyper_workspace_on_gpu(const HyperParams& params) {

@@ -1,4 +1,4 @@
-// From a token's logits to its weights, for the CPU and the GPU. `Math` has exp() and reciprocal().
+// From a token's logits to its weights, for the CPU and the GPU. `Math` has exp, reciprocal and rsqrt.
 #pragma once
 
 #include <cmath>
@@ -16,7 +16,7 @@ BILLFISH_HOST_DEVICE float sigmoid(float logit) {
 
 template <typename Math>
 BILLFISH_HOST_DEVICE float inverse_rms(float squares, int count, float eps) {
-  return Math::reciprocal(sqrtf(fmaf(squares, Math::reciprocal(static_cast<float>(count)), eps)));
+  return Math::rsqrt(squares * Math::reciprocal(static_cast<float>(count)) + eps);
 }
 
 // The factors that Sinkhorn's steps have so far applied to each row of a matrix, or to each column.

@@ -93,18 +93,19 @@ struct TileShape {
   const char* name;
   int columns;  // of each stream, in a slice
   int warps;
+  bool is_staged;  // fn goes through shared memory, for a CTA that takes many groups of tokens
 };
 
-inline constexpr std::array kTiles{TileShape{"sm80/32", 32, 8}, TileShape{"sm80/64", 64, 16},
-                                   TileShape{"sm80/128", 128, 8}, TileShape{"sm80/256", 256, 16}};
+inline constexpr std::array kTiles{
+    TileShape{"sm80/8x32", 32, 4, false}, TileShape{"sm80/8x64", 64, 8, false},
+    TileShape{"sm80/64", 64, 4, true},    TileShape{"sm80/8x128", 128, 16, false},
+    TileShape{"sm80/128", 128, 8, true},  TileShape{"sm80/256", 256, 16, true}};
 
 // Beyond this many tokens a narrower tile gives way to this one, which bounds the workspace.
 inline constexpr int64_t kMostNarrowTokens = 256;
-inline constexpr size_t kFirstWideTile = 2;
+inline constexpr size_t kFirstWideTile = 3;
 
 void launch_hyper(const Stream& stream, size_t tile, const HyperParams& params);
-// Its second pass.
-void launch_collapse(const Stream& stream, int slices, const HyperParams& params);
 
 }  // namespace cuda::hyper
 }  // namespace billfish

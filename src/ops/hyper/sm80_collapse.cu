@@ -4,16 +4,13 @@
 // Warps:    all add up the sums. The last then takes the Sinkhorn steps, while the others collapse and norm
 //           the streams, which they began to load before the sums arrived.
 // Barriers: __syncthreads() after the sums, and a named barrier of the collapsing warps for x's squares.
-#include "cuda/pipeline/global.cuh"
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/math.cuh"
-#include "cuda/runtime/launch.cuh"
-#include "ops/hyper/mixing.hpp"
+#include "cuda/ptx/prefetch.cuh"
+#include "cuda/ptx/rsqrt.cuh"
+#include "ops/hyper/sm80.cuh"
 
 namespace billfish::cuda::hyper {
 namespace {
-
-using mixing::kStreams;
 
 constexpr int kMostCollapseWarps = 16;
 constexpr int kHeld = 2;  // vectors of each stream in a thread's registers. Wider rows also go through x.
@@ -21,11 +18,7 @@ constexpr int kHeld = 2;  // vectors of each stream in a thread's registers. Wid
 struct FastMath {
   static __device__ __forceinline__ float exp(float value) { return ptx::fast_exp2(value * 1.44269504F); }
   static __device__ __forceinline__ float reciprocal(float value) { return ptx::fast_reciprocal(value); }
-};
-
-struct CollapseArguments {
-  HyperParams params;
-  int slices;
+  static __device__ __forceinline__ float rsqrt(float value) { return ptx::fast_rsqrt(value); }
 };
 
 // The norm's weights for the held vectors follow it.
@@ -83,24 +76,31 @@ __device__ __forceinline__ Vector<4> normed(Vector<4> x, float inverse, const ui
 // Eight lanes read one slice's sums. A thread's first kLoads loads are issued before it needs any.
 class SliceSums {
  public:
-  __device__ __forceinline__ void load(const float* sums, int slices) {
+  __device__ __forceinline__ SliceSums(const SlicedArguments& arguments, int token)
+      : first_(reinterpret_cast<const Vector<4>*>(arguments.params.sums_of(token, arguments.slices)) +
+               threadIdx.x),
+        left_(arguments.slices * (HyperParams::kSums / 4) - thread_index()) {}
+
+  // This makes the compiler work out the address before the wait.
+  __device__ __forceinline__ void prefetch() const {
+    if (left_ > 0) ptx::prefetch_line_to_l2(first_);
+  }
+
+  __device__ __forceinline__ void load() {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int slice = (i * block_threads() + thread_index()) / 8;
-      if (slice < slices)
-        ptx::load_global_cg(loaded_[i], sums + (slice * HyperParams::kSums + thread_index() % 8 * 4));
+      if (i * block_threads() < left_) ptx::load_global_cg(loaded_[i], first_ + i * block_threads());
     }
   }
 
-  // After load(sums, slices). Returns sum number `lane`, with the same bits in every warp.
-  __device__ __forceinline__ float total(const float* sums, int slices, CollapseShared& shared) {
+  // Returns sum number `lane`, with the same bits in every warp.
+  __device__ __forceinline__ float total(CollapseShared& shared) {
     float acc[4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kLoads; ++i) acc[i % 4] += float_from_bits(loaded_[i / 4][i % 4]);
 #pragma unroll 1
-    for (int slice = (kLoads * block_threads() + thread_index()) / 8; slice < slices;
-         slice += block_threads() / 8) {
-      ptx::load_global_cg(loaded_[0], sums + (slice * HyperParams::kSums + thread_index() % 8 * 4));
+    for (int next = kLoads * block_threads(); next < left_; next += block_threads()) {
+      ptx::load_global_cg(loaded_[0], first_ + next);
 #pragma unroll
       for (int i = 0; i < 4; ++i) acc[i] += float_from_bits(loaded_[0][i]);
     }
@@ -110,7 +110,7 @@ class SliceSums {
       acc[i] += __shfl_xor_sync(kAllLanes, acc[i], 8);
       of_warp.word[i] = float_bits(acc[i] + __shfl_xor_sync(kAllLanes, acc[i], 16));
     }
-    if (lane_index() < 8) shared.sums[thread_index() / kWarp][lane_index()] = of_warp;
+    if (lane_index() < 8) shared.sums[threadIdx.x / kWarp][lane_index()] = of_warp;
     __syncthreads();
     float totals[4] = {};
 #pragma unroll
@@ -121,6 +121,8 @@ class SliceSums {
 
  private:
   static constexpr int kLoads = 4;
+  const Vector<4>* first_;
+  int left_;  // vectors from `first_` on
   uint32_t loaded_[kLoads][4] = {};
 };
 
@@ -143,13 +145,14 @@ __device__ __forceinline__ void write_post_and_comb(const HyperParams& params, i
 
 template <DType kNorm>
 __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
-    collapse_kernel(const __grid_constant__ CollapseArguments arguments) {
+    collapse_kernel(const __grid_constant__ SlicedArguments arguments) {
   constexpr int kNormBytes = dtype_bytes(kNorm);
   const HyperParams& params = arguments.params;
   const int token = static_cast<int>(params.tokens) - 1 - block_index();
   const int width = static_cast<int>(params.width);
   const int threads = block_threads() - kWarp;  // that collapse
-  const bool collapses = thread_index() < threads;
+  const int warp = warp_index();
+  const bool collapses = warp * kWarp < threads;
   const auto column_of = [&](int vector) { return (vector * threads + thread_index()) * 8; };
   auto& shared = ptx::shared_storage<CollapseShared>();
   const auto* norm = static_cast<const uint8_t*>(params.norm);
@@ -167,22 +170,24 @@ __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
       ptx::cp_async(ptx::shared_address(held_norm) + offset, norm + offset);
   }
   // Zeros stand for the warps that a narrow token lacks.
-  for (int warp = block_threads() / kWarp + thread_index() / 8; warp < kMostCollapseWarps;
-       warp += block_threads() / 8)
-    shared.sums[warp][thread_index() % 8] = {};
+#pragma unroll 1
+  for (int absent = threads / kWarp + 1 + warp; absent < kMostCollapseWarps; absent += threads / kWarp + 1)
+    shared.sums[absent][lane_index() / 4].word[lane_index() % 4] = 0;
   if (thread_index() < kMostCollapseWarps / 4) shared.squares[thread_index()] = {};
+  const uint8_t* row = params.merged_of(token);
+  SliceSums slice_sums(arguments, token);
+  slice_sums.prefetch();
   ptx::pdl_wait();
 
-  const float* sums = params.sums_of(token, arguments.slices);
-  const uint8_t* row = params.merged_of(token);
-  SliceSums slice_sums;
-  slice_sums.load(sums, arguments.slices);
-  StreamVectors held[kHeld] = {};
+  slice_sums.load();
+  StreamVectors held[kHeld];
+  if (collapses) {
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (collapses && column_of(i) < width) held[i].load(row, width, column_of(i));
+    for (int i = 0; i < kHeld; ++i) held[i].load(row, width, min(column_of(i), width - 8));
   }
-  const float sum = slice_sums.total(sums, arguments.slices, shared);
+  // Without this, ptxas waits for the sums before it issues the last loads.
+  __syncwarp();
+  const float sum = slice_sums.total(shared);
   const float stream_squares = __shfl_sync(kAllLanes, sum, HyperParams::kFeatures + token % 8);
   const float logit = fmaf(
       sum * scale, mixing::inverse_rms<FastMath>(stream_squares, kStreams * width, params.norm_eps), base);
@@ -197,9 +202,11 @@ __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
   for (int i = 0; i < kStreams; ++i) pre[i] = __shfl_sync(kAllLanes, own_pre, i);
   uint8_t* x = params.x_of(token);
   float squares = 0;
-  Vector<4> held_x[kHeld];
+  Vector<4> held_x[kHeld] = {};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) held_x[i] = held[i].collapse(pre, squares);
+  for (int i = 0; i < kHeld; ++i) {
+    if (column_of(i) < width) held_x[i] = held[i].collapse(pre, squares);
+  }
 #pragma unroll 1
   for (int column = column_of(kHeld); column < width; column += threads * 8) {
     held[0].load(row, width, column);
@@ -208,7 +215,6 @@ __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
 
   if (norm != nullptr) {
     squares = warp_reduce(squares, [](float a, float b) { return a + b; });
-    const int warp = thread_index() / kWarp;
     if (lane_index() == 0) shared.squares[warp / 4].word[warp % 4] = float_bits(squares);
     ptx::cp_async_wait_all();
     ptx::named_barrier_sync(1, threads);
@@ -236,7 +242,8 @@ __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
 
 }  // namespace
 
-void launch_collapse(const Stream& stream, int slices, const HyperParams& params) {
+void launch_collapse(const Stream& stream, const SlicedArguments& arguments) {
+  const HyperParams& params = arguments.params;
   constexpr int kWarpColumns = kWarp * kHeld * 8;
   const int warps = std::min(static_cast<int>(ceil_div(params.width, kWarpColumns)), kMostCollapseWarps - 1);
   const DType dtype = params.norm == nullptr ? BILLFISH_BF16 : params.norm_dtype;
@@ -244,7 +251,6 @@ void launch_collapse(const Stream& stream, int slices, const HyperParams& params
                   .threads = (warps + 1) * kWarp,
                   .shared_bytes = sizeof(CollapseShared) + dtype_bytes(dtype) * warps * kWarpColumns,
                   .needs_l1 = params.tokens > kMostNarrowTokens};
-  const CollapseArguments arguments{params, slices};
   if (dtype == BILLFISH_BF16) return launch<collapse_kernel<BILLFISH_BF16>>(stream, grid, arguments);
   if (dtype == BILLFISH_F16) return launch<collapse_kernel<BILLFISH_F16>>(stream, grid, arguments);
   launch<collapse_kernel<BILLFISH_F32>>(stream, grid, arguments);
