@@ -8,6 +8,7 @@
 #include "core/host_device.hpp"
 #include "cuda/pipeline/dispatch.cuh"
 #include "cuda/pipeline/global.cuh"
+#include "cuda/pipeline/split.cuh"
 #include "cuda/pipeline/warp.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -74,12 +75,8 @@ class WarpAcc {
   static __device__ __forceinline__ void split(const Vector<4>& floats, uint32_t (&parts)[2][2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float first = float_from_bits(floats.word[2 * i]);
-      const float second = float_from_bits(floats.word[2 * i + 1]);
-      parts[0][i] = ptx::round_to_pair<BILLFISH_BF16>(first, second);
-      parts[1][i] =
-          ptx::round_to_pair<BILLFISH_BF16>(first - ptx::widen_half<BILLFISH_BF16>(parts[0][i], 0),
-                                            second - ptx::widen_half<BILLFISH_BF16>(parts[0][i], 1));
+      split_into_bf16(float_from_bits(floats.word[2 * i]), float_from_bits(floats.word[2 * i + 1]),
+                      parts[0][i], parts[1][i]);
     }
   }
 
