@@ -93,7 +93,8 @@ class Case(plain.Case):
             ("experts", trace.expert_scores, 0.1),
         ):
             for layer, each in scores.items():
-                self.assertLess(shortfall(each, choices[kind][layer]).max().item(), most, (kind, layer))
+                with self.subTest(kind, layer=layer):
+                    self.assertLess(shortfall(each, choices[kind][layer]).max().item(), most)
         return trace
 
     def assert_mostly_close(self, actual, expected, tolerance=0.05):
