@@ -39,6 +39,7 @@ test-packages:
 
 producers: test-packages
 	@[ "$(PRODUCERS)" = OFF ] || scripts/install-producers "$(BUILD)"
+	@[ "$(PRODUCERS)" = OFF ] || scripts/install-engines "$(BUILD)"
 
 configured: test-packages
 	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)

@@ -65,6 +65,7 @@ function(billfish_leave_out name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Left out")
 endfunction()
 
-foreach(folder support core cpu formats select ops cuda checkpoint api cli fuzz properties soak sanitized install scripts python)
+foreach(folder support core cpu formats select ops cuda checkpoint api cli fuzz properties soak sanitized install scripts python
+    engines)
   add_subdirectory(${folder})
 endforeach()

@@ -1,10 +1,9 @@
 """Makes a later GPU look like an A100 to every Python process that has this folder on its PYTHONPATH.
 
-Billfish takes its SM80 kernels, torch reports capability 8.0, Triton refuses what SM80 lacks, and the packages
-that need a later GPU are not installed. cuBLAS still runs the real GPU's kernels, so timings do not transfer.
+Billfish takes its SM80 kernels, torch reports capability 8.0, Triton refuses what SM80 lacks, and FlashMLA
+and its like are not installed. cuBLAS still runs the real GPU's kernels, so timings do not transfer.
 """
 
-import json
 import os
 import site
 from importlib.machinery import PathFinder
@@ -36,11 +35,11 @@ def _in_torch(torch):
 
 def _log_kernel(*, fn, **_):
     with open(os.environ[TRITON_LOG], "a") as log:
-        print(json.dumps([fn.module, fn.name]), file=log)
+        print(fn.name.rpartition(".")[2], file=log)
 
 
 def _in_triton(triton):
-    """Triton lowers as for TRITON_OVERRIDE_ARCH, but must assemble for the real GPU, which loads the result."""
+    """Triton lowers as for TRITON_OVERRIDE_ARCH, but must assemble for the GPU that loads the result."""
 
     def real_target(driver):
         real = _real_properties(driver.get_current_device())
