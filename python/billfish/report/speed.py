@@ -57,5 +57,5 @@ def time_prefill(client: Client) -> Finding:
     again = client.chat(chat, 1)
     return Finding(
         f"{seconds:.2f} s for {tokens:,} tokens ({timed[0][0]:.2f} to {timed[-1][0]:.2f} s); "
-        f"{again.ended - again.sent:.2f} s for a repeat, with {again.cached_tokens:,} tokens reported as cached"
+        f"{again.ended - again.sent:.2f} s for a repeat, of which {again.cached_tokens:,} tokens were cached"
     )
