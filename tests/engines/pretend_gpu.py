@@ -43,6 +43,7 @@ def install(capability):
     major, minor = divmod(capability, 10)
     properties = SimpleNamespace(
         name="pretend",
+        gcnArchName="pretend",
         major=major,
         minor=minor,
         multi_processor_count=108,

@@ -15,6 +15,8 @@ from pathlib import Path
 
 AS_SM80 = Path(__file__).resolve().parent / "as_sm80"
 _PATIENCE = 600  # seconds, for the start and for a request
+# On a busy machine LMDeploy may end its multiprocessing.Manager before the engine's process is done with it.
+_STARTING_RACE = re.compile(r"in _mp_proc\n +with condition:")
 
 
 def _free_port():
@@ -35,6 +37,14 @@ class Server:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def __enter__(self):
+        for _ in range(3):
+            if self._start():
+                return self
+            if not _STARTING_RACE.search(self.log.read_text()):
+                break
+        raise AssertionError(f"the server did not start:\n{self.log.read_text()}")
+
+    def _start(self):
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 self._command, env=self._environment, stdout=log, stderr=log, start_new_session=True
@@ -44,10 +54,10 @@ class Server:
             deadline = time.monotonic() + _PATIENCE
             while not self.is_healthy():
                 if self._process.poll() is not None or time.monotonic() > deadline:
-                    raise AssertionError(f"the server did not start:\n{self.log.read_text()}")
+                    return False
                 time.sleep(0.2)
             on_failure.pop_all()
-        return self
+        return True
 
     def __exit__(self, *_):
         self.stop()

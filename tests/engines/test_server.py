@@ -20,14 +20,14 @@ import torch
 import v4_models
 from server import Server
 from triton_kernels import EXPECTED
-from v4_oracle import CACHED, Oracle, row_errors
+from v4_oracle import EXACT, Oracle, Rounding, row_errors
 
 VOCABULARY = 512
 CHUNK = 1000  # not a multiple of 128, so chunks end inside a compressor's group
 CONTEXT = 6000
 SELECTS = 4 * 513  # the length from which the top-k leaves entries out
-# Rounding to bf16 moves a row of logits by 1 to 2%. The logits of another prompt differ by over 100%.
-TOLERANCE = 0.05
+# What any engine with these caches rounds. That moves a row of logits by 3 to 5%, and a wrong top-k by 15%.
+ROUNDED = Rounding(activations=True, keys=True, indexer="fp8")
 
 
 def model():
@@ -87,7 +87,7 @@ class Answers(ServerCase):
             *("--session-len", CONTEXT, "--max-prefill-token-num", CHUNK, "--logprobs-mode", "raw_logits"),
             *("--enable-prefix-caching", "--prefix-cache-state-budget", 8),
         )
-        cls.oracle = Oracle(model(), CACHED, "cuda")
+        cls.oracles = [Oracle(model(), rounding, "cuda") for rounding in (EXACT, ROUNDED)]
 
     def generate(self, tokens, count=12):
         """The greedy tokens, and the logits from which each was chosen."""
@@ -101,10 +101,15 @@ class Answers(ServerCase):
         return answer["output_ids"], logits
 
     def assert_as_the_oracle(self, tokens, generated, logits):
-        expected = self.oracle.run(tokens + generated[:-1]).logits[len(tokens) - 1 :]
-        errors = row_errors(logits, expected)
-        print(f"{len(tokens)} tokens: median error {errors.median():.4f}, largest {errors.max():.4f}")
-        self.assertLess(errors.max().item(), TOLERANCE, f"after {len(tokens)} tokens: {errors}")
+        """The error must be like that of rounding alone. Returns the most that a row may have."""
+        exact, rounded = (
+            each.run(tokens + generated[:-1]).logits[len(tokens) - 1 :] for each in self.oracles
+        )
+        errors, usual = row_errors(logits, exact), row_errors(rounded, exact)
+        print(f"After {len(tokens)} tokens the mean error is {errors.mean():.4f}, beside {usual.mean():.4f}")
+        self.assertLess(errors.mean(), 1.25 * usual.mean(), errors)
+        self.assertLess(errors.max(), 1.5 * usual.max(), errors)
+        return 1.5 * usual.max().item()
 
     def cached_tokens(self, above=-1):
         """The server counts a request a little after it has answered."""
@@ -129,11 +134,11 @@ class Answers(ServerCase):
         jobs = [(prompt(length, seed=100 + length), 8 + length % 23) for length in lengths]
         together = at_once(lambda job: self.generate(*job), jobs)
         for (tokens, count), (generated, logits) in zip(jobs, together, strict=True):
-            self.assert_as_the_oracle(tokens, generated, logits)
+            limit = self.assert_as_the_oracle(tokens, generated, logits)
             # A batch's size changes the order of sums. After a near tie the two texts rightly part.
             alone, own_logits = self.generate(tokens, count)
             shared = len(os.path.commonprefix([alone, generated])) + 1
-            self.assertLess(row_errors(logits[:shared], own_logits[:shared]).max().item(), TOLERANCE)
+            self.assertLess(row_errors(logits[:shared], own_logits[:shared]).max().item(), limit)
 
     def test_a_request_resumes_from_a_cached_prefix(self):
         # LMDeploy keeps a sequence's state where a prefill ends: here inside a compressor's group.
@@ -165,7 +170,7 @@ class Answers(ServerCase):
             r"1 stream \| .* for each",
             r"16 streams \| .* for each",
             r"GSM8K \| 0.00% \(0 of 2\)",
-            r"Needles at 4K \| 0 of 3 found, in prompts of 4,0\d\d",
+            r"Needles at 4K \| 0 of 3 found, in prompts of (3,9|4,0)\d\d",
             r"Needles at 32K \| Does not fit",
             r"Prefill of 64K \| Does not fit",
         ):

@@ -24,6 +24,7 @@ from lmdeploy.messages import ResponseType
 from lmdeploy.pytorch import envs
 from lmdeploy.pytorch.check_env.triton_custom_add import custom_add
 from lmdeploy.pytorch.engine import Engine
+from lmdeploy.utils import get_logger
 from triton.backends.compiler import GPUTarget
 from triton_kernels import EXPECTED
 
@@ -61,7 +62,7 @@ def compile_in_place_of_launching(capability):
 
 async def serve(folder):
     """A prompt in chunks, and then requests at once that resume from it, with each kind of sampling."""
-    limits = {"max_batch_size": 2, "num_gpu_blocks": 16, "session_len": 1024, "max_prefill_token_num": 256}
+    limits = {"max_batch_size": 2, "num_gpu_blocks": 16, "session_len": 1024, "max_prefill_token_num": 200}
     features = {
         "enable_prefix_caching": True,
         "prefix_cache_state_budget": 2,
@@ -122,6 +123,7 @@ class Triton(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        get_logger("lmdeploy").setLevel("ERROR")
         cache = tempfile.TemporaryDirectory()
         cls.addClassCleanup(cache.cleanup)
         os.environ["TRITON_CACHE_DIR"] = cache.name

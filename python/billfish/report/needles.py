@@ -26,6 +26,6 @@ def find(client: Client, length: int) -> Finding:
         prompts.check_whole_and_uncached(reply, tokens)
         counts.append(reply.prompt_tokens)
         if number not in reply.text.replace(",", ""):
-            misses.append(f"At {depth:.0%}, in place of {number}: {reply.text}")
+            misses.append(f"At {depth:.0%}, in place of {number}: {' '.join(reply.text.split())}")
     found = f"{len(_DEPTHS) - len(misses)} of {len(_DEPTHS)} found"
     return Finding(f"{found}, in prompts of {min(counts):,} to {max(counts):,} tokens", "\n".join(misses))

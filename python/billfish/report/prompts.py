@@ -23,27 +23,30 @@ MARGIN = 0.02
 
 def _filler(characters: int) -> list[str]:
     sentences, source = [], random.Random()
-    while characters > 0:
-        sentences.append(" ".join(map(source.choice, _PHRASES)) + ".")
-        characters -= len(sentences[-1]) + 1
-    return sentences
+    while True:
+        sentence = " ".join(map(source.choice, _PHRASES)) + "."
+        if (characters := characters - len(sentence) - 1) < 0:
+            return sentences
+        sentences.append(sentence)
 
 
 @functools.cache
-def _characters_for_a_token(client: Client) -> float:
-    """Two short requests tell it, without the tokens that the chat template adds."""
-    short, long = (" ".join(_filler(characters)) for characters in (100, 3000))
+def _tokenizer(client: Client) -> tuple[float, float]:
+    """The characters in a token, and the tokens that the chat template adds. Two short requests tell both."""
+    short, long = (" ".join(_filler(characters)) for characters in (200, 3000))
     few, many = (client.chat(as_user(text), 1).prompt_tokens for text in (short, long))
     if many <= few:
         raise ServerError(f"the server counts {few} tokens in a short prompt, and {many} in a long one")
-    return (len(long) - len(short)) / (many - few)
+    characters = (len(long) - len(short)) / (many - few)
+    return characters, few - len(short) / characters
 
 
 def fresh(client: Client, tokens: int, request: str, needle: str = "", depth: float = 0) -> str:
     """Notes that hold `needle` at the share `depth` of their length, and then the request."""
     # A prefix cache matches from the first token, so a random start defeats it.
     start = f"{secrets.token_hex(6)} is the name of these notes."
-    sentences = _filler(round(tokens * _characters_for_a_token(client)) - len(start + needle + request))
+    characters, added = _tokenizer(client)
+    sentences = _filler(round((tokens - added) * characters) - len(start + needle + request))
     sentences.insert(round(depth * len(sentences)), needle)
     return f"{' '.join([start, *filter(None, sentences)])}\n\n{request}"
 
