@@ -136,7 +136,7 @@ typedef struct billfish_compress_call {
 
   /* Sequence b has the rows from query_starts[b] to before query_starts[b + 1], at consecutive positions. */
   const int32_t* query_starts; /* [sequences + 1], in ascending order */
-  const int32_t* positions;    /* [tokens]; only each sequence's first is read, and must be below 2^30 */
+  const int32_t* positions;    /* [tokens]; only each sequence's first counts, and must be below 2^30 */
   const float* rotations;      /* a row's are those of the entry that it completes, at position j * ratio */
 
   /* A sequence is padding, and is skipped, if its position or its slot is out of range. */

@@ -57,17 +57,17 @@ class CompressTasks {
     const int row = (index - 2 * sequences) * kRatio;
     const bool resumes = index < sequences;
     const Chunk chunk = chunk_of(row >= 0 ? sequence_of(row) : index - (resumes ? 0 : sequences));
-    const int first_entry = chunk.start / kRatio;
-    const int end_entry = chunk.end / kRatio;
-    const int first_inside = least(ceil_div(chunk.start + kWindow, kRatio) - 1, end_entry);
+    const int first_entry = entry_of(chunk.start);
+    const int end_entry = entry_of(chunk.end);
+    const int first_inside = least(entry_of(chunk.start + kWindow - 1), end_entry);
     if (row >= 0) {
-      const int entry = (chunk.start + row - chunk.first_row) / kRatio;
+      const int entry = entry_of(chunk.start + row - chunk.first_row);
       if (row < chunk.first_row || entry < first_inside || entry >= end_entry) return {};
       return {chunk, entry, entry + 1};
     }
 
     const int earliest_resume = chunk.end - least(params_.drafts, chunk.end);
-    const int needed = chunk.end - window_start(earliest_resume / kRatio);
+    const int needed = chunk.end - window_start(entry_of(earliest_resume));
     const bool wraps = first_inside > first_entry && chunk.end - window_start(first_entry) > ring();
     return {chunk, first_entry, resumes ? first_inside : first_entry,
             resumes == wraps ? least(needed, chunk.end - chunk.start) : 0};
@@ -75,14 +75,19 @@ class CompressTasks {
 
  private:
   static BILLFISH_HOST_DEVICE int least(int a, int b) { return a < b ? a : b; }
+  // Unsigned, so that it is only a shift.
+  static BILLFISH_HOST_DEVICE int entry_of(uint32_t position) { return static_cast<int>(position / kRatio); }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE Chunk chunk_of(int sequence) const {
     const int slot = params_.state_slots[sequence];
     const int first_row = params_.query_starts[sequence];
-    const int end_row = least(params_.query_starts[sequence + 1], static_cast<int>(params_.tokens));
+    const auto tokens = static_cast<int>(params_.tokens);
+    const int end_row = least(params_.query_starts[sequence + 1], tokens);
+    // When decoding, sequence b has row b. Guessing that saves a GPU a trip to memory.
+    const int guess = params_.positions[least(sequence, tokens - 1)];
     // Not `||`, which would make each load wait for the one before.
     if ((slot < 0) | (slot >= params_.state_count) | (first_row < 0) | (first_row >= end_row)) return {};
-    const int start = params_.positions[first_row];
+    const int start = first_row == sequence ? guess : params_.positions[first_row];
     if (start < 0 || start > CompressParams::kMaxPosition) return {};
     return {sequence, slot, first_row, start, start + (end_row - first_row)};
   }

@@ -167,8 +167,7 @@ class ChunkCompressor {
   void write(int entry) const {
     const billfish_paged_cache& cache = compressor_.cache;
     const Destination to =
-        destination_in<Layout>(cache, page_of_entry(params_, cache, chunk_.sequence, entry),
-                               static_cast<int>(entry % cache.page_entries));
+        destination_of<Layout>(cache, place_of_entry(params_, cache, chunk_.sequence, entry));
     if (!to) return;
     float values[kSize];
     float weights[kSize];

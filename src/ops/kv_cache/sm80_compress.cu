@@ -109,6 +109,93 @@ struct LoadedChannels {
   Vector<4> words{};
 };
 
+// Walks down a sequence's rows at one thread's channels. Those before the chunk come from the state. Every
+// address moves by a stride and one is selected, which takes a third of the instructions of a branch.
+template <int kRatio, DType kDtype, int kSize>
+class Cursor {
+ public:
+  // A thread's channels in one half of a row. The state's gates already have their ape.
+  struct Row {
+    __device__ __forceinline__ void widen_to(Channels& wide_values, Channels& wide_gates) const {
+#pragma unroll
+      for (int i = 0; i < kEntryValues; ++i) {
+        wide_values[i] = values.at(i, is_input);
+        wide_gates[i] = gates.at(i, is_input) + float_from_bits(ape.word[i]);
+      }
+    }
+
+    LoadedChannels<kDtype> values, gates;
+    Vector<4> ape;
+    bool is_input;
+  };
+
+  // `position` may be as low as the start of entry 0's window.
+  __device__ __forceinline__ Cursor(const billfish_compressor& own, const Chunk& chunk, int ring, int column,
+                                    int position)
+      : own_(own),
+        values_(row_at(own.values, chunk.row_of(position), own.values_stride) + column * dtype_bytes(kDtype)),
+        gates_(row_at(own.gates, chunk.row_of(position), own.gates_stride) + column * dtype_bytes(kDtype)),
+        ape_(own.ape + column),
+        state_(reinterpret_cast<uint8_t*>(own.state + column) + chunk.slot * own.state_stride),
+        ring_bytes_(ring * kRowBytes),
+        ring_offset_(static_cast<uint32_t>(position + ring) % ring * kRowBytes),
+        position_(position),
+        chunk_start_(chunk.start) {}
+
+  [[nodiscard]] __device__ __forceinline__ int position() const { return position_; }
+
+  __device__ __forceinline__ void advance() {
+    ++position_;
+    values_ += own_.values_stride;
+    gates_ += own_.gates_stride;
+    ring_offset_ = ring_offset_ + kRowBytes == ring_bytes_ ? 0 : ring_offset_ + kRowBytes;
+  }
+
+  // A row that does not exist has values of 0 and gates of -inf.
+  [[nodiscard]] __device__ __forceinline__ Row load(int half, bool exists, bool may_be_saved) const {
+    const uint32_t bias = exists ? 0 : float_bits(-INFINITY);
+    Row row{.ape = {{bias, bias, bias, bias}}, .is_input = !may_be_saved || position_ >= chunk_start_};
+    const int offset = half * kSize * dtype_bytes(kDtype);
+    const uint8_t* values = row.is_input ? values_ + offset : saved_values(half);
+    const uint8_t* gates = row.is_input ? gates_ + offset : saved_values(half) + ring_bytes_;
+    const float* ape = ape_ + ((position_ & (kRatio - 1)) * kWidth + half * kSize);
+    if (exists) row.values.load(values, row.is_input);
+    if (exists) row.gates.load(gates, row.is_input);
+    if (exists && row.is_input) row.ape = load_words<4>(ape);
+    return row;
+  }
+
+  __device__ __forceinline__ void save(const Row& row, int half) const {
+    Channels values;
+    Channels gates;
+    row.widen_to(values, gates);
+    words_of(values).store(saved_values(half));
+    words_of(gates).store(saved_values(half) + ring_bytes_);
+  }
+
+ private:
+  static constexpr int kWidth = CompressParams::overlap_of(kRatio) * kSize;
+  static constexpr uint32_t kRowBytes = kWidth * sizeof(float);
+
+  static __device__ __forceinline__ Vector<4> words_of(const Channels& floats) {
+    return {{float_bits(floats[0]), float_bits(floats[1]), float_bits(floats[2]), float_bits(floats[3])}};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint8_t* saved_values(int half) const {
+    return state_ + ring_offset_ + half * kSize * sizeof(float);
+  }
+
+  const billfish_compressor& own_;
+  const uint8_t* values_;
+  const uint8_t* gates_;
+  const float* ape_;
+  uint8_t* state_;
+  uint32_t ring_bytes_;
+  uint32_t ring_offset_;
+  int position_;
+  int chunk_start_;
+};
+
 // One thread's share of a task.
 template <int kRatio, DType kDtype, typename Layout>
 class Compressor {
@@ -118,10 +205,8 @@ class Compressor {
       : params_(params),
         own_(own),
         chunk_(chunk),
-        ring_(Tasks(params).ring()),
-        column_(thread_index() % kEntryThreads<Layout> * kEntryValues),
-        split_(kSplits<kRatio> == 1 ? 0 : thread_index() / kKeyThreads),
-        state_(own.state + chunk.slot * (own.state_stride / 4) + column_) {}
+        column_(static_cast<int>(threadIdx.x % kEntryThreads<Layout>) * kEntryValues),
+        split_(kIsSplit ? static_cast<int>(threadIdx.x / kKeyThreads) : 0) {}
 
   __device__ __forceinline__ void run(const CompressTask& task, SharedStorage<kRatio>& shared) const {
 #pragma unroll 1
@@ -131,78 +216,41 @@ class Compressor {
 
  private:
   using Tasks = CompressTasks<kRatio>;
-  static constexpr int kSize = Layout::kSize;
-  static constexpr int kWidth = Tasks::kOverlap * kSize;
-  static constexpr int kValueBytes = dtype_bytes(kDtype);
+  using Rows = Cursor<kRatio, kDtype, Layout::kSize>;
+  static constexpr bool kIsSplit = kSplits<kRatio> != 1;
 
-  // The thread's channels in one half of a row. Only the input's gates still lack their ape.
-  struct Row {
-    __device__ __forceinline__ void widen_to(Channels& wide_values, Channels& wide_gates,
-                                             bool is_input) const {
-#pragma unroll
-      for (int i = 0; i < kEntryValues; ++i) {
-        wide_values[i] = values.at(i, is_input);
-        wide_gates[i] = gates.at(i, is_input) + float_from_bits(ape.word[i]);
-      }
-    }
-
-    LoadedChannels<kDtype> values, gates;
-    Vector<4> ape{};
-  };
-
-  [[nodiscard]] __device__ __forceinline__ uint8_t* saved(int ring_row, int half) const {
-    return reinterpret_cast<uint8_t*>(state_ + (ring_row * kWidth + half * kSize));
-  }
-
-  // Only the addresses depend on where the row is, so that no load waits behind a branch.
-  __device__ __forceinline__ void load_row(Row& row, int position, int ring_row, int half,
-                                           bool is_input) const {
-    const int column = half * kSize + column_;
-    const auto input = [&](const void* rows, int64_t stride) {
-      return row_at(rows, is_input ? chunk_.row_of(position) : 0, stride) + column * kValueBytes;
-    };
-    row.values.load(is_input ? input(own_.values, own_.values_stride) : saved(ring_row, half), is_input);
-    row.gates.load(is_input ? input(own_.gates, own_.gates_stride) : saved(ring_ + ring_row, half), is_input);
-    if (is_input) row.ape = load_words<4>(own_.ape + ((position & (kRatio - 1)) * kWidth + column));
+  [[nodiscard]] __device__ __forceinline__ Rows rows_from(int position) const {
+    return {own_, chunk_, Tasks(params_).ring(), column_, position};
   }
 
   [[nodiscard]] __device__ __forceinline__ Pool pool_rows(int entry) const {
     constexpr int kRows = Tasks::kWindow / kSplits<kRatio>;
-    constexpr int kBatch = kSplits<kRatio> == 1 ? kRows : 4;
-    const int start = Tasks::window_start(entry) + split_ * kRows;
-    int ring_row = (start + ring_) % ring_;
+    constexpr int kBatch = kIsSplit ? 4 : kRows;
+    Rows cursor = rows_from(Tasks::window_start(entry) + split_ * kRows);
     Pool pool = Pool::empty();
 #pragma unroll 1
     for (int done = 0; done < kRows; done += kBatch) {
-      const int first = start + done;
-      const auto exists = [&](int i) { return Tasks::kOverlap == 1 || i >= kRatio || entry > 0; };
-      Row rows[kBatch];
+      typename Rows::Row rows[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (exists(i)) load_row(rows[i], first + i, ring_row, i / kRatio, first + i >= chunk_.start);
-        ring_row = ring_row + 1 == ring_ ? 0 : ring_row + 1;
-      }
+      for (int i = 0; i < kBatch; ++i, cursor.advance())
+        rows[i] = cursor.load(i / kRatio, Tasks::kOverlap == 1 || i >= kRatio || entry > 0, true);
       Channels values[kBatch];
       Channels gates[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        rows[i].widen_to(values[i], gates[i], first + i >= chunk_.start);
-#pragma unroll
-        for (float& gate : gates[i]) gate = exists(i) ? gate : -INFINITY;
-      }
+      for (int i = 0; i < kBatch; ++i) rows[i].widen_to(values[i], gates[i]);
       pool.add(gates, values);
     }
     return pool;
   }
 
   __device__ __forceinline__ void write(int entry, SharedStorage<kRatio>& shared) const {
-    const int page = kv_cache::page_of_entry(params_, own_.cache, chunk_.sequence, entry);
     Loaded<kEntryValues> norm;
     norm.load(own_.norm, column_, own_.norm_dtype);
     const Rotation<kEntryValues> rotation(params_.rotations, chunk_.row_of(Tasks::last_position(entry)),
-                                          column_, kSize);
+                                          column_, Layout::kSize);
+    const kv_cache::Place place = kv_cache::place_of_entry(params_, own_.cache, chunk_.sequence, entry);
     Pool pool = pool_rows(entry);
-    if constexpr (kSplits < kRatio >> 1) {
+    if constexpr (kIsSplit) {
       shared.pools[thread_index()] = pool;
       __syncthreads();
 #pragma unroll
@@ -216,58 +264,45 @@ class Compressor {
     for (int i = 0; i < kEntryValues; ++i) values[i] = pool.sum[i] * ptx::fast_reciprocal(pool.total[i]);
     round_to_bf16(values);
     float sum = sum_of_warp(sum_of_squares(values));
-    if constexpr (kEntryThreads < Layout >> kWarp) {
-      float(&squares)[kKeyWarps] = shared.squares[entry % 2];
-      if (split_ == 0 && lane_index() == 0) squares[thread_index() / kWarp] = sum;
+    if constexpr (kEntryThreads<Layout> != kWarp) {
+      float(&squares)[kKeyWarps] = shared.squares[entry & 1];
+      if (split_ == 0 && lane_index() == 0) squares[threadIdx.x / kWarp] = sum;
       __syncthreads();
       sum = (squares[0] + squares[1]) + (squares[2] + squares[3]);
     }
     if (split_ != 0) return;
-    apply_norm(values, kv_cache::inverse_rms(sum, kSize, params_.eps), norm, own_.norm_dtype);
-    const int in_page = entry % static_cast<int>(own_.cache.page_entries);
-    EntryPart<Layout>(values, rotation)
-        .store(kv_cache::destination_in<Layout>(own_.cache, page, in_page), column_);
+    apply_norm(values, kv_cache::inverse_rms(sum, Layout::kSize, params_.eps), norm, own_.norm_dtype);
+    EntryPart<Layout>(values, rotation).store(kv_cache::destination_of<Layout>(own_.cache, place), column_);
   }
 
   // The chunk's rows from position `start` on. The splits take turns at a few rows each.
   __device__ __forceinline__ void save(int start) const {
-    constexpr int kHalves = 4;
-    constexpr int kRows = kHalves / Tasks::kOverlap;
+    constexpr int kRows = 4 / Tasks::kOverlap;
 #pragma unroll 1
     for (int first = start + split_ * kRows; first < chunk_.end; first += kSplits<kRatio> * kRows) {
-      Row halves[kHalves];
+      Rows from = rows_from(first);
+      Rows to = from;
+      typename Rows::Row rows[kRows][Tasks::kOverlap];
 #pragma unroll
-      for (int i = 0; i < kHalves; ++i) {
-        const int position = min(first + i / Tasks::kOverlap, chunk_.end - 1);
-        load_row(halves[i], position, 0, i % Tasks::kOverlap, true);
+      for (int i = 0; i < kRows; ++i, from.advance()) {
+#pragma unroll
+        for (int half = 0; half < Tasks::kOverlap; ++half)
+          rows[i][half] = from.load(half, i == 0 || from.position() < chunk_.end, false);
       }
-      const int first_ring_row = first % ring_;
 #pragma unroll
-      for (int i = 0; i < kHalves; ++i) {
-        if (first + i / Tasks::kOverlap >= chunk_.end) break;
-        int ring_row = first_ring_row + i / Tasks::kOverlap;
-        ring_row -= ring_row < ring_ ? 0 : ring_;
-        Channels values;
-        Channels gates;
-        halves[i].widen_to(values, gates, true);
-        store_floats(values, saved(ring_row, i % Tasks::kOverlap));
-        store_floats(gates, saved(ring_ + ring_row, i % Tasks::kOverlap));
+      for (int i = 0; i < kRows; ++i, to.advance()) {
+        if (to.position() >= chunk_.end) break;
+#pragma unroll
+        for (int half = 0; half < Tasks::kOverlap; ++half) to.save(rows[i][half], half);
       }
     }
-  }
-
-  static __device__ __forceinline__ void store_floats(const Channels& values, uint8_t* to) {
-    Vector<4>{{float_bits(values[0]), float_bits(values[1]), float_bits(values[2]), float_bits(values[3])}}
-        .store(to);
   }
 
   const CompressParams& params_;
   const billfish_compressor& own_;
   Chunk chunk_;
-  int ring_;
   int column_;
   int split_;
-  float* state_;  // the sequence's, at the thread's column
 };
 
 // The last sequence that starts at or before the row. Each round, the lanes try 32 evenly spaced ones.
