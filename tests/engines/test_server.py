@@ -247,12 +247,12 @@ class Kernels(ServerCase):
             )
 
     def test_every_other_kernel_is_ours_for_sm80_or_torchs(self):
+        ours = {name for name in self.kernels if "billfish::" in name}
+        self.assertTrue(ours)
+        self.assertEqual([name for name in ours if re.search("sm(89|90|120)::", name)], [])
         torchs = r"\bat::|at_cuda_detail::|softmax_warp|^mem(cpy|set)|cublas|cutlass|nvjet_|_xmma_|gemv"
-        ours = r"billfish::(?!.*\bsm(89|90|120)::)"
-        strangers = [
-            name for name in self.kernels.keys() - EXPECTED if not re.search(f"{torchs}|{ours}", name)
-        ]
-        self.assertEqual(strangers, [])
+        others = self.kernels.keys() - ours - EXPECTED
+        self.assertEqual([name for name in others if not re.search(torchs, name)], [])
 
 
 if __name__ == "__main__":
