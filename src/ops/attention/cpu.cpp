@@ -29,7 +29,7 @@ void store_head(const Params& params, int row, int head, const Softmax& softmax,
   params.store_statistics(row, head, softmax);
   for (int i = kFirstRotary; i < kHeadSize && params.is_rotated(i); i += 2)
     params.rotation_of(row, i).turn_back(numerators[i], numerators[i + 1]);
-  const float factor = Params::normalizer(softmax, params.sink_of(head));
+  const float factor = 1 / Params::denominator(softmax, params.sink_of(head));
   uint8_t* output = params.output_at(row, head);
   for (int i = 0; i < kHeadSize; ++i) store_float(output, BILLFISH_BF16, i, numerators[i] * factor);
 }

@@ -89,6 +89,10 @@ struct Params : billfish_sparse_attention_call {
 
   [[nodiscard]] int64_t most_keys() const { return int64_t{sources[0].most_keys()} + sources[1].most_keys(); }
 
+  [[nodiscard]] bool has_bf16() const {
+    return sources[0].dtype == BILLFISH_BF16 || sources[1].dtype == BILLFISH_BF16;
+  }
+
   // No planner goes beyond this, so it sizes the workspace.
   [[nodiscard]] int most_splits() const {
     constexpr int64_t kLeastKeys = 32;
@@ -124,9 +128,9 @@ struct Params : billfish_sparse_attention_call {
     return sinks == nullptr ? -INFINITY : sinks[head];
   }
 
-  // What a head's numerators are multiplied by, once its softmax has all of its keys.
-  static BILLFISH_HOST_DEVICE float normalizer(const Softmax& softmax, float sink) {
-    return softmax.sum == 0 ? 0 : 1 / (softmax.sum + exp2f(sink * kLog2E - softmax.base));
+  // What a head's numerators are divided by, once its softmax has all of its keys.
+  static BILLFISH_HOST_DEVICE float denominator(const Softmax& softmax, float sink) {
+    return softmax.sum == 0 ? INFINITY : softmax.sum + exp2f(sink * kLog2E - softmax.base);
   }
 
   BILLFISH_HOST_DEVICE void store_statistics(int64_t row, int head, const Softmax& softmax) const {

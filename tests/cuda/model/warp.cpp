@@ -78,4 +78,18 @@ void ldmatrix_x4(uint32_t (&fragments)[4], uint32_t row_address) {
   meet_warp(operation, &operands);
 }
 
+uint32_t movmatrix(uint32_t pair) {
+  const auto operation = [](const LaneOperands& lanes) {
+    uint16_t rows[8][8];
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(&rows[lane / 4][lane % 4 * 2], &operands_of<uint32_t>(lanes, lane), 4);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      operands_of<uint32_t>(lanes, lane) =
+          rows[lane % 4 * 2][lane / 4] | uint32_t{rows[lane % 4 * 2 + 1][lane / 4]} << 16;
+    }
+  };
+  meet_warp(operation, &pair);
+  return pair;
+}
+
 }  // namespace billfish::gpu_model

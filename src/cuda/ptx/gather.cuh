@@ -1,0 +1,36 @@
+// For rows that are gathered from anywhere and then used both ways round, SM80 and later.
+#pragma once
+
+#include <cstdint>
+
+namespace billfish::cuda::ptx {
+
+// cp_async_zfill with no prefetch, since the rest of the line may be another row's.
+__device__ __forceinline__ void cp_async_zfill_exact(uint32_t to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(present))
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async_two_words(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
+}
+
+// ldmatrix_x4, with each matrix transposed.
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&fragments)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit values, of which lane l has pair l % 4 of row l / 4.
+__device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+}  // namespace billfish::cuda::ptx

@@ -1,0 +1,23 @@
+// The host model of src/cuda/ptx/gather.cuh.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+
+namespace billfish::cuda::ptx {
+
+inline void cp_async_zfill_exact(uint32_t to, const void* from, bool present) {
+  cp_async_zfill(to, from, present);
+}
+
+inline void cp_async_two_words(uint32_t to, const void* from) {
+  gpu_model::copy_to_shared<2>(to, from, true);
+}
+
+inline uint32_t movmatrix(uint32_t pair) { return gpu_model::movmatrix(pair); }
+
+inline void ldmatrix_x4_trans(uint32_t (&fragments)[4], uint32_t row_address) {
+  ldmatrix_x4(fragments, row_address);
+  for (uint32_t& fragment : fragments) fragment = movmatrix(fragment);
+}
+
+}  // namespace billfish::cuda::ptx
