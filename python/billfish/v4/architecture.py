@@ -32,10 +32,9 @@ class Architecture:
     eps: float
     frequencies: tuple[float, ...]  # RoPE's, in layers with only a window
     compressed_frequencies: tuple[float, ...]
-    drafts: int = 0  # rows at the end of a step that may be rejected afterwards
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], drafts: int = 0) -> "Architecture":
+    def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         """From the publisher's config.json, or from `to_dict()` of transformers' config."""
         given = {key: value for key, value in config.items() if value is not None}
         for key, value in _FIXED.items():
@@ -58,13 +57,12 @@ class Architecture:
             eps=given.get("rms_norm_eps", 1e-6),
             frequencies=_frequencies(rope["main"]),
             compressed_frequencies=_frequencies(rope["compress"]),
-            drafts=drafts,
         )
 
     @property
     def ring(self) -> int:
         """Entries in a sequence's window ring. An even count keeps pages aligned to 16 bytes."""
-        return (self.window + self.drafts + 1) // 2 * 2
+        return self.window + self.window % 2
 
 
 def _ratios(config: Mapping[str, Any]) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ def cache_shapes(architecture: Architecture, ratio: int) -> dict[str, CacheShape
     if ratio == 0:
         return shapes
     overlap = 2 if ratio == INDEXED_RATIO else 1  # an entry also pools the group before its own
-    rows = 2 * (overlap * ratio + architecture.drafts)
+    rows = 2 * overlap * ratio
     shapes["entries"] = CacheShape((BLOCK // ratio, ENTRY_BYTES), torch.uint8, True)
     shapes["state"] = CacheShape((rows, overlap * HEAD), torch.float32, False)
     if ratio == INDEXED_RATIO:
