@@ -288,8 +288,6 @@ std::vector<Point> points_for(const Device& device) {
     for (const int context : {8192, 65536}) points.push_back({kPrefillBf16, heads, 4096, context});
     for (const Kind kind : {kPrefillChosen, kPrefillAll}) points.push_back({kind, heads, 4096, 65536});
   }
-  for (const int rows : {1, 16}) points.push_back({kDecodeAll, 8, rows, 4096});
-  points.push_back({kDecodeAll, 8, 1, 1 << 20});
   for (const int heads : {16, 32, 128}) {
     points.push_back({kDecode, heads, 16});
     points.push_back({kPrefillChosen, heads, 1024, 65536});
@@ -297,6 +295,8 @@ std::vector<Point> points_for(const Device& device) {
   for (const int heads : {8, 64}) {
     for (const int rows : {4, 32, 160}) points.push_back({kDecode, heads, rows});
   }
+  for (const int rows : {16, 1}) points.push_back({kDecodeAll, 8, rows, 4096});
+  points.push_back({kDecodeAll, 8, 1, 1 << 20});
   return points;
 }
 

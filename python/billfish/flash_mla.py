@@ -1,4 +1,4 @@
-"""FlashMLA's sparse attention for DeepSeek-V4, with its names and arguments. docs/attention.md has the rules."""
+"""FlashMLA's sparse attention for DeepSeek-V4, with its names and arguments. See docs/attention.md."""
 
 from torch import Tensor
 
@@ -43,7 +43,9 @@ def flash_mla_with_kvcache(
     `block_table` or `cache_seqlens`.
     """
     if indices is None:
-        raise UnsupportedError("indices is None, which asks for dense attention, but only sparse is supported")
+        raise UnsupportedError(
+            "indices is None, which asks for dense attention, but only sparse is supported"
+        )
     if causal:
         raise InvalidArgumentError("causal is True, but must be False with indices")
     if not is_fp8_kvcache:
@@ -107,7 +109,8 @@ def flash_mla_sparse_fwd(
 def _require_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
     """A name in `shape` stands for any size."""
     if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and size != wanted for size, wanted in zip(tensor.shape, shape, strict=True)
+        not isinstance(wanted, str) and size != wanted
+        for size, wanted in zip(tensor.shape, shape, strict=True)
     ):
         wanted = ", ".join(map(str, shape))
         raise InvalidArgumentError(f"{name} has shape {list(tensor.shape)}, but must have [{wanted}]")
@@ -116,6 +119,6 @@ def _require_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> N
 def _require_v4_heads(q: Tensor, name: str, value_size: int) -> None:
     if q.shape[-1] != _HEAD or value_size != _HEAD:
         raise UnsupportedError(
-            f"q's heads have {q.shape[-1]} values and {name} is {value_size}, but only DeepSeek-V4's attention "
-            f"is supported, in which both are {_HEAD}"
+            f"q's heads have {q.shape[-1]} values and {name} is {value_size}, but only DeepSeek-V4's "
+            f"attention is supported, in which both are {_HEAD}"
         )

@@ -110,7 +110,7 @@ def sparse_attention(
     """Attention of bfloat16 q [rows, heads, 512] to one or two Keys, which share a softmax. It is like q.
 
     `sink` is float32 [heads]. `sequences` gives each row's row of the tables, which is otherwise its own
-    number. With `rotations`, float32 [rows, 64] of 32 cosines and 32 sines, it also undoes RoPE on the result.
+    number. With `rotations`, float32 [rows, 64] of 32 cosines and 32 sines, it undoes RoPE on the result.
     """
     return _plain(q, *_operands(keys, sink, sequences, rotations), scale)
 
