@@ -259,11 +259,14 @@ void print_times(const Device& device, std::string_view only) {
 }  // namespace
 }  // namespace billfish::cli
 
-// Usage: bench_kv_cache [store_keys | rotate_queries | compress]
+// Usage: bench_kv_cache [--no-pdl] [store_keys | rotate_queries | compress]
+// With --no-pdl kernels do not overlap, as on GPUs before SM90.
 int main(int argc, char** argv) try {
   using namespace billfish;
+  std::vector<std::string_view> words(argv + 1, argv + argc);
+  if (std::erase(words, "--no-pdl") > 0) billfish_set_pdl(0);
   cli::print_times(cuda::unavailable() ? Device{.name = "the CPU"} : cuda::describe_device(0),
-                   argc > 1 ? argv[1] : "");
+                   words.empty() ? "" : words[0]);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -24,8 +24,8 @@ extern "C" {
  *   keys         448 E4M3 and 64 BF16 values; 7 E8M0 scales, one for each 64 E4M3 values, and a zero byte
  *   index keys   128 E4M3 values; one F32 scale
  *
- * A scale is the least power of two that is at least max(the greatest magnitude, 1e-4) / 448. Pages are
- * aligned to the size of an entry's scales. */
+ * A scale is the least power of two that is at least max(the greatest magnitude, 1e-4) / 448. An infinity
+ * becomes NaN in E4M3. Pages are aligned to the size of an entry's scales. */
 typedef struct billfish_paged_cache {
   void* data;
   int64_t pages;

@@ -58,7 +58,8 @@ uint8_t quantize_group(const float* values, uint8_t* codes) {
     greatest = std::max(greatest, static_cast<int32_t>(float_bits(magnitude)));
   }
   const uint8_t byte = scale_byte(float_from_bits(greatest));
-  for (int i = 0; i < kSize; ++i) codes[i] = float_to_e4m3(values[i] * inverse_scale(byte));
+  for (int i = 0; i < kSize; ++i)
+    codes[i] = float_to_e4m3(is_finite(values[i]) ? values[i] * inverse_scale(byte) : NAN);
   return byte;
 }
 

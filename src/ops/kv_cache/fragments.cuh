@@ -119,19 +119,39 @@ class Rotation {
   Vector<kCount / 2> sines_{};
 };
 
+// Rounds two bf16 values, times `inverse_scale`, to e4m3 in bytes 1 and 3. No finite product may exceed 448,
+// and the others become NaN. SM80 has no such conversion, and this takes a third of float_to_e4m3's
+// instructions.
+//
+// e4m3 times 2^-8 is fp16 without its last 7 bits, subnormals included, so integers can do the rounding. fp16
+// holds each value that matters exactly, except the one just above half of e4m3's least, which the nudge
+// keeps above.
+__device__ __forceinline__ uint32_t bf16_pair_to_e4m3(uint32_t pair, float inverse_scale) {
+  constexpr float kNudged = 0x1.00001p-8F;
+  constexpr float kNan = 480 * 0x1p-8F;
+  const auto magnitude = [&](int half) {
+    return fminf(fabsf(ptx::widen_half<BILLFISH_BF16>(pair, half)) * (inverse_scale * kNudged), kNan);
+  };
+  const uint32_t halves = ptx::round_to_pair<BILLFISH_F16>(magnitude(0), magnitude(1));
+  const uint32_t rounded = halves + 0x003F003FU + (halves >> 7 & 0x00010001U);
+  return rounded << 1 | (pair & 0x80008000U);
+}
+
 // A fragment of a group of kGroup values that share a scale. All lanes construct one.
 template <int kCount, int kGroup>
 struct Quantized {
-  __device__ __forceinline__ explicit Quantized(const Fragment<kCount>& values) {
+  __device__ __forceinline__ explicit Quantized(const Vector<kCount / 2>& pairs) {
+    Fragment<kCount> values;
+    widen<BILLFISH_BF16>(pairs, values);
     float greatest = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) greatest = fmaxf(greatest, fabsf(values[i]));
+    for (const float value : values) greatest = fmaxf(greatest, fabsf(value));
     scale_byte = kv_cache::scale_byte(max_of_lanes<kGroup / kCount>(greatest));
     const float factor = kv_cache::inverse_scale(scale_byte);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      codes.word[i / 4] = ptx::round_to_e4m3_pair(values[i] * factor, values[i + 1] * factor) |
-                          ptx::round_to_e4m3_pair(values[i + 2] * factor, values[i + 3] * factor) << 16;
+    for (int i = 0; i < kCount / 4; ++i) {
+      codes.word[i] = ptx::permute_bytes(bf16_pair_to_e4m3(pairs.word[2 * i], factor),
+                                         bf16_pair_to_e4m3(pairs.word[2 * i + 1], factor), 0x7531);
     }
   }
 
@@ -150,7 +170,7 @@ template <typename Layout>
 class EntryPart {
  public:
   __device__ __forceinline__ EntryPart(Fragment<kEntryValues>& values, const Rotation<kEntryValues>& rotation)
-      : pairs_(rotated(values, rotation)), quantized_(values) {}
+      : pairs_(rotated(values, rotation)), quantized_(pairs_) {}
 
   __device__ __forceinline__ void store(const kv_cache::Destination& to, int column) const {
     if (!to) return;
@@ -176,9 +196,7 @@ class EntryPart {
                                                       const Rotation<kEntryValues>& rotation) {
     round_to_bf16(values);
     rotation.apply(values);
-    const Vector<2> pairs = to_bf16(values);
-    widen<BILLFISH_BF16>(pairs, values);
-    return pairs;
+    return to_bf16(values);
   }
 
   Vector<2> pairs_;

@@ -66,8 +66,7 @@ __device__ __forceinline__ void quantize_index_heads(const Arguments& params, in
     Fragment<kValues> values;
     widen<BILLFISH_BF16>(pairs[half], values);
     rotation.apply(values);
-    round_to_bf16(values);
-    const Quantized<kValues, kSize> quantized(values);
+    const Quantized<kValues, kSize> quantized(to_bf16(values));
     if (head_of(half) >= params.index_heads) continue;
     const int64_t place = token * params.index_heads + head_of(half);
     quantized.codes.store(static_cast<uint8_t*>(params.quantized_index_queries) + place * kSize + column);
@@ -82,7 +81,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     rotate_queries_kernel(const __grid_constant__ Arguments params) {
   const uint32_t warp = blockIdx.x * kWarps + threadIdx.x / kWarp;
   const uint32_t token = warp / params.warps_of_token;
-  const auto part = static_cast<int>(warp % params.warps_of_token);
+  const auto part = uniform(static_cast<int>(warp % params.warps_of_token));
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (token >= params.tokens) return;

@@ -111,6 +111,31 @@ LABELLED_TEST_P(RotateQueries, RoundsZerosSubnormalsAndExtremes, "values") {
   check(run);
 }
 
+// Each head starts with its greatest value, and RoPE turns by no angle.
+LABELLED_TEST_P(RotateQueries, RoundsEveryBf16ValueToE4m3, "values") {
+  for (const double scale : {0x1p-22, 1.0, 0x1p119}) {
+    QueriesRun run(device_, {1, 1, 64});
+    for (int i = 0; i < 64; ++i) run.rotations.values[i] = i < 32 ? 1 : 0;
+    int step = 0;  // down from 448, with both signs, to below 2^-22
+    for (int i = 0; i < 64 * 128; ++i) {
+      const int bits = i % 128 == 0 ? 0x43E0 : 0x43E0 - step / 2 + step % 2 * 0x8000;
+      step += i % 128 == 0 ? 0 : 1;
+      run.index_queries.values[i] = reference::bf16_value(bits) * scale;
+    }
+    check(run);
+  }
+}
+
+LABELLED_TEST_P(RotateQueries, TurnsAnInfinityIntoNan, "values") {
+  QueriesRun run(device_, {1, 1, 1});
+  run.index_queries.values[2] = INFINITY;
+  run.index_queries.values[5] = -INFINITY;
+  run.upload();
+  run.launch(GetParam());
+  const Bytes codes = run.quantized.to_host<uint8_t>();
+  EXPECT_TRUE(e4m3_is_nan(codes[2]) && e4m3_is_nan(codes[5]));
+}
+
 LABELLED_TEST_P(RotateQueries, KeepsANanInItsOwnHead, "values") {
   QueriesRun run(device_, {1, 2, 2});
   check(run);
