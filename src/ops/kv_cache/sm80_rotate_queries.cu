@@ -1,5 +1,6 @@
 // billfish_rotate_queries. A warp takes 512 values of one token: an attention head, or four of the indexer's
 // heads. Each lane has two fragments of 8 values, 256 apart. Warps are independent, so there is no barrier.
+// The values are loaded last, since ptxas may delay a load that comes after them until they have arrived.
 #include "cuda/runtime/launch.cuh"
 #include "ops/kv_cache/fragments.cuh"
 
@@ -23,8 +24,8 @@ __device__ __forceinline__ void rotate_head(const Arguments& params, int64_t tok
   const int column = lane_index() * kValues;
   const uint8_t* from =
       row_at(params.queries, token, params.queries_stride) + 2 * (head * Keys::kSize + column);
-  const Vector<4> pairs[2] = {load_words<4>(from), load_words<4>(from + 2 * kHalf)};
   const Rotation<kValues> rotation(params.rotations, token, kHalf + column, Keys::kSize);
+  const Vector<4> pairs[2] = {load_words<4>(from), load_words<4>(from + 2 * kHalf)};
 
   Fragment<kValues> values[2];
   widen<BILLFISH_BF16>(pairs[0], values[0]);
@@ -42,24 +43,24 @@ __device__ __forceinline__ void rotate_head(const Arguments& params, int64_t tok
   to_bf16(values[1]).store(to + 2 * kHalf);
 }
 
-// Half a warp has a head in each of its two fragments.
+// Half a warp has a head in each of its two fragments. Spare lanes repeat the last head, for the shuffles.
 __device__ __forceinline__ void quantize_index_heads(const Arguments& params, int64_t token, int first_head) {
   constexpr int kSize = IndexKeys::kSize;
   const int column = lane_index() * kValues % kSize;
   const auto head_of = [&](int half) { return first_head + (half * kHalf + lane_index() * kValues) / kSize; };
-  const bool has_wide_weights = params.index_weights_dtype == BILLFISH_F32;
-  const uint8_t* heads = row_at(params.index_queries, token, params.index_queries_stride);
+  const auto clamped = [&](int half) { return min(head_of(half), params.index_heads - 1); };
+  // The first two lanes of each half of the warp scale its two heads' weights.
+  const int weighed = column / kValues % 2;
   const uint8_t* weights = row_at(params.index_weights, token, params.index_weights_stride);
-  Vector<4> pairs[2];
-  uint32_t weight_bits[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int head = min(head_of(half), params.index_heads - 1);  // spare lanes still take part in shuffles
-    pairs[half] = load_words<4>(heads + 2 * (head * kSize + column));
-    weight_bits[half] = has_wide_weights ? reinterpret_cast<const uint32_t*>(weights)[head]
-                                         : reinterpret_cast<const uint16_t*>(weights)[head];
-  }
+  const bool is_wide = params.index_weights_dtype == BILLFISH_F32;
+  uint32_t weight_bits = 0;
+  if (is_wide) weight_bits = reinterpret_cast<const uint32_t*>(weights)[clamped(weighed)];
+  if (!is_wide) weight_bits = reinterpret_cast<const uint16_t*>(weights)[clamped(weighed)];
   const Rotation<kValues> rotation(params.rotations, token, column, kSize);
+  const uint8_t* heads = row_at(params.index_queries, token, params.index_queries_stride) + 2 * column;
+  const Vector<4> pairs[2] = {load_words<4>(heads + 2 * kSize * clamped(0)),
+                              load_words<4>(heads + 2 * kSize * clamped(1))};
+  const float weight = float_from_bits(weight_bits << (is_wide ? 0 : 16)) * params.weight_factor;
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -70,10 +71,8 @@ __device__ __forceinline__ void quantize_index_heads(const Arguments& params, in
     if (head_of(half) >= params.index_heads) continue;
     const int64_t place = token * params.index_heads + head_of(half);
     quantized.codes.store(static_cast<uint8_t*>(params.quantized_index_queries) + place * kSize + column);
-    const float weight = float_from_bits(weight_bits[half] << (has_wide_weights ? 0 : 16));
-    if (column == 0)
-      params.scaled_index_weights[place] =
-          weight * params.weight_factor * kv_cache::scale_of(quantized.scale_byte);
+    if (column == half * kValues)
+      params.scaled_index_weights[place] = weight * kv_cache::scale_of(quantized.scale_byte);
   }
 }
 

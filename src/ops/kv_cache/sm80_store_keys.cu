@@ -27,8 +27,12 @@ __global__ void __launch_bounds__(kThreads)
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
+  // The rows come last, since ptxas may delay a load that follows them until they have arrived.
   Loaded<kEntryValues> key_norm;
   key_norm.load(params.key_norm, column, params.key_norm_dtype);
+  const Rotation<kEntryValues> rotation(params.rotations, token, column, Keys::kSize);
+  const int slot = params.slots[token];
+  const int extra_slot = params.extra_slots == nullptr ? -1 : params.extra_slots[token];
   const auto key_pairs = load_words<2>(row_at(params.keys, token, params.keys_stride) + 2 * column);
   Loaded<kLatentValues> latent_norm[kVectors];
   Vector<4> latent_pairs[kVectors] = {};
@@ -39,9 +43,6 @@ __global__ void __launch_bounds__(kThreads)
     latent_pairs[i] =
         load_words<4>(row_at(params.latent, token, params.latent_stride) + 2 * latent_column(i));
   }
-  const Rotation<kEntryValues> rotation(params.rotations, token, column, Keys::kSize);
-  const int slot = params.slots[token];
-  const int extra_slot = params.extra_slots == nullptr ? -1 : params.extra_slots[token];
 
   Fragment<kEntryValues> key;
   Fragment<kLatentValues> latent[kVectors];
