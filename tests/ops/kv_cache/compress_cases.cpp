@@ -116,7 +116,9 @@ TEST_P(Compress, RedoesRejectedRowsInRandomPieces) {
 LABELLED_TEST_P(Compress, VerifiesSixDraftsAroundAnEntrysEnd, label::large()) {
   for (const int ratio : kRatios) {
     Layer layer = layer_of({.ratio = ratio, .sequences = 49, .length = 256, .drafts = 5, .shift = 0});
-    for (int position = 0; position < 256; ++position) layer.run({{0, position, 1}});
+    layer.run({{0, 0, 122}});
+    for (int position = 122; position < 144; ++position) layer.run({{0, position, 1}});
+    layer.run({{0, 144, 112}});
     layer.check({256});
     std::array<std::vector<Piece>, 11> calls;
     for (int sequence = 1; sequence < 49; ++sequence) {

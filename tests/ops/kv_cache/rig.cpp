@@ -125,11 +125,18 @@ Bytes Pages::entry_in(const Bytes& page, int64_t index) const {
   return bytes;
 }
 
-Bytes Pages::entry(int64_t slot) const {
-  return entry_in(page(slot / cache_.page_entries), slot % cache_.page_entries);
+Bytes Pages::entries(const std::vector<int64_t>& slots) const {
+  Bytes bytes;
+  std::map<int64_t, Bytes> read;
+  for (const int64_t slot : slots) {
+    Bytes& whole = read[slot / cache_.page_entries];
+    if (whole.empty()) whole = page(slot / cache_.page_entries);
+    std::ranges::copy(entry_in(whole, slot % cache_.page_entries), std::back_inserter(bytes));
+  }
+  return bytes;
 }
 
-void Pages::expect(const std::map<int64_t, Entry>& entries) const {
+void Pages::expect(const std::map<int64_t, Entry>& wanted) const {
   const bool is_key = scale_bytes_ == 8;
   Comparison comparison;
   Bytes whole;
@@ -139,11 +146,11 @@ void Pages::expect(const std::map<int64_t, Entry>& entries) const {
       ASSERT_TRUE(is_blank(std::span(whole).subspan(cache_.page_entries * (value_bytes_ + scale_bytes_))));
     }
     const Bytes bytes = entry_in(whole, slot % cache_.page_entries);
-    if (!entries.contains(slot)) {
+    if (!wanted.contains(slot)) {
       ASSERT_TRUE(is_blank(bytes)) << "slot " << slot << " was written";
       continue;
     }
-    const Entry& entry = entries.at(slot);
+    const Entry& entry = wanted.at(slot);
     std::vector<double> scales;
     for (int64_t i = 0; i < std::ssize(entry.scales); ++i) {
       scales.push_back(
@@ -442,11 +449,11 @@ void Layer::check(const Ints& ends, const Ints& starts) const {
 }
 
 Bytes Layer::entries_of(int sequence) const {
+  std::vector<int64_t> own_slots(shape.length / shape.ratio);
+  for (int entry = 0; entry < std::ssize(own_slots); ++entry) own_slots[entry] = slot_of(sequence, entry);
   Bytes bytes;
-  for (const Compressor& own : compressors) {
-    for (int entry = 0; entry < shape.length / shape.ratio; ++entry)
-      std::ranges::copy(own.pages.entry(slot_of(sequence, entry)), std::back_inserter(bytes));
-  }
+  for (const Compressor& own : compressors)
+    std::ranges::copy(own.pages.entries(own_slots), std::back_inserter(bytes));
   return bytes;
 }
 

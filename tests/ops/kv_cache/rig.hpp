@@ -43,10 +43,10 @@ class Pages {
   Pages(const Device& device, int size, int64_t pages, int64_t page_entries, int64_t gap = 0);
 
   [[nodiscard]] const billfish_paged_cache& cache() const { return cache_; }
-  // Its values and then its scales.
-  [[nodiscard]] Bytes entry(int64_t slot) const;
+  // Each one's values and then its scales.
+  [[nodiscard]] Bytes entries(const std::vector<int64_t>& slots) const;
   // The slots that are not listed must be as they started, and so must the gaps.
-  void expect(const std::map<int64_t, Entry>& entries) const;
+  void expect(const std::map<int64_t, Entry>& wanted) const;
 
  private:
   [[nodiscard]] Bytes page(int64_t index) const;

@@ -17,7 +17,7 @@ TEST_P(StoreKeys, WritesTheBytesThatAreWrittenOutHere) {
     run.rotations.values[i % 64] = i % 64 < 32 ? 0 : 1;
   }
   check(run);
-  const Bytes entry = run.cache.entry(3);
+  const Bytes entry = run.cache.entries({3});
   const auto at = [&](int first, int count) { return Bytes(&entry[first], &entry[first] + count); };
   EXPECT_EQ(at(0, 2), (Bytes{0x7E, 0xFE}));                // 448 * 2^-8
   EXPECT_EQ(at(64, 2), (Bytes{0x77, 0xF7}));               // 240 * 2^-7
@@ -66,12 +66,13 @@ LABELLED_TEST_P(StoreKeys, RoundsZerosSubnormalsAndExtremes, "values") {
 LABELLED_TEST_P(StoreKeys, KeepsANanInItsOwnRow, "values") {
   StoreRun run(device_, {.slots = {0, 1}});
   check(run);
-  const Bytes clean = run.cache.entry(1);
+  const Bytes clean = run.cache.entries({1});
   run.keys.values[7] = NAN;
   run.upload();
   run.launch(GetParam());
-  EXPECT_EQ(std::ranges::count_if(std::span<const uint8_t>(run.cache.entry(0)).first(448), e4m3_is_nan), 448);
-  EXPECT_EQ(run.cache.entry(1), clean);
+  EXPECT_EQ(std::ranges::count_if(std::span<const uint8_t>(run.cache.entries({0})).first(448), e4m3_is_nan),
+            448);
+  EXPECT_EQ(run.cache.entries({1}), clean);
 }
 
 LABELLED_TEST_P(StoreKeys, ReachesPagesBeyond4GiB, label::large()) {
