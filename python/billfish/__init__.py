@@ -7,6 +7,7 @@ from .errors import BadDataError, BillfishError, DeviceError, InvalidArgumentErr
 
 if TYPE_CHECKING:
     from . import deep_gemm as deep_gemm
+    from . import flash_mla as flash_mla
     from . import ops as ops
     from .checkpoint import load_linear, load_moe
     from .engines.transformers import BillfishConfig, from_pretrained
