@@ -6,8 +6,8 @@ namespace {
 // Few tokens wait for fn, so every SM should load a part of it. Many are bound by the streams, and by the
 // sums that each slice adds to them.
 std::optional<size_t> plan_hyper(const Device& /*device*/, const HyperParams& params) {
-  if (params.tokens <= 32) return params.width <= 4096 ? 0 : 1;
-  if (params.tokens <= 64) return 1;
+  if (params.tokens <= 16) return 1;
+  if (params.tokens <= 128) return 2;
   return params.tokens <= 1024 ? 4 : 5;
 }
 

@@ -5,7 +5,6 @@
 //           the streams, which they began to load before the sums arrived.
 // Barriers: __syncthreads() after the sums, and a named barrier of the collapsing warps for x's squares.
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/rsqrt.cuh"
 #include "ops/hyper/sm80.cuh"
 
@@ -80,11 +79,6 @@ class SliceSums {
       : first_(reinterpret_cast<const Vector<4>*>(arguments.params.sums_of(token, arguments.slices)) +
                threadIdx.x),
         left_(arguments.slices * (HyperParams::kSums / 4) - thread_index()) {}
-
-  // This makes the compiler work out the address before the wait.
-  __device__ __forceinline__ void prefetch() const {
-    if (left_ > 0) ptx::prefetch_line_to_l2(first_);
-  }
 
   __device__ __forceinline__ void load() {
 #pragma unroll
@@ -176,7 +170,6 @@ __global__ void __launch_bounds__(kMostCollapseWarps* kWarp, 2)
   if (thread_index() < kMostCollapseWarps / 4) shared.squares[thread_index()] = {};
   const uint8_t* row = params.merged_of(token);
   SliceSums slice_sums(arguments, token);
-  slice_sums.prefetch();
   ptx::pdl_wait();
 
   slice_sums.load();

@@ -35,17 +35,6 @@ struct DirectSources {
     comb = has_update ? params.update_comb + (token * kStreams * kStreams + stream) : params.fn;
   }
 
-  // Only fn is cold. Asking for the rest makes the compiler work out their addresses before the wait.
-  __device__ __forceinline__ void prefetch() const {
-#pragma unroll
-    for (const Vector<4>* row : weights) ptx::prefetch_line_to_l2(row);
-#pragma unroll
-    for (const uint8_t* row : streams) ptx::prefetch_line_to_l2(row);
-    ptx::prefetch_line_to_l2(y);
-    ptx::prefetch_line_to_l2(post);
-    ptx::prefetch_line_to_l2(comb);
-  }
-
   const Vector<4>* weights[kAtoms];
   const uint8_t* streams[kStreams];
   const uint8_t* y;
@@ -65,9 +54,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 16 / kWarps)
   const int first_token = (block_index() - 1) / arguments.slices * kGroup;
   const int token = first_token + lane_index() / 4;
   const int stream = warp % kStreams;
-  const int column = slice * arguments.columns + warp / kStreams * kBlock + lane_index() % 4 * 8;
+  const int block_column = slice * arguments.columns + warp / kStreams * kBlock;
+  const int column = block_column + lane_index() % 4 * 8;
   const DirectSources sources(params, min(token, tokens - 1), stream, min(column, width - 8));
-  sources.prefetch();
+  if (first_token == 0 && lane_index() < params.features && block_column < width)
+    ptx::prefetch_line_to_l2(params.fn + ((lane_index() * kStreams + stream) * width + block_column));
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
