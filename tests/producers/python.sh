@@ -11,4 +11,6 @@ if ! cmp -s "$root/tests/producers/requirements.txt" "$build/producers/installed
 fi
 export BILLFISH_HOME=$build BILLFISH_PROGRAM=$build/bin/billfish PYTHONPATH=$root/python:$root/tests/python:$root
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1} TQDM_DISABLE=1
+# On a GPU, transformers would download kernels for its own modules.
+export USE_HUB_KERNELS=0
 exec "$build/producers/bin/python" "${@:2}"

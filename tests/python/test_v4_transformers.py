@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import accelerate
 import billfish
 import peft
 import plain
@@ -174,24 +175,25 @@ class OnCpu(Case):
             self.assertLess(errors.max(), self.bound().max())
 
     def test_a_sequence_takes_its_state_to_another_slot_and_to_a_copy(self):
-        ids, cache = tokens(2 * 268).view(2, 268), Cache(reserve=1, graph=False)
-        self.call(ids[:, :258], cache)
+        ids, cache = tokens(2 * 272).view(2, 272), Cache(reserve=1, graph=False)
+        self.call(ids[:, :262], cache)
         copied, swapped, repeated = (copy.deepcopy(cache) for _ in range(3))
         rest = functools.partial(self.in_pieces, ends=[1, 2, 3])
-        expected = rest(ids[:, 258:], cache=cache)
-        self.assertTrue(torch.equal(rest(ids[:, 258:], cache=copied), expected))
+        expected = rest(ids[:, 262:], cache=cache)
+        self.assertTrue(torch.equal(rest(ids[:, 262:], cache=copied), expected))
         swapped.reorder_cache(torch.tensor([1, 0], device=self.device))
-        self.assertTrue(torch.equal(rest(ids[:, 258:].flip(0), cache=swapped), expected.flip(0)))
+        self.assertTrue(torch.equal(rest(ids[:, 262:].flip(0), cache=swapped), expected.flip(0)))
         repeated.batch_repeat_interleave(2)
         repeated.batch_select_indices(torch.tensor([False, True, False, True]))
-        self.assertTrue(torch.equal(rest(ids[:, 258:], cache=repeated), expected))
+        self.assertTrue(torch.equal(rest(ids[:, 262:], cache=repeated), expected))
 
     def test_beam_search_scores_its_sequences_as_a_plain_call_does(self):
         output = self.generate(tokens(10)[None], 6, num_beams=3, num_return_sequences=3)
         self.assertIsInstance(output[CACHE], Cache)
         self.assertGreater(len(output.beam_indices[:, 1:].unique()), 1)
         seen = torch.stack(output.logits)[torch.arange(6), output.beam_indices.long()]
-        self.assert_mostly_close(seen.flatten(0, 1), self.call(output.sequences)[:, 9:-1].flatten(0, 1))
+        expected = self.in_pieces(output.sequences[:, :-1], list(range(10, 15)), Cache(15))[:, 9:]
+        self.assertTrue(torch.equal(seen, expected.float()))
 
     def test_embeddings_in_place_of_ids(self):
         ids = tokens(9)[None].to(self.device)
@@ -256,6 +258,12 @@ class OnCpu(Case):
         theirs = self.call(ids, transformers.DynamicCache(config=model.config))
         self.assert_rows_close(compiled(ids, use_cache=False).logits, theirs)
 
+    def test_a_kernel_from_the_hub_is_no_obstacle(self):
+        base = self.load().model
+        before, activation = base.billfish.survey(base), base.layers[0].mlp.shared_experts.act_fn
+        activation.forward = torch.nn.functional.silu
+        self.assertEqual(base.billfish.survey(base)[1:], before[1:])
+
     def test_unquantised_files(self):
         ids, unquantised = tokens(12), v4_models.dequantised(self.folder, torch.bfloat16)
         self.folder = self.enterContext(tempfile.TemporaryDirectory())
@@ -267,7 +275,8 @@ class OnCpu(Case):
     def test_an_adapter_applies(self):
         ids, model = tokens(12), self.load()
         before, names = self.call(ids), ["kv_proj", "q_b_proj", "up_proj"]
-        model.add_adapter(peft.LoraConfig(target_modules=names, init_lora_weights=False, lora_alpha=16))
+        adapter = peft.LoraConfig(target_modules=names, init_lora_weights=False, lora_alpha=16)
+        peft.inject_adapter_in_model(adapter, model)
         theirs = self.call(ids, transformers.DynamicCache(config=model.config))
         self.assert_mostly_close(self.call(ids, Cache()), theirs, 0.1)
         self.assertGreater(row_errors(before, theirs.double()).median(), 0.3)
@@ -386,6 +395,22 @@ class OnGpu(OnCpu):
         self.assertEqual(replays.call_count, 4 * 4)
         direct = self.generate(tokens(2 * 70).view(2, 70), 6, disable_compile=True)
         self.assertTrue(torch.equal(torch.stack(output.logits), torch.stack(direct.logits)))
+
+    def test_each_gpu_of_a_device_map_has_a_graph(self):
+        ids = tokens(2 * 70).view(2, 70)
+        expected = self.generate(ids, 6, disable_compile=True)
+        accelerate.dispatch_model(self.load(), {"": 0}, force_hooks=True)
+        # A second name for the same GPU takes the place of another.
+        found = self.model.model.billfish.survey(self.model.model)
+        places = [
+            each._replace(device=torch.device("cuda", (0, None, None, 0)[i]))
+            for i, each in enumerate(found.places)
+        ]
+        self.model.model.billfish.survey = mock.Mock(return_value=found._replace(places=tuple(places)))
+        with self.replays() as replays:
+            output = self.generate(ids, 6)
+        self.assertEqual(replays.call_count, 4 * 3)
+        self.assertTrue(torch.equal(torch.stack(output.logits), torch.stack(expected.logits)))
 
     def test_a_graph_follows_changes_to_the_model(self):
         def logits(graph):

@@ -33,6 +33,10 @@ class Schedule:
         """Calls experts that no graph can hold, such as those on the CPU."""
         return experts(x, *routing)
 
+    def move(self, device: torch.device, *tensors: Tensor | None) -> list[Any]:
+        """The work that follows is on `device`."""
+        return [None if each is None else each.to(device) for each in tensors]
+
 
 class Forking(Schedule):
     """For a capture. One token's products are too small to fill the GPU, so they become parallel branches."""
@@ -62,36 +66,46 @@ class Forking(Schedule):
 
 
 class _Recording(Forking):
-    """A step as graphs, with a call of experts between each two."""
+    """A step as graphs. Between each two is a call of experts, or a move to another GPU."""
 
     def __init__(self, device: torch.device, work: Callable[[Schedule], object]) -> None:
         super().__init__(device)
         self.pieces: list[Callable[[], object]] = []
-        # Graphs that replay on one stream take turns, so they can share a pool.
-        self._pool = _pool_of(torch.cuda.current_stream(device))
-        with torch.cuda.stream(_streams(device)[0]), _without_collection():
+        with _without_collection(), contextlib.ExitStack() as self._capture:
             self._begin()
-            try:
-                work(self)
-            finally:
-                self._end()
+            work(self)
 
     def outside(self, experts: Any, x: Tensor, *routing: Tensor) -> Tensor:
+        self._capture.close()
         output = torch.empty_like(x)
-        self._end()
         self.pieces.append(lambda: output.copy_(experts(x, *routing)))
         self._begin()
         return output
 
-    def _begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        pool = self._pool[0].pool() if self._pool else None
-        self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    def move(self, device: torch.device, *tensors: Tensor | None) -> list[Any]:
+        self._capture.close()
+        copies = [None if each is None else torch.empty_like(each, device=device) for each in tensors]
+        pairs = zip(copies, tensors, strict=True)
+        self.pieces += [functools.partial(copy.copy_, tensor) for copy, tensor in pairs if copy is not None]
+        self._device = device
+        self._begin()
+        return copies
 
-    def _end(self) -> None:
-        self._graph.capture_end()
-        self._pool[:] = [self._graph]
-        self.pieces.append(self._graph.replay)
+    def _begin(self) -> None:
+        self._capture.enter_context(self._graph())
+
+    @contextlib.contextmanager
+    def _graph(self) -> Iterator[None]:
+        # Graphs that replay on one stream take turns, so they can share a pool.
+        graph, latest = torch.cuda.CUDAGraph(), _latest_graph(torch.cuda.current_stream(self._device))
+        with torch.cuda.device(self._device), torch.cuda.stream(_streams(self._device)[0]):
+            graph.capture_begin(pool=latest[0].pool() if latest else None, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+        latest[:] = [graph]
+        self.pieces.append(graph.replay)
 
 
 @contextlib.contextmanager
@@ -113,8 +127,8 @@ def _streams(device: torch.device) -> list[Any]:
 
 
 @functools.cache
-def _pool_of(_stream: Any) -> list[Any]:
-    """The latest graph, which keeps the pool alive. A pool for each prompt would pile up in the allocator."""
+def _latest_graph(_stream: Any) -> list[Any]:
+    """It keeps the pool alive. A new pool for each prompt would pile up in the allocator."""
     return []
 
 
@@ -146,12 +160,10 @@ class Replay:
         self._pieces: list[Callable[[], object]] = []
         self._thread: int | None = None  # that ran the last direct step, since cuBLAS has a handle for each
 
-    def __call__(
-        self, step: Callable[[Schedule, Tensor], Tensor], ids: Tensor, device: torch.device
-    ) -> Tensor:
+    def __call__(self, step: Callable[[Schedule, Tensor], Tensor], ids: Tensor) -> Tensor:
         with _lock:
             if not self._pieces and self._thread == threading.get_ident() and _is_alone():
-                self._record(step, device)
+                self._record(step)
             if self._pieces:
                 self._ids.copy_(ids)
                 for piece in self._pieces:
@@ -159,10 +171,11 @@ class Replay:
                 return self._output.clone()
         output = step(Schedule(), ids)
         with torch.inference_mode(False):
-            self._ids, self._output = torch.empty_like(ids, device=device), torch.empty_like(output)
+            self._ids, self._output = torch.empty_like(ids), torch.empty_like(output)
         self._thread = threading.get_ident()
         return output
 
-    def _record(self, step: Callable[[Schedule, Tensor], Tensor], device: torch.device) -> None:
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device):
-            self._pieces = _Recording(device, lambda each: self._output.copy_(step(each, self._ids))).pieces
+    def _record(self, step: Callable[[Schedule, Tensor], Tensor]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            recording = _Recording(self._ids.device, lambda each: self._output.copy_(step(each, self._ids)))
+        self._pieces = recording.pieces

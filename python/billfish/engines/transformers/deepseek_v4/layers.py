@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,15 @@ from .survey import Place, Survey, compressor_projections
 
 SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
 
-Update = tuple[Tensor, Tensor, Tensor]  # a sublayer's output, and the post and comb that merge it
+
+class Inputs(NamedTuple):
+    """What follows the streams from device to device. All but `ids` are arguments of v4.Step."""
+
+    ids: Tensor | None
+    positions: Tensor
+    query_starts: Tensor | None
+    state_slots: Tensor
+    table: Tensor
 
 
 def run(
@@ -24,10 +32,10 @@ def run(
     survey: Survey,
     schedule: Schedule,
     caches: Sequence[v4.LayerCaches],
-    step_on: Callable[[torch.device], v4.Step],
-    ids: Tensor | None,
-    embeddings: Tensor | None = None,
-    kept: Sequence[int] = (),
+    inputs: Inputs,
+    embeddings: Tensor | None,
+    kept: Sequence[int],
+    max_length: int | None = None,
 ) -> list[Tensor]:
     """Returns the streams that enter each layer in `kept`, and then the last hidden state.
 
@@ -40,38 +48,38 @@ def run(
         norm_eps=config.rms_norm_eps,
         iterations=config.hc_sinkhorn_iters,
     )
-    step_on = functools.cache(step_on)
-    embeddings = base.embed_tokens(ids) if embeddings is None else embeddings
-    streams = embeddings.bfloat16()[:, None].expand(-1, config.hc_mult, -1).contiguous()
-    update: Update | None = None
+    device, step = places[0].device, None
+    embeddings = base.embed_tokens(inputs.ids) if embeddings is None else embeddings
+    streams = embeddings.to(device, torch.bfloat16)[:, None].expand(-1, config.hc_mult, -1).contiguous()
+    update: Any = None  # a sublayer's output, and the post and comb that merge it
     for number, (layer, place) in enumerate(zip(base.layers, places, strict=True)):
-        streams, update = _moved(streams, update, place.device)
+        if place.device != device:
+            streams, *moved = schedule.move(device := place.device, streams, *update, *inputs)
+            update, inputs, step = tuple(moved[:3]), Inputs(*moved[3:]), None
+        step = step or v4.Step(base.billfish.architecture, *inputs[1:], max_length=max_length)
         with _weights_present(layer, place):
             weights = _mixing_weights(layer.attn_hc)
             streams, x, post, comb = connect(streams, *weights, layer.input_layernorm.weight, update=update)
             if number in kept:
                 results.append(streams)
-            y = _attention(layer.self_attn, place, schedule, step_on(place.device), caches[number], x)
+            y = _attention(layer.self_attn, place, schedule, step, caches[number], x)
             weights, norm = _mixing_weights(layer.ffn_hc), layer.post_attention_layernorm.weight
             streams, x, post, comb = connect(streams, *weights, norm, update=(y, post, comb))
-            update = _moe(layer.mlp, place, schedule, SCORES[config.scoring_func], x, ids), post, comb
+            update = _moe(layer.mlp, place, schedule, SCORES[config.scoring_func], x, inputs.ids), post, comb
 
-    streams, update = _moved(streams, update, end.device)
+    if end.device != device:
+        streams, *update = schedule.move(end.device, streams, *update)
     with _weights_present(base, end):
-        head = base.hc_head
+        head, norm = base.hc_head, base.norm.weight.to(end.device)
         weights = head.hc_fn.float(), head.hc_scale.float(), head.hc_base.float()
-        streams, x, _, _ = connect(streams, *weights, base.norm.weight.to(end.device), update=update)
-    return [*results, *[streams] * (len(places) in kept), x]
+        streams, x, _, _ = connect(streams, *weights, norm, update=tuple(update))
+    if len(places) in kept:
+        results.append(streams)
+    return [*results, x]
 
 
 def _mixing_weights(connection: Any) -> tuple[Tensor, Tensor, Tensor]:
     return connection.fn.float(), connection.scale.float(), connection.base.float()
-
-
-def _moved(streams: Tensor, update: Any, device: torch.device) -> tuple[Tensor, Any]:
-    if streams.device == device:
-        return streams, update
-    return streams.to(device), update and tuple(each.to(device) for each in update)
 
 
 @contextlib.contextmanager
@@ -151,7 +159,7 @@ def _route(gate: Any, hashed: bool, score: str, x: Tensor, ids: Tensor | None) -
     else:
         assert ids is not None
         # The kernel reads an int32 table. A converted copy of the whole one could go stale.
-        table = gate.tid2eid.index_select(0, ids.to(x.device)).int()
+        table = gate.tid2eid.index_select(0, ids).int()
         rows = torch.arange(len(x), device=x.device)
     scale = float(gate.routed_scaling_factor)
     choice: tuple[Tensor, Tensor] = ops.route(

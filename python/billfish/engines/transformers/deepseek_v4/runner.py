@@ -1,5 +1,6 @@
 """Takes each call of a model, or leaves it to transformers' own modules and says why."""
 
+import functools
 import inspect
 import math
 from collections.abc import Sequence
@@ -151,6 +152,10 @@ def _try(base: Any, given: Arguments, cache: Cache | None) -> Any:
     if wanting and not _backward_would_fail(base, embeddings):
         return "a gradient is asked for"
     shape, kept = _shape_of(ids, embeddings), _kept_states(base, given)
+    if ids is None and any(layer.mlp.is_hash for layer in base.layers):
+        raise InvalidArgumentError(
+            "some layers choose experts by token, so give input_ids with inputs_embeds"
+        )
     tied = _setting(base, given, "tie_last_hidden_states") in (None, True)
     computed = [number for number in kept if not (tied and number == len(base.layers))]
     returns_cache = cache is not None or _setting(base, given, "use_cache")
@@ -230,22 +235,26 @@ class _Call:
 
     def __init__(self, base: Any, survey: Survey, cache: Cache, kept: Sequence[int]) -> None:
         self._base, self._survey, self._cache, self._kept = base, survey, cache, kept
-        self._architecture, self._device = base.billfish.architecture, survey.places[0].device
+        self._architecture, self._devices = (
+            base.billfish.architecture,
+            [each.device for each in survey.places],
+        )
 
     def on(self, batch: Batch, ids: Tensor | None, embeddings: Tensor | None) -> list[Tensor]:
-        devices = [place.device for place in self._survey.places[:-1]]
-        ids, embeddings = (None if each is None else batch.packed(each) for each in (ids, embeddings))
-        if ids is None and any(layer.mlp.is_hash for layer in self._base.layers):
-            raise InvalidArgumentError(
-                "some layers choose experts by token, so give input_ids with inputs_embeds"
-            )
-        with self._cache.extended(self._architecture, devices, batch.counts, batch.shape[1]) as storage:
-            if not batch.is_decode_step:
-                states = self._prefill(storage, batch, ids, embeddings)
-            elif embeddings is None and self._may_replay():
-                states = [self._replayed(storage, ids)]
+        ids, embeddings = (
+            None if each is None else batch.packed(each).to(self._devices[0]) for each in (ids, embeddings)
+        )
+        with self._cache.extended(
+            self._architecture, self._devices[:-1], batch.counts, batch.shape[1]
+        ) as storage:
+            if batch.is_decode_step:
+                if ids is not None and embeddings is None and self._may_replay():
+                    states = [self._replayed(storage, ids)]
+                else:
+                    states = self._decode(storage, graphs.Schedule(), ids, embeddings)
+                storage.lengths += 1
             else:
-                states = self._decode(storage, graphs.Schedule(), ids, embeddings)
+                states = self._prefill(storage, batch, ids, embeddings)
         return list(map(batch.padded, states))
 
     def in_users_graph(self, shape: tuple[int, int], given: Arguments) -> list[Tensor]:
@@ -253,10 +262,14 @@ class _Call:
             raise UnsupportedError(
                 "a captured step takes one token for each sequence, and no attention_mask or position_ids"
             )
+        places = self._survey.places
+        if len(set(self._devices)) > 1 or not all(each.experts_in_graph for each in places[:-1]):
+            raise UnsupportedError("a captured step needs the whole model on one GPU, with packed experts")
         storage = self._cache.lend_to_capture(self._architecture, shape[0])
-        schedule = graphs.Forking(self._device) if self._survey.capturable else graphs.Schedule()
+        schedule = graphs.Forking(self._devices[0]) if self._survey.capturable else graphs.Schedule()
         inputs = (given.get("input_ids"), given.get("inputs_embeds"))
         states = self._decode(storage, schedule, *(None if each is None else each[:, 0] for each in inputs))
+        storage.lengths += 1
         # A replay cannot raise an error.
         states[-1].masked_fill_(storage.lengths[:, None] > storage.capacity, math.nan)
         return [each[:, None] for each in states]
@@ -271,10 +284,13 @@ class _Call:
         )
 
     def _replayed(self, storage: Storage, ids: Tensor) -> Tensor:
-        cache, key = self._cache, (self._survey, torch.cuda.current_stream(self._device))
+        cache, key = (
+            self._cache,
+            (self._survey, *map(torch.cuda.current_stream, dict.fromkeys(self._devices))),
+        )
         if cache.replay is None or cache.replay.key != key:
             cache.replay = graphs.Replay(key)
-        return cache.replay(lambda *inputs: self._decode(storage, *inputs)[0], ids, self._device)
+        return cache.replay(lambda *inputs: self._decode(storage, *inputs)[0], ids)
 
     def _decode(
         self,
@@ -283,15 +299,8 @@ class _Call:
         ids: Tensor | None,
         embeddings: Tensor | None = None,
     ) -> list[Tensor]:
-        def step_on(device: torch.device) -> v4.Step:
-            lengths, slots, table = (
-                each.to(device) for each in (storage.lengths, storage.slots, storage.table)
-            )
-            return v4.Step(self._architecture, lengths, None, slots, table)
-
-        states = self._run(storage, schedule, step_on, ids, embeddings)
-        storage.lengths += 1
-        return states
+        inputs = layers.Inputs(ids, storage.lengths, None, storage.slots, storage.table)
+        return layers.run(self._base, self._survey, schedule, storage.layers, inputs, embeddings, self._kept)
 
     def _prefill(
         self, storage: Storage, batch: Batch, ids: Tensor | None, embeddings: Tensor | None
@@ -299,26 +308,16 @@ class _Call:
         config, tokens = self._base.config, sum(batch.counts)
         shapes = [(config.hc_mult, config.hidden_size)] * len(self._kept) + [(config.hidden_size,)]
         states = [
-            torch.empty(tokens, *shape, dtype=torch.bfloat16, device=self._survey.places[number].device)
+            torch.empty(tokens, *shape, dtype=torch.bfloat16, device=self._devices[number])
             for number, shape in zip([*self._kept, -1], shapes, strict=True)
         ]
-        for rows, positions, starts, sequences, max_length in batch.chunks(self._device):
-            parts = positions, starts, sequences, storage.table[sequences]
-
-            def step_on(device: torch.device, parts: Any = parts, max_length: int = max_length) -> v4.Step:
-                return v4.Step(
-                    self._architecture, *(each.to(device) for each in parts), max_length=max_length
-                )
-
-            inputs = (None if each is None else each[rows] for each in (ids, embeddings))
-            outputs = self._run(storage, graphs.Schedule(), step_on, *inputs)
-            for state, output in zip(states, outputs, strict=True):
+        run = functools.partial(layers.run, self._base, self._survey, graphs.Schedule(), storage.layers)
+        for rows, positions, starts, sequences, max_length in batch.chunks(self._devices[0]):
+            own_ids, own_embeddings = (None if each is None else each[rows] for each in (ids, embeddings))
+            inputs = layers.Inputs(own_ids, positions, starts, sequences, storage.table[sequences])
+            for state, output in zip(
+                states, run(inputs, own_embeddings, self._kept, max_length), strict=True
+            ):
                 state[rows] = output
             storage.lengths.index_add_(0, sequences, starts.diff())
         return states
-
-    def _run(self, storage: Storage, schedule: graphs.Schedule, step_on: Any, *inputs: Any) -> list[Tensor]:
-        ids, embeddings = inputs
-        return layers.run(
-            self._base, self._survey, schedule, storage.layers, step_on, ids, embeddings, self._kept
-        )

@@ -63,15 +63,10 @@ def survey_of(base: Any) -> Survey:
         return Survey(fingerprint_of(base), obstacle)
     layers = tuple(map(_place_of_layer, base.layers))
     end = Place(_device_of(base.hc_head), _offloaded(base, ("hc_head", "norm")))
-    # Routed experts may run between two graphs.
-    inside = [each for name, each in base.named_modules() if name and ".experts." not in f"{name}."]
-    tensors = [tensor for each in inside for tensor in (*each.parameters(False), *each.buffers(False))]
-    capturable = (
-        end.device.type == "cuda"
-        and all(tensor.device == end.device for tensor in tensors)
-        and all(map(_is_stock, inside))
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-    )
+    parts = [(base.embed_tokens, layers[0]), *zip(base.layers, layers, strict=True)]
+    parts += (base.hc_head, end), (base.norm, end)
+    has_global_hooks = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    capturable = not has_global_hooks and all(_fits_a_graph(part, place.device) for part, place in parts)
     return Survey(fingerprint_of(base), None, (*layers, end), capturable)
 
 
@@ -111,12 +106,25 @@ def _computed(parent: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _is_stock(module: Any) -> bool:
     """transformers' hooks gather outputs, ours convert them, and accelerate's move tensors."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    # On a GPU, transformers gives activations and norms an equivalent kernel from the Hub.
+    is_kernelized = hasattr(type(module), "kernel_layer_name")
     return (
         (type(module) in _STOCK or type(module).__module__.startswith("transformers."))
         and all(
             str(getattr(each, "__module__", "")).startswith(("transformers.", "billfish.")) for each in hooks
         )
-        and ("forward" not in vars(module) or _accelerate_hook(module) is not None)
+        and ("forward" not in vars(module) or _accelerate_hook(module) is not None or is_kernelized)
+    )
+
+
+def _fits_a_graph(part: Any, device: torch.device) -> bool:
+    # Routed experts may run between two graphs.
+    modules = [each for name, each in part.named_modules() if ".experts." not in f"{name}."]
+    tensors = (tensor for each in modules for tensor in (*each.parameters(False), *each.buffers(False)))
+    return (
+        device.type == "cuda"
+        and all(each.device == device for each in tensors)
+        and all(map(_is_stock, modules))
     )
 
 
