@@ -1,5 +1,6 @@
 """The real `lmdeploy serve api_server`, on loopback and on a GPU that looks like an A100."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -49,14 +50,13 @@ class Server:
             self._process = subprocess.Popen(
                 self._command, env=self._environment, stdout=log, stderr=log, start_new_session=True
             )
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.stop)
-            deadline = time.monotonic() + _PATIENCE
-            while not self.is_healthy():
-                if self._process.poll() is not None or time.monotonic() > deadline:
-                    return False
-                time.sleep(0.2)
-            on_failure.pop_all()
+        atexit.register(self.stop)  # Ctrl-C reaches neither its session nor unittest's cleanups
+        deadline = time.monotonic() + _PATIENCE
+        while not self.is_healthy():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                return False
+            time.sleep(0.2)
         return True
 
     def __exit__(self, *_):
@@ -64,6 +64,7 @@ class Server:
 
     def stop(self):
         """Lets the server shut down, and then ends any process of its group that is left."""
+        atexit.unregister(self.stop)
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
