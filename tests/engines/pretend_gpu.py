@@ -1,6 +1,7 @@
-"""Lets an engine that insists on CUDA run on the CPU: its tensors stay there, and its streams do nothing."""
+"""Lets LMDeploy's engine, which insists on CUDA, run on the CPU."""
 
 import contextlib
+import inspect
 from types import SimpleNamespace
 
 import torch
@@ -30,6 +31,9 @@ class OnCpu(TorchFunctionMode):
     """Holds for the thread that enters it."""
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
+        # LMDeploy asks before some of its Triton kernels. Billfish and torch must hear the truth.
+        if function == torch.Tensor.is_cuda.__get__:
+            return inspect.currentframe().f_back.f_globals["__name__"].startswith("lmdeploy.")
         if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
         kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
@@ -65,3 +69,4 @@ def install(capability):
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, _answer=answer, **__: _answer)
     torch.cuda.Stream = torch.cuda.Event = _Finished
+    torch.Tensor.record_stream = lambda *_: None

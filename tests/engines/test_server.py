@@ -57,8 +57,8 @@ class ServerCase(unittest.TestCase):
         log = Path(os.environ.get("BILLFISH_TEST_LOGS", cls.scratch), f"{cls.__name__}.log")
         cls._triton_log = cls.scratch / "triton"
         variables["BILLFISH_TEST_TRITON_LOG"] = str(cls._triton_log)
-        limits = ("--max-batch-size", 16, "--num-gpu-blocks", 512)
-        cls.server = cls._stack.enter_context(Server(model(), log, *limits, *options, **variables))
+        options += ("--num-gpu-blocks", 1024)  # by default, the cache would fill the GPU
+        cls.server = cls._stack.enter_context(Server(model(), log, *options, **variables))
         cls.name = cls.server.answer("/v1/models")["data"][0]["id"]
 
     @classmethod
@@ -66,6 +66,15 @@ class ServerCase(unittest.TestCase):
         cls._stack = contextlib.ExitStack()
         cls.addClassCleanup(cls._stack.close)
         cls.scratch = Path(cls._stack.enter_context(tempfile.TemporaryDirectory()))
+
+    def report(self, *options):
+        output = self.scratch / "report.md"
+        command = [sys.executable, "-m", "billfish.report", self.server.url, "--output", output, *options]
+        variables = {"HF_HOME": str(self.scratch), "HF_HUB_OFFLINE": "1", "BILLFISH_BACKEND": "sm80"}
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        print(report := output.read_text())
+        return report
 
     def tearDown(self):
         compiled = set(self._triton_log.read_text().split())
@@ -85,7 +94,7 @@ class Answers(ServerCase):
         super().setUpClass()
         cls.start(
             *("--session-len", CONTEXT, "--max-prefill-token-num", CHUNK, "--logprobs-mode", "raw_logits"),
-            *("--enable-prefix-caching", "--prefix-cache-state-budget", 8),
+            *("--max-batch-size", 16, "--enable-prefix-caching", "--prefix-cache-state-budget", 8),
         )
         cls.oracles = [Oracle(model(), rounding, "cuda") for rounding in (EXACT, ROUNDED)]
 
@@ -150,31 +159,9 @@ class Answers(ServerCase):
             self.assert_as_the_oracle(tokens, *self.generate(tokens))
             self.assertEqual(self.cached_tokens(above=before) - before, len(prefix))
 
-    def test_the_report_measures_what_fits(self):
-        output = self.scratch / "report.md"
-        command = [sys.executable, "-m", "billfish.report", self.server.url, "--output", output]
-        command += [
-            "--gsm8k-data",
-            sums.write(self.scratch, problems=2),
-            "--only",
-            "speed",
-            "gsm8k",
-            "needles",
-        ]
-        environment = os.environ | {"HF_HOME": str(self.scratch), "HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
-        print(report := output.read_text())
-        # A random model knows no answer.
-        for row in (
-            r"1 stream \| .* for each",
-            r"16 streams \| .* for each",
-            r"GSM8K \| 0.00% \(0 of 2\)",
-            r"Needles at 4K \| 0 of 3 found, in prompts of (3,9|4,0)\d\d",
-            r"Needles at 32K \| Does not fit",
-            r"Prefill of 64K \| Does not fit",
-        ):
-            self.assertRegex(report, row)
+    def test_the_report_says_what_does_not_fit(self):
+        report = self.report("--only", "needles")
+        self.assertRegex(report, r"4K \| 0 of 3 found.*\n.*32K \| Does not fit.*\n.*128K \| Does not fit")
 
     def test_a_bad_request_gets_an_error_and_the_server_lives(self):
         for path, body in [
@@ -205,6 +192,7 @@ class Kernels(ServerCase):
     def setUpClass(cls):
         super().setUpClass()
         cls.start(
+            *("--max-batch-size", 16),
             LMDEPLOY_PROFILE_CUDA="1",
             LMDEPLOY_PROFILE_OUT_PREFIX=str(cls.scratch / "profile"),
         )
@@ -253,6 +241,29 @@ class Kernels(ServerCase):
         torchs = r"\bat::|at_cuda_detail::|softmax_warp|^mem(cpy|set)|cublas|cutlass|nvjet_|_xmma_|gemv"
         others = self.kernels.keys() - ours - EXPECTED
         self.assertEqual([name for name in others if not re.search(torchs, name)], [])
+
+
+@plain.needs_gpu
+class Report(ServerCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.start()
+
+    def test_every_part_runs_against_a_server_with_the_default_settings(self):
+        report = self.report("--gsm8k-data", sums.write(self.scratch, problems=2))
+        # A random model knows no answer.
+        for row in (
+            r"1 stream \| .* for each",
+            r"16 streams \| .* for each",
+            r"Prefill of 64K \| .* s for 65,\d{3} tokens",
+            r"GSM8K \| 0.00% \(0 of 2\)",
+            r"Needles at 128K \| 0 of 3 found, in prompts of 128,\d{3}",
+            r"Versions \| .*torch \d.*lmdeploy 0.18.0",
+            r"GPUs and driver\n\n.*driver_version.*\n +0, NVIDIA",
+            r"doctor --full --device cuda:0 \| Passed",
+        ):
+            self.assertRegex(report, row)
 
 
 if __name__ == "__main__":

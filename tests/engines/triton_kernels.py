@@ -6,6 +6,7 @@ test_triton.py compiles them for each card, and test_server.py checks that a rea
 EXPECTED = {
     "_add_kernel",  # LMDeploy's check of its environment
     "_copy_cache_blocks_kernel",  # the prefix cache
+    "_fill_graph_common_inputs_kernel",
     "_multinomial_sampling_kernel",
     "apply_token_bitmask_inplace_kernel",  # xgrammar, for response_format
 }

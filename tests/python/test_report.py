@@ -42,12 +42,12 @@ class Case(unittest.TestCase):
         self.output = self.folder / "report.md"
         self.enter(mock.patch.dict(os.environ, BILLFISH_API_KEY=""))
 
-    def report(self, url, *options):
+    def report(self, *options):
         """The exit status and the report. What was printed is in self.printed."""
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             try:
-                status = main([url, "--output", str(self.output), *map(str, options)])
+                status = main(["--output", str(self.output), *map(str, options)])
             except SystemExit as stop:
                 status = stop.code
         self.printed = printed.getvalue()
@@ -195,7 +195,7 @@ class Parts(Case):
         self.enter(mock.patch.object(machine.ctypes, "CDLL", return_value=driver))
         self.enter(mock.patch.object(_native, "HOME", self.folder))
         self.enter(mock.patch.dict(os.environ, PATH=str(program.parent)))
-        status, report = self.report(self.serve().url, "--only", "machine")
+        status, report = self.report("--only", "machine")
         verdicts = [rows(report)[f"doctor --full --device cuda:{index}"] for index in range(3)]
         self.assertEqual((status, verdicts), (1, ["Passed", "Failed", "Passed"]))
         self.assertIn("    ran doctor --full --device cuda:2\n", report)
@@ -275,6 +275,7 @@ class BadInput(Case):
         closed = self.enter(socket.socket())
         closed.bind(("127.0.0.1", 0))
         for cause, arguments in [
+            ("URL is needed", []),
             ("must be like http", [server.url.removeprefix("http://")]),
             ("no user, password or query", [server.url.replace("//", "//me:word@")]),
             ("connection failed", [f"http://127.0.0.1:{closed.getsockname()[1]}"]),

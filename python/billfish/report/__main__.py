@@ -14,7 +14,6 @@ from .document import Censor, printable, render
 from .finding import Finding
 
 Part = Callable[[], Finding]
-# In this order: a server that dies of the longest prompt has been timed and scored by then.
 _METHODS = {
     "speed": speed.METHOD,
     "gsm8k": gsm8k.METHOD,
@@ -36,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         "Run it on the server's machine, in the server's Python. A key is read from BILLFISH_API_KEY.",
     )
     add = parser.add_argument
-    add("url", help="such as http://127.0.0.1:23333")
+    add("url", nargs="?", help="such as http://127.0.0.1:23333")
     add("--model", metavar="NAME", help="needed if the server has several")
     add(
         "--output", type=Path, metavar="FILE", default=Path(time.strftime("billfish-report-%Y%m%d-%H%M%S.md"))
@@ -50,25 +49,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parts(group: str, client: Client, options: argparse.Namespace) -> dict[str, Part]:
-    if group == "speed":
-        streams: dict[str, Part] = {
-            f"{count} stream{'s' * (count > 1)}": partial(speed.time_streams, client, count)
-            for count in speed.STREAMS
-        }
-        return streams | {f"Prefill of {speed.PREFILL // 1024}K": partial(speed.time_prefill, client)}
-    if group == "gsm8k":
-        return {"GSM8K": partial(gsm8k.score, client, options.gsm8k_data, options.gsm8k_limit)}
-    if group == "needles":
-        return {
-            f"Needles at {each // 1024}K": partial(needles.find, client, each) for each in needles.LENGTHS
-        }
-    software: dict[str, Part] = {"Versions": machine.versions}
-    software["GPUs and driver"] = partial(machine.driver, options.timeout)
-    return software | {
-        f"doctor --full --device {each}": partial(machine.doctor, each, options.timeout)
-        for each in machine.devices()
+def _server_parts(client: Client, options: argparse.Namespace) -> dict[str, Part]:
+    """A server that dies of the longest prompt has been timed and scored by then."""
+    parts: dict[str, Part] = {}
+    if "speed" in options.only:
+        for count in speed.STREAMS:
+            parts[f"{count} stream{'s' * (count > 1)}"] = partial(speed.time_streams, client, count)
+        parts[f"Prefill of {speed.PREFILL // 1024}K"] = partial(speed.time_prefill, client)
+    if "gsm8k" in options.only:
+        parts["GSM8K"] = partial(gsm8k.score, client, options.gsm8k_data, options.gsm8k_limit)
+    if "needles" in options.only:
+        for length in needles.LENGTHS:
+            parts[f"Needles at {length // 1024}K"] = partial(needles.find, client, length)
+    return parts
+
+
+def _machine_parts(timeout: float) -> dict[str, Part]:
+    parts: dict[str, Part] = {
+        "Versions": machine.versions,
+        "GPUs and driver": partial(machine.driver, timeout),
     }
+    for device in machine.devices():
+        parts[f"doctor --full --device {device}"] = partial(machine.doctor, device, timeout)
+    return parts
 
 
 def _outcome(part: Part) -> Finding:
@@ -80,44 +83,56 @@ def _outcome(part: Part) -> Finding:
         return Finding("Failed", f"{type(error).__name__}: {error}", failed=True)
 
 
+def _run(parts: dict[str, Part], save: Callable[[dict[str, Finding]], object], censor: Censor) -> bool:
+    """Whether no part failed. It saves before each, so that a run that is killed leaves what it has."""
+    findings = dict.fromkeys(parts, Finding("Not run: the report was interrupted", failed=True))
+    try:
+        for title, part in parts.items():
+            save(findings)
+            print(f"{title}...", flush=True)
+            findings[title] = finding = _outcome(part)
+            print(f"  {finding.summary}")
+            if finding.failed and finding.quotation:
+                print(censor(finding.quotation))
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    save(findings)
+    return not any(each.failed for each in findings.values())
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     options, key = parser.parse_args(arguments), os.environ.get("BILLFISH_API_KEY")
-    groups = [group for group in _METHODS if group in options.only]
+    needs_server = set(options.only) != {"machine"}
+    if needs_server and options.url is None:
+        parser.error("the URL is needed, except with --only machine")
     for name in gsm8k.DATA_FILES.values() if options.gsm8k_data else ():
         if not (options.gsm8k_data / name).is_file():
             parser.error(f"--gsm8k-data: {options.gsm8k_data} has no {name}")
+
+    parts: dict[str, Part] = {}
+    model, private = None, [str(each) for each in (options.gsm8k_data, Path.cwd()) if each]
     try:
-        client = Client(options.url, options.model, key, options.timeout)
-        if groups != ["machine"]:
-            client.find_model()
+        if needs_server:
+            client = Client(options.url, options.model, key, options.timeout)
+            model = client.find_model()
+            private += [client.host, model] if "/" in model else [client.host]
+            parts |= _server_parts(client, options)
         options.output.write_text("")
     except (OSError, ServerError, ValueError) as error:
         message = printable(str(error))
         parser.exit(2, f"{parser.prog}: {message.replace(key, '[private]') if key else message}\n")
+    if "machine" in options.only:
+        parts |= _machine_parts(options.timeout)
 
-    folders = [str(each) for each in (options.gsm8k_data, Path.cwd()) if each]
-    model_paths = [client.model] if client.model and "/" in client.model else []
-    censor = Censor(key, [client.host, *folders, *model_paths])
-    parts = {title: part for group in groups for title, part in _parts(group, client, options).items()}
-    findings = dict.fromkeys(parts, Finding("Not run: the report was interrupted", failed=True))
+    censor, methods = Censor(key, private), [text for name, text in _METHODS.items() if name in options.only]
 
-    def save() -> None:
-        text = render(client.model, findings, [_METHODS[group] for group in groups], censor)
-        options.output.write_text(text, encoding="utf-8")
+    def save(findings: dict[str, Finding]) -> None:
+        options.output.write_text(render(model, findings, methods, censor), encoding="utf-8")
 
-    try:
-        for title, part in parts.items():
-            # Before each part, so that a run that is killed leaves what it has.
-            save()
-            print(f"{title}...", flush=True)
-            findings[title] = finding = _outcome(part)
-            print(f"  {finding.summary}", *([censor(finding.quotation)] if finding.failed else []), sep="\n")
-    except KeyboardInterrupt:
-        print("Interrupted.")
-    save()
+    passed = _run(parts, save, censor)
     print(f"The report is in {options.output}. Read it before you publish it.")
-    return int(any(each.failed for each in findings.values()))
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

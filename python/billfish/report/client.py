@@ -62,14 +62,15 @@ class Client:
             {"Authorization": f"Bearer {key}"} if key else {}
         )
 
-    def find_model(self) -> None:
+    def find_model(self) -> str:
         """Takes the server's only model, or checks that it has the one that was named."""
         with self._response("/models") as response:
             models = [str(each["id"]) for each in json.load(response)["data"]]
         if self.model is None and len(models) == 1:
             self.model = models[0]
-        if self.model not in models:
+        if self.model is None or self.model not in models:
             raise ServerError(f"--model must name one of the server's models: {', '.join(models)}")
+        return self.model
 
     def chat(self, messages: Messages, max_tokens: int, **settings: Any) -> Reply:
         """Decodes greedily."""

@@ -22,7 +22,8 @@ MARGIN = 0.02
 
 
 def _filler(characters: int) -> list[str]:
-    sentences, source = [], random.Random()
+    sentences: list[str] = []
+    source = random.Random()  # lm-eval seeds the shared one
     while True:
         sentence = " ".join(map(source.choice, _PHRASES)) + "."
         if (characters := characters - len(sentence) - 1) < 0:
