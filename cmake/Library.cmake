@@ -33,6 +33,10 @@ billfish_add_module(entries OBJECT billfish_ops)
 if(BILLFISH_CUDA)
   set(runtime_sources cuda/runtime/buffer.cpp cuda/runtime/runtime.cpp)
   billfish_add_module(runtime STATIC billfish_base CUDA::cudart_static)
+  if(BILLFISH_AS_SM80)  # for runtime.cpp and launch.cuh
+    target_compile_definitions(billfish_runtime
+      PRIVATE BILLFISH_AS_SM80 INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:BILLFISH_AS_SM80>)
+  endif()
 else()
   set(runtime_sources cuda/runtime/buffer.cpp cuda/runtime/runtime_absent.cpp)
   billfish_add_module(runtime STATIC billfish_base)

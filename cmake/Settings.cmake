@@ -49,7 +49,10 @@ target_include_directories(billfish_settings INTERFACE ${PROJECT_SOURCE_DIR}/inc
 target_compile_definitions(billfish_settings INTERFACE BILLFISH_CUDA_BUILT=$<BOOL:${BILLFISH_CUDA}>)
 # Public structs default to zero, so designated initialisers leave fields out on purpose.
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
+set(cuda_flags --expt-relaxed-constexpr -Xfatbin=-compress-all)
+if(NOT BILLFISH_AS_SM80)  # whose registers are allocated as for no real card
+  list(APPEND cuda_flags -Xptxas=--warn-on-spills)
+endif()
 if(BILLFISH_STRICT)
   list(APPEND host_flags -Werror)
   list(APPEND cuda_flags --Werror=all-warnings -Xptxas=--warning-as-error)

@@ -1,7 +1,7 @@
 # The build list. Sources are grouped by how they are compiled or linked; cmake/Library.cmake makes the targets.
 
 set(base_sources
-  core/boundary.cpp
+  core/boundary.cpp core/gpus.cpp
   cpu/system.cpp cpu/thread_group.cpp cpu/threads.cpp
   formats/table.cpp formats/weight_faults.cpp)
 

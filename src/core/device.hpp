@@ -2,6 +2,7 @@
 
 #include <billfish/billfish.h>
 
+#include <algorithm>
 #include <string>
 
 namespace billfish {
@@ -16,6 +17,24 @@ struct Device {
   size_t shared_bytes_per_block = 0;
   size_t cache_bytes = 0;  // the last level
   bool has_clusters = false;
+  // A GPU's peaks by its data sheet (core/gpus.hpp). Operations are mma.sync's, two for each product.
+  double bytes_per_microsecond = 0;
+  double mma_operations_per_microsecond = 0;  // on bf16 or fp16, with float32 sums
+  double int8_operations_per_microsecond = 0;
+
+  static constexpr size_t kReservedSharedBytes = 1024;  // the driver's, in each block
+
+  [[nodiscard]] size_t shared_bytes_per_processor() const {
+    return shared_bytes_per_block + kReservedSharedBytes;
+  }
+
+  // How many such blocks a multiprocessor holds at once, or 0 if one does not fit. `most` is the limit that
+  // the kernel's registers set, as in its __launch_bounds__.
+  [[nodiscard]] int resident_blocks(int threads, size_t shared_bytes, int most = 16) const {
+    const bool is_large = architecture == 80 || architecture / 10 == 9 || architecture / 10 == 10;
+    const auto by_shared = shared_bytes_per_processor() / (shared_bytes + kReservedSharedBytes);
+    return std::min({most, (is_large ? 2048 : 1536) / threads, static_cast<int>(by_shared)});
+  }
 };
 
 inline std::string device_label(const Device& device) {

@@ -6,9 +6,14 @@ add_test(NAME Install.AnotherProjectFindsAndUsesThePackage COMMAND ${CMAKE_COMMA
   -DCC=${CMAKE_C_COMPILER} -DCXX=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
 
 set(machine_code Install.HoldsMachineCodeForEveryTargetInUnder40MB)
+set(targets ${BILLFISH_ARCHITECTURES})
+if(BILLFISH_AS_SM80)
+  set(machine_code Install.HoldsNoInstructionThatSm80Lacks)
+  set(targets --as-sm80)
+endif()
 if(BILLFISH_CUDA)
   add_test(NAME ${machine_code} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/machine_code.py
-    $<TARGET_FILE:billfish> ${PROJECT_BINARY_DIR}/cuobjdump ${BILLFISH_ARCHITECTURES})
+    $<TARGET_FILE:billfish> ${PROJECT_BINARY_DIR}/cuobjdump ${targets})
   set_tests_properties(${machine_code} PROPERTIES SKIP_RETURN_CODE 77 COST 10)
 else()
   billfish_leave_out(${machine_code} "Billfish was built without CUDA")

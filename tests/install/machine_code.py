@@ -1,6 +1,7 @@
 """Checks the GPU code inside the library.
 
 Usage: machine_code.py LIBRARY TOOLS ARCHITECTURE...
+       machine_code.py LIBRARY TOOLS --as-sm80, for a build with BILLFISH_AS_SM80
 
 TOOLS is what scripts/install-cuobjdump fills. Without a cuobjdump there or in PATH, this is skipped.
 """
@@ -24,6 +25,17 @@ BASELINE = 80
 SERVED_BY = {89: 86, 103: 100, 121: 120}
 EXECUTABLE = 4  # among an ELF section's flags
 LDGSTS = 0xAE  # the first byte of every form of that instruction
+# What PTX for SM80 cannot ask for, as nvdisasm spells it. Hopper's own code must show the first four.
+LATER_FEATURES = {
+    "wgmma": r"[HQI]GMMA",
+    "TMA or a bulk copy": r"UTMA|UBLK",
+    "dependent launch": r"ACQBULK|PREEXIT",
+    "an FP8 conversion": r"E4M3|E5M2",
+    "a cluster": r"UCGABAR|MAPA",
+    "a transaction barrier": r"SYNCS",
+    "stmatrix": r"STSM",
+    "setmaxnreg": r"USETMAXREG",
+}
 
 Kernels = dict[str, set[str]]  # by target, such as "90a"
 
@@ -70,23 +82,37 @@ def instructions(cubin: bytes) -> Iterator[bytes]:
             yield from (cubin[at : at + 16] for at in range(start, start + size, 16))
 
 
-def copies_by_target(cuobjdump: Path, library: Path) -> dict[str, str]:
-    """Each distinct cp.async of every kernel, disassembled. All of their instructions would take a minute."""
+def listings_by_target(cuobjdump: Path, library: Path) -> dict[str, str]:
+    """Each distinct cp.async, and one of each form of the other instructions. All would take a minute."""
     nvdisasm = shutil.which("nvdisasm", path=cuobjdump.parent) or "nvdisasm"
-    copies: dict[str, set[bytes]] = defaultdict(set)
+    samples: dict[str, dict[bytes, bytes]] = defaultdict(dict)
     listings = {}
     with tempfile.TemporaryDirectory() as folder:
         command = [cuobjdump.absolute(), "--extract-elf", "all", library.absolute()]
         subprocess.run(command, cwd=folder, capture_output=True, check=True)
         for cubin in Path(folder).iterdir():
             target = cubin.stem.rpartition("sm_")[2]
-            copies[target] |= {each for each in instructions(cubin.read_bytes()) if each[0] == LDGSTS}
-        for target, found in copies.items():
+            for each in instructions(cubin.read_bytes()):
+                if each[0] == LDGSTS:
+                    samples[target][each] = each
+                elif target.startswith("90"):
+                    samples[target][each[:2] + each[9:12]] = each  # the opcode, and the modifiers
+        for target, found in samples.items():
             raw = Path(folder, target)
-            raw.write_bytes(b"".join(sorted(found)))
+            raw.write_bytes(b"".join(sorted(found.values())))
             command = [nvdisasm, "--binary", f"SM{target}", "--no-dataflow", raw]
-            listings[target] = subprocess.check_output(command, text=True) if found else ""
+            listings[target] = subprocess.check_output(command, text=True)
     return listings
+
+
+def later_features(listing: str) -> list[str]:
+    return [name for name, pattern in LATER_FEATURES.items() if re.search(pattern, listing)]
+
+
+def unseen_features(listings: dict[str, str]) -> list[str]:
+    """So that a change in nvdisasm's spelling cannot make the check of --as-sm80 pass."""
+    seen = later_features(listings["90a"] + listings["90"])
+    return [f"SM90's code does not show {name}" for name in list(LATER_FEATURES)[:4] if name not in seen]
 
 
 def misencoded_copies(listings: dict[str, str]) -> list[str]:
@@ -102,7 +128,8 @@ def misencoded_copies(listings: dict[str, str]) -> list[str]:
 
 def main() -> int:
     library, tools = Path(sys.argv[1]), Path(sys.argv[2])
-    architectures = [int(name.rstrip("af")) for name in sys.argv[3:]]
+    as_sm80 = sys.argv[3:] == ["--as-sm80"]
+    architectures = [90] if as_sm80 else [int(name.rstrip("af")) for name in sys.argv[3:]]
     cuobjdump = next(tools.glob("lib/*/site-packages/nvidia/*/bin/cuobjdump"), None) or shutil.which(
         "cuobjdump"
     )
@@ -123,7 +150,15 @@ def main() -> int:
     problems = gaps(kernels, architectures)
     if "PTX file" in dump("--list-ptx"):
         problems.append("it holds PTX, which a driver would compile at run time")
-    problems += misencoded_copies(copies_by_target(Path(cuobjdump), library))
+    listings = dict.fromkeys(kernels, "") | listings_by_target(Path(cuobjdump), library)
+    problems += misencoded_copies(listings)
+    if as_sm80:
+        problems += [f"it has code for sm_{target}" for target in kernels if target != "90"]
+        problems += [
+            f"it uses {name}, which SM80 lacks" for name in later_features("".join(listings.values()))
+        ]
+    elif 90 in architectures:
+        problems += unseen_features(listings)
     if compressed >= MAX_COMPRESSED_BYTES:
         problems.append(f"it must stay under {MAX_COMPRESSED_BYTES / 1e6:.0f} MB compressed")
     for problem in problems:

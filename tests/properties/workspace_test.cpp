@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "core/gpus.hpp"
 #include "ops/moe/op.hpp"
 #include "select/select.hpp"
 
@@ -12,7 +13,7 @@ namespace {
 constexpr int64_t kStep = 8192;
 
 std::vector<Target> every_target() {
-  std::vector<Device> devices = select::imagined_gpus();
+  std::vector<Device> devices = typical_gpus();
   devices.push_back({BILLFISH_CPU});
   std::vector<Target> targets;
   for (const Device& device : devices) {

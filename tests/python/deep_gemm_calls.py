@@ -5,6 +5,7 @@ import unittest.mock
 from collections.abc import Callable
 from typing import NamedTuple
 
+import billfish
 import plain
 import torch
 from billfish import deep_gemm as dg
@@ -293,4 +294,6 @@ class Case(plain.Case):
 
 
 def on_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    """As the library sees it, which with BILLFISH_AS_SM80 is not as torch does."""
+    report = billfish.plan("fp8_block", 128, 128, device="cuda") if torch.cuda.is_available() else []
+    return any(each.backend == "sm90" and each.verdict != "declined" for each in report)

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "api/layer.hpp"
+#include "core/gpus.hpp"
 #include "cuda/model/runtime.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "formats/random_weights.hpp"
@@ -127,7 +128,7 @@ TEST(SelectOnHostModel, MissingOptionalFactsAboutAGpuAreNotFatal) {
 }
 
 TEST(SelectOnHostModel, WhateverABackendTakesFitsInSharedMemory) {
-  std::vector<Device> gpus = select::imagined_gpus();
+  std::vector<Device> gpus = typical_gpus();
   gpus.push_back(gpu_of(80));
   gpus.back().shared_bytes_per_block = 48 << 10;
   EXPECT_EQ(gpu_of(86).shared_bytes_per_block, 101'376U);

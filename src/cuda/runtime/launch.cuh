@@ -47,6 +47,14 @@ void launch(const Stream& stream, const Grid& grid, const Arguments& arguments) 
       add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
           cudaSharedmemCarveoutMaxShared;
   }
+#ifdef BILLFISH_AS_SM80
+  // Hopper's 228 KB would hold more blocks at once than Ampere does. The driver rounds the percentage up.
+  if (const Device& device = stream.device;
+      device.resident_blocks(grid.threads, grid.shared_bytes) < device.resident_blocks(grid.threads, 0)) {
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+        static_cast<unsigned>(100 * device.shared_bytes_per_processor() / (228 * 1024));
+  }
+#endif
   if (grid.cluster_blocks > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   check(cudaLaunchKernelEx(&config, kKernel, arguments), "launching a kernel");

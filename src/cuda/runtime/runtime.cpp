@@ -1,9 +1,11 @@
 #include "cuda/runtime/runtime.hpp"
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
 #include "core/error.hpp"
+#include "core/gpus.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace billfish::cuda {
@@ -17,6 +19,42 @@ struct ContextFunctions {
 const ContextFunctions& context_functions() {
   static const ContextFunctions functions;
   return functions;
+}
+
+Device read_device(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
+  const auto kilohertz = [&](cudaDeviceAttr clock) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, clock, index), "reading the GPU's clocks");
+    return static_cast<double>(std::max(value, 1));
+  };
+  // Memory moves data on both edges of its clock.
+  const double bandwidth = 2 * kilohertz(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8 / 1e6;
+  Device device = describe_gpu({.name = properties.name,
+                                .architecture = properties.major * 10 + properties.minor,
+                                .processors = properties.multiProcessorCount,
+                                .shared_bytes_per_block = properties.sharedMemPerBlockOptin,
+                                .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
+                                .megahertz = kilohertz(cudaDevAttrClockRate) / 1e3,
+                                .gigabytes_per_second = bandwidth});
+  device.index = index;
+  device.has_clusters = properties.clusterLaunch != 0;
+#ifdef BILLFISH_AS_SM80
+  if (device.architecture != 90) {
+    fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: a build with BILLFISH_AS_SM80 runs only on SM90", index);
+  }
+  const char* limit = std::getenv("BILLFISH_TEST_SHARED_KB");
+  const std::string_view kib = limit == nullptr ? "163" : limit;
+  if (kib != "163" && kib != "99")
+    fail(BILLFISH_INVALID_ARGUMENT, "BILLFISH_TEST_SHARED_KB is \"{}\", but must be 163 or 99", kib);
+  // Its multiprocessors, cache and rates stay, so that timings judge the planners.
+  device.name += " as SM80";
+  device.architecture = 80;
+  device.shared_bytes_per_block = (kib == "99" ? 99 : 163) * size_t{1024};
+  device.has_clusters = false;
+#endif
+  return device;
 }
 
 }  // namespace
@@ -60,16 +98,7 @@ const Device& describe_device(int index) {
   if (index < 0 || index >= count) {
     fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: this machine has {} GPU(s)", index, count);
   }
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
-  return known[index] = {.kind = BILLFISH_CUDA,
-                         .index = index,
-                         .name = properties.name,
-                         .architecture = properties.major * 10 + properties.minor,
-                         .processors = properties.multiProcessorCount,
-                         .shared_bytes_per_block = properties.sharedMemPerBlockOptin,
-                         .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
-                         .has_clusters = properties.clusterLaunch != 0};
+  return known[index] = read_device(index);
 }
 
 // It restores the context and not the device's number. A thread without a context reports device 0, and

@@ -31,9 +31,8 @@ namespace select {
 
 // Its probes are remembered for the life of the process. The environment is read on each call.
 Machine this_machine();
-// This build, with one GPU that is typical of an architecture. Throws for one that is not in imagined_gpus().
+// This build, with one GPU that is typical of an architecture. Throws for one that is not in typical_gpus().
 Machine imagined_machine(int architecture);
-std::vector<Device> imagined_gpus();
 
 // Prepares a tiny layer, runs it, and compares with the known answer. It launches nothing that the backend
 // does not support.

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "core/error.hpp"
+#include "core/gpus.hpp"
 #include "cuda/model/runtime.hpp"
 #include "cuda/model/shared_memory.hpp"
 
@@ -48,14 +49,18 @@ std::optional<std::string> unavailable() { return std::nullopt; }
 Versions versions() { return {}; }
 
 const Device& describe_device(int index) {
-  // No supported GPU has less shared memory.
-  static const Device ampere{BILLFISH_CUDA, 0, "the host model", 86, 84, 99 * 1024, 6 << 20};
-  // So few multiprocessors that small problems take persistent blocks round their loops.
-  static const Device hopper{BILLFISH_CUDA, 0, "the host model", 90, 2, 227 * 1024, 50 << 20};
   if (index != 0) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: the host model is one GPU", index);
-  static const Device ada{BILLFISH_CUDA, 0, "the host model", 89, 128, 99 * 1024, 72 << 20};
-  static const Device blackwell{BILLFISH_CUDA, 0, "the host model", 120, 170, 99 * 1024, 96 << 20};
-  static const Device future{BILLFISH_CUDA, 0, "the host model", 130, 170, 99 * 1024, 96 << 20};
+  const auto gpu = [](int architecture, int processors, size_t shared_kib, size_t cache_mib) {
+    return describe_gpu({"the host model", architecture, processors, shared_kib << 10, cache_mib << 20, 1700,
+                         9.0 * processors});
+  };
+  // No supported GPU has less shared memory.
+  static const Device ampere = gpu(86, 84, 99, 6);
+  // So few multiprocessors that small problems take persistent blocks round their loops.
+  static const Device hopper = gpu(90, 2, 227, 50);
+  static const Device ada = gpu(89, 128, 99, 72);
+  static const Device blackwell = gpu(120, 170, 99, 96);
+  static const Device future = gpu(130, 170, 99, 96);
   for (const Device* device : {&ada, &hopper, &blackwell, &future}) {
     if (device->architecture == acted_architecture) return *device;
   }

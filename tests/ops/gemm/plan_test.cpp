@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/gpus.hpp"
 #include "ops/moe/gpu_backend.hpp"
 #include "ops/moe/op.hpp"
 
@@ -21,8 +22,9 @@ std::vector<Target> targets() {
                                                              {100, 148, 227},
                                                              {120, 170, 99},
                                                              {121, 48, 99}}) {
-    const Device device{BILLFISH_CUDA, 0, "a GPU", architecture, processors, shared_kib * size_t{1024},
-                        1 << 25};
+    Device device = typical_gpu(architecture);
+    device.processors = processors;
+    device.shared_bytes_per_block = shared_kib * size_t{1024};
     for (const DType dtype : {BILLFISH_BF16, BILLFISH_F16}) {
       for (const auto activations :
            {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
