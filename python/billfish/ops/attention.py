@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._binding import bind
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, UnsupportedError
 from ._dispatch import define
 
 __all__ = ["Keys", "sparse_attention", "sparse_attention_with_statistics"]
@@ -132,5 +132,7 @@ def sparse_attention_with_statistics(
     operands = _operands(keys, sink, sequences, rotations)
     if out is None:
         return _with_statistics(q, *operands, scale)
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in (q, *operands)):
+        raise UnsupportedError("sparse attention is for inference only, and `out` would get no gradient")
     lse, max_logits = _into(q, *operands, scale, out)
     return out, lse, max_logits
