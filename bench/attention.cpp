@@ -3,7 +3,8 @@
 //
 //   bench_attention [--tiles] [WORD]
 //
-// --tiles also times each tile with each number of splits. WORD keeps the points whose names have it.
+// --tiles also times each tile, with the splits that give an SM one to three CTAs. WORD keeps the points
+// whose names have it.
 #include <fmt/core.h>
 
 #include <cstdio>
@@ -11,6 +12,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "bench/ceilings.hpp"
 #include "cuda/runtime/buffer.hpp"
@@ -316,11 +318,12 @@ bool print_times(const Device& device, bool each_tile, std::string_view word) {
     for (const cuda::attention::TileShape& tile : cuda::attention::kTiles) {
       if (!each_tile || device.kind == BILLFISH_CPU || tile.heads > 2 * point.heads) continue;
       fmt::print("  {:<12}", tile.name);
-      for (const int splits : {1, 2, 3, 4, 5, 7, 8, 10, 14, 20, 32}) {
-        // From a quarter of a wave to two.
-        const int64_t blocks = int64_t{point.rows} * ceil_div(point.heads, tile.heads) * splits;
-        const bool is_few = blocks < device.processors / 4 && splits < 10;
-        if (!is_few && (splits == 1 || blocks <= int64_t{2} * device.processors * tile.blocks))
+      const int64_t unsplit = int64_t{point.rows} * ceil_div(point.heads, tile.heads);
+      int tried = 0;
+      for (const int64_t blocks_per_sm : {1, 2, 3}) {
+        const auto splits = static_cast<int>(
+            std::clamp<int64_t>(blocks_per_sm * device.processors / unsplit, 1, attention::kMaxSplits));
+        if (std::exchange(tried, splits) != splits && blocks_per_sm <= tile.blocks)
           fmt::print(" {}:{}", splits, time(tile.name, splits));
       }
       fmt::print("\n");

@@ -38,7 +38,7 @@ typedef struct billfish_keys {
   const int32_t* indices; /* NULL, or [rows, width] */
   int64_t width;
   int64_t indices_stride;
-  const int32_t* lengths; /* [rows], or NULL for no limit */
+  const int32_t* lengths; /* [rows], or NULL for 2^31 - 1, which is all */
   const int32_t* starts;  /* [rows], or NULL for 0. It must be NULL with `indices`. */
 
   const int32_t* table; /* NULL, or [table_sequences, table_blocks] */

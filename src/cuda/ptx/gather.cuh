@@ -5,12 +5,13 @@
 
 namespace billfish::cuda::ptx {
 
-// cp_async_zfill with no prefetch, since the rest of the line may be another row's.
-__device__ __forceinline__ void cp_async_zfill_exact(uint32_t to, const void* from, bool present) {
+// 16 bytes from address `from` + `offset`, or zeros without a read if `from` is negative. Unlike
+// cp_async_zfill it does not prefetch, since the rest of the line may be another row's.
+__device__ __forceinline__ void cp_async_or_zeros(uint32_t to, int64_t from, int offset) {
   asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "{ .reg .pred absent; setp.lt.s32 absent, %2, 0;\n"
       "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
-      "l"(from), "r"(static_cast<uint32_t>(present))
+      "l"(from + offset), "r"(static_cast<int32_t>(from >> 32))
       : "memory");
 }
 

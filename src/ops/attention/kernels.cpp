@@ -2,21 +2,36 @@
 
 namespace billfish {
 
-// As many as give each SM one wave of CTAs.
+// Enough for a CTA on each SM. More cost traffic for their partial results, so only the smallest CTAs get a
+// second on each SM, and only if they would otherwise have a long way to go.
 int cuda::attention::plan_splits(const Device& device, size_t tile, const Params& params) {
+  constexpr int kManyKeys = 128;
   if (params.splits > 0) return params.splits;
   const TileShape& shape = kTiles[tile];
-  const int64_t wave = int64_t{device.processors} * std::min(shape.blocks, 2);
   const int64_t unsplit = params.rows * ceil_div(params.heads, shape.heads);
-  return static_cast<int>(std::clamp<int64_t>(wave / unsplit, 1, params.most_splits()));
+  int64_t splits = device.processors / unsplit;
+  if (shape.heads == 8 && params.most_keys() > splits * kManyKeys)
+    splits = 2 * int64_t{device.processors} / unsplit;
+  splits = std::clamp<int64_t>(splits, 1, params.most_splits());
+  // No more than give each the same number of steps.
+  const int64_t steps = std::max<int64_t>(ceil_div(int64_t{params.sources[0].most_keys()}, shape.keys) +
+                                              ceil_div(int64_t{params.sources[1].most_keys()}, shape.keys),
+                                          1);
+  return static_cast<int>(ceil_div(steps, ceil_div(steps, splits)));
 }
 
 namespace ops {
 namespace {
 
+// A tile with more heads reads and widens each key fewer times, but needs more splits to fill the GPU.
 std::optional<size_t> plan_attention(const Device& device, const attention::Params& params) {
-  if (params.heads > 32 && params.rows * params.heads >= 8 * int64_t{device.processors}) return 4;
-  return params.heads > 8 && params.rows > 2 ? 2 : 0;
+  enum Tile : uint8_t { k8x32, k8x16, k16x32, k64x16 };
+  const int64_t heads_for_each_sm = params.rows * params.heads / device.processors;
+  if (params.heads > 32 && heads_for_each_sm >= 12) return k64x16;
+  if (params.heads > 8 && heads_for_each_sm >= 3) return k16x32;
+  // Where an SM has several CTAs, shorter steps let more of them fit its shared memory.
+  const bool is_short_of_memory = params.has_bf16() || device.shared_bytes_per_block < size_t{200} * 1024;
+  return is_short_of_memory && heads_for_each_sm > 2 ? k8x16 : k8x32;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <billfish/attention.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <tuple>
@@ -37,20 +38,25 @@ struct Source : billfish_keys {
   }
 
   // The most keys that a row can have.
-  [[nodiscard]] BILLFISH_HOST_DEVICE int most_keys() const {
+  [[nodiscard]] int most_keys() const {
     const int64_t count =
         indices != nullptr ? width : (table != nullptr ? table_blocks : pages) * page_entries;
-    return static_cast<int>(count < INT32_MAX ? count : INT32_MAX);
+    return static_cast<int>(std::min<int64_t>(count, INT32_MAX));
   }
 
-  [[nodiscard]] BILLFISH_HOST_DEVICE Span span_of(int64_t row) const {
-    const int most = most_keys();
-    const auto clamped = [&](int64_t n) { return static_cast<int>(n < 0 ? 0 : (n < most ? n : most)); };
-    const int64_t start = starts == nullptr ? 0 : starts[row];
-    const int first = clamped(start);
-    const int end = lengths == nullptr ? most : clamped(start + lengths[row]);
-    return {first, end > first ? end - first : 0};
+  // Reading is apart from clamping, so that a kernel can have both sources' reads in flight at once.
+  [[nodiscard]] BILLFISH_HOST_DEVICE Span stated_span(int64_t row) const {
+    return {starts == nullptr ? 0 : starts[row], lengths == nullptr ? INT32_MAX : lengths[row]};
   }
+
+  // The part of it that is from 0 to `most`.
+  static BILLFISH_HOST_DEVICE Span clamped(Span stated, int most) {
+    const int first = std::clamp(stated.first, 0, most);
+    const int length = std::max(stated.length, 0) + std::min(stated.first, 0);
+    return {first, std::clamp(length, 0, most - first)};
+  }
+
+  [[nodiscard]] Span span_of(int64_t row) const { return clamped(stated_span(row), most_keys()); }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE const int32_t* index_at(int64_t row, int64_t place) const {
     return indices + row * (indices_stride >> 2) + place;
@@ -209,7 +215,7 @@ struct TileShape {
 // The last is wide.cuh's, and the others are narrow.cuh's.
 inline constexpr std::array kTiles{TileShape{"sm80/8x32", 8, 32, 2, 3}, TileShape{"sm80/8x16", 8, 16, 3, 4},
                                    TileShape{"sm80/16x32", 16, 32, 2, 2},
-                                   TileShape{"sm80/16x16", 16, 16, 3, 3},
+
                                    TileShape{"sm80/64x16", 64, 16, 5, 1}};
 
 // How many CTAs share the keys of a row's tile of heads.

@@ -38,7 +38,7 @@ void append_keys(const billfish_keys& keys, int64_t row, int64_t sequence, std::
   const int64_t blocks = keys.table != nullptr ? keys.table_blocks : keys.pages;
   const int64_t start = keys.starts != nullptr ? keys.starts[row] : 0;
   int64_t end = keys.indices != nullptr ? keys.width : blocks * keys.page_entries;
-  if (keys.lengths != nullptr) end = std::min(end, start + keys.lengths[row]);
+  end = std::min(end, start + (keys.lengths != nullptr ? keys.lengths[row] : INT32_MAX));
   for (int64_t i = std::max<int64_t>(start, 0); i < end; ++i) {
     const int64_t number =
         keys.indices != nullptr ? at(keys.indices, keys.indices_stride, keys.width, row, i) : i;
@@ -65,13 +65,18 @@ void append_head(const billfish_sparse_attention_call& call, int64_t row, int he
   for (const Head& key : keys) {
     double dot = 0;
     double magnitude = 0;
+    double largest_term = 0;
     for (int i = 0; i < 512; ++i) {
       dot += query[i] * key[i];
       magnitude += std::abs(query[i] * key[i]);
+      largest_term = std::max(largest_term, std::abs(query[i] * key[i]));
     }
     logits.push_back(dot * call.scale);
     largest = std::max(largest, logits.back());
-    logit_error = std::max(logit_error, magnitude * std::abs(call.scale) * 0x1p-19);
+    // A tensor core cuts each of the 512 terms at 2^-25 of the largest that it adds, its running sum
+    // included. That outweighs the usual rounding where the sum is about as large as its terms' magnitudes.
+    const double cut = 0x1p-16 * std::max(std::abs(dot), largest_term);
+    logit_error = std::max(logit_error, std::max(0x1p-19 * magnitude, cut) * std::abs(call.scale));
   }
   double sum = 0;
   for (const double logit : logits) sum += std::exp(logit - largest);

@@ -3,6 +3,7 @@
 // them.
 #include "cuda/pipeline/dispatch.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "ops/attention/sm80/combine.cuh"
 #include "ops/attention/sm80/narrow.cuh"
 #include "ops/attention/sm80/wide.cuh"
 
@@ -11,19 +12,25 @@ namespace {
 
 constexpr size_t kSharedLimit = size_t{99} * 1024;
 
-template <int kSplits, int kWarps>
+template <int kParts, int kEach>
 void launch_combine(const Stream& stream, const Arguments& arguments) {
-  const int64_t warps = arguments.params.rows * arguments.params.heads * kCombiningWarps;
-  launch<combine_kernel<kSplits, kWarps>>(stream, {.blocks = warps / kWarps, .threads = kWarps * kWarp},
-                                          arguments);
+  const int64_t blocks = arguments.params.rows * arguments.params.heads * kParts;
+  launch<combine_kernel<kParts, kEach>>(stream, {blocks, kCombiningThreads}, arguments);
 }
 
 }  // namespace
 
 void launch_attention(const Stream& stream, size_t tile, const Params& params) {
   const int splits = plan_splits(stream.device, tile, params);
-  Arguments arguments{params, params.partials(splits), splits, ceil_div(params.heads, kTiles[tile].heads)};
-  const int64_t blocks = params.rows * splits * arguments.head_tiles;
+  const int head_tiles = ceil_div(params.heads, kTiles[tile].heads);
+  Arguments arguments{params, params.partials(splits), IndexDivisor(splits), IndexDivisor(head_tiles),
+                      IndexDivisor(params.heads)};
+  arguments.scale = params.scale * kLog2E;
+  for (int i = 0; i < params.key_sources; ++i) {
+    arguments.page_entries[i] = IndexDivisor(params.sources[i].page_entries);
+    arguments.most_keys[i] = params.sources[i].most_keys();
+  }
+  const int64_t blocks = params.rows * splits * head_tiles;
   if (tile == kTiles.size() - 1) {
     static_assert(sizeof(wide::SharedStorage) <= kSharedLimit);
     launch<wide::wide_kernel>(stream, {blocks, wide::kThreads, sizeof(wide::SharedStorage)}, arguments);
@@ -36,10 +43,9 @@ void launch_attention(const Stream& stream, size_t tile, const Params& params) {
           stream, {blocks, Kernel::kThreads, Kernel::shared_bytes(params.has_bf16())}, arguments);
     });
   }
-  // Many splits mean few heads, whose loads are better spread over more SMs.
-  if (splits > 12) return launch_combine<kMaxSplits, 1>(stream, arguments);
-  if (splits > 4) return launch_combine<12, 4>(stream, arguments);
-  if (splits > 1) launch_combine<4, 4>(stream, arguments);
+  if (splits > 10) return launch_combine<4, kMaxSplits / 4>(stream, arguments);
+  if (splits > 4) return launch_combine<1, 10>(stream, arguments);
+  if (splits > 1) launch_combine<1, 4>(stream, arguments);
 }
 
 }  // namespace billfish::cuda::attention

@@ -8,21 +8,53 @@
 
 namespace billfish::cuda::attention {
 
+// Divides numbers below 2^31 by a multiplication and a shift. With few keys, the time of a call is mostly the
+// latency of its set-up, in which each division would be twenty dependent instructions.
+class IndexDivisor {
+ public:
+  IndexDivisor() = default;
+  explicit IndexDivisor(int value) : value_(value) {
+    while ((uint64_t{1} << (shift_ - 31)) < static_cast<uint64_t>(value)) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value));
+  }
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE int value() const { return value_; }
+  [[nodiscard]] __device__ __forceinline__ int quotient(int number) const {
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(number)} * multiplier_ >> shift_);
+  }
+  [[nodiscard]] __device__ __forceinline__ int remainder(int number) const {
+    return number - quotient(number) * value_;
+  }
+
+ private:
+  int value_ = 0;
+  uint32_t multiplier_ = 0;
+  int shift_ = 31;
+};
+
 struct Arguments {
   Params params;
   Partials partials;
-  int splits;
-  int head_tiles;
+  IndexDivisor splits;
+  IndexDivisor head_tiles;
+  IndexDivisor heads;
+  IndexDivisor page_entries[kMaxSources];
+  int most_keys[kMaxSources];
+  float scale;      // for logits in units of log 2
   int stage_bytes;  // of the narrow kernel, which depend on the caches' types
 };
 
 // What a CTA computes. Those that read the same keys are neighbours, so that L2 serves all but the first.
+//
+// The main loops have no registers to spare, so it is made anew for each use. The shuffle stops the compiler
+// from keeping the first.
 struct Work {
   __device__ __forceinline__ Work(const Arguments& arguments, int tile_heads) {
-    const uint32_t part = blockIdx.x / arguments.head_tiles;
-    row = static_cast<int>(part / arguments.splits);
-    split = static_cast<int>(part % arguments.splits);
-    first_head = static_cast<int>(blockIdx.x % arguments.head_tiles) * tile_heads;
+    const int block = uniform(block_index());
+    const int part = arguments.head_tiles.quotient(block);
+    row = arguments.splits.quotient(part);
+    split = arguments.splits.remainder(part);
+    first_head = arguments.head_tiles.remainder(block) * tile_heads;
   }
 
   int row;
@@ -30,10 +62,11 @@ struct Work {
   int first_head;
 };
 
-// A key's offset in its cache. Until locate_keys() has finished, the words hold its intermediate results.
+// A key's address, which is negative if it is absent. Until locate_keys() has finished, the words hold its
+// intermediate results.
 struct alignas(8) Location {
   [[nodiscard]] __device__ __forceinline__ bool is_present() const { return high >= 0; }
-  [[nodiscard]] __device__ __forceinline__ int64_t offset() const {
+  [[nodiscard]] __device__ __forceinline__ int64_t address() const {
     return static_cast<int64_t>(static_cast<uint64_t>(high) << 32 | static_cast<uint32_t>(low));
   }
 
@@ -57,11 +90,14 @@ struct Batch {
   static constexpr int kMostSteps = KeyList::kCapacity / kKeys;
 
   __device__ __forceinline__ Batch(const Arguments& arguments, const Work& work, int number)
-      : spans{arguments.params.sources[0].span_of(work.row), arguments.params.sources[1].span_of(work.row)},
+      : spans{arguments.params.sources[0].stated_span(work.row),
+              arguments.params.sources[1].stated_span(work.row)},
         sequence(arguments.params.sequence_of(work.row)) {
+#pragma unroll
+    for (int i = 0; i < kMaxSources; ++i) spans[i] = Source::clamped(spans[i], arguments.most_keys[i]);
     const uint32_t first_steps = ceil_div(static_cast<uint32_t>(spans[0].length), kKeys);
     const uint32_t row_steps = first_steps + ceil_div(static_cast<uint32_t>(spans[1].length), kKeys);
-    const auto share = static_cast<int>(ceil_div(row_steps, arguments.splits));
+    const int share = arguments.splits.quotient(static_cast<int>(row_steps) + arguments.splits.value() - 1);
     first = work.split * share + number * kMostSteps;
     const int left = min((work.split + 1) * share, static_cast<int>(row_steps)) - first;
     steps = max(min(left, kMostSteps), 0);
@@ -69,8 +105,8 @@ struct Batch {
     second = static_cast<int>(first_steps) - first;
   }
 
-  [[nodiscard]] __device__ __forceinline__ const Source& source_of(const Params& params, int step) const {
-    return params.sources[step < second ? 0 : 1];
+  [[nodiscard]] __device__ __forceinline__ bool is_fp8(const Params& params, int step) const {
+    return step < second ? params.sources[0].is_fp8() : params.sources[1].is_fp8();
   }
 
   Source::Span spans[kMaxSources];
@@ -85,63 +121,85 @@ struct Batch {
 // by cp.async, so all of a batch's are in flight at once and take no registers. It commits the scales as a
 // group, and does not wait for them.
 template <int kThreads, int kKeys>
-__device__ __forceinline__ void locate_keys(const Params& params, int row, const Batch<kKeys>& batch,
+__device__ __forceinline__ void locate_keys(const Arguments& arguments, int row, const Batch<kKeys>& batch,
                                             int thread, KeyList& list) {
-  const auto for_each_key = [&](auto body) {
+  const int end = batch.steps * kKeys;
+  const int boundary = min(max(batch.second, 0), batch.steps) * kKeys;
+  // Calls `body` with each source that has keys here, and this thread's range of them.
+  const auto for_each_source = [&](auto body) {
 #pragma unroll 1
-    for (uint32_t key = thread; key < static_cast<uint32_t>(batch.steps * kKeys); key += kThreads) {
-      const auto step = static_cast<int>(key / kKeys);
-      body(key, step, batch.source_of(params, step), list.locations[key]);
-    }
+    for (int i = boundary > 0 ? 0 : 1; i < (boundary < end ? 2 : 1); ++i)
+      body(i, arguments.params.sources[i], (i == 0 ? 0 : boundary) + thread, i == 0 ? boundary : end);
   };
-  for_each_key([&](uint32_t key, int step, const Source& source, Location& location) {
-    const bool is_first = step < batch.second;
-    const int place =
-        (is_first ? batch.first + step : step - batch.second) * kKeys + static_cast<int>(key % kKeys);
-    if (place >= (is_first ? batch.spans[0].length : batch.spans[1].length)) {
-      location.low = -1;
-    } else if (source.indices != nullptr) {
-      ptx::cp_async_word(ptx::shared_address(&location.low), source.index_at(row, place));
-    } else {
-      location.low = (is_first ? batch.spans[0].first : batch.spans[1].first) + place;
+
+  for_each_source([&](int i, const Source& source, int key, int last) {
+    const int first_place = (i == 0 ? batch.first : -batch.second) * kKeys;
+    const Source::Span span{i == 0 ? batch.spans[0].first : batch.spans[1].first,
+                            i == 0 ? batch.spans[0].length : batch.spans[1].length};
+    const int32_t* indices = source.indices == nullptr ? nullptr : source.index_at(row, 0);
+#pragma unroll 1
+    for (; key < last; key += kThreads) {
+      const int place = first_place + key;
+      int32_t& number = list.locations[key].low;
+      if (indices != nullptr && place < span.length) {
+        ptx::cp_async_word(ptx::shared_address(&number), indices + place);
+      } else {
+        number = place < span.length ? span.first + place : -1;
+      }
     }
   });
   ptx::cp_async_wait_all();
 
-  // From a number to a page, and an entry in it.
-  for_each_key([&](uint32_t /*key*/, int /*step*/, const Source& source, Location& location) {
-    if (location.low < 0) return;
-    const auto number = static_cast<uint32_t>(location.low);
-    const auto block = static_cast<int>(number / source.page_entries);
-    location.high = static_cast<int>(number % source.page_entries);
-    if (source.table == nullptr) {
-      location.low = block;
-    } else if (const int32_t* page = source.page_at(batch.sequence, block)) {
-      ptx::cp_async_word(ptx::shared_address(&location.low), page);
-    } else {
-      location.low = -1;
+  // With a table, a number becomes a page and an entry in it.
+  for_each_source([&](int i, const Source& source, int key, int last) {
+    if (source.table == nullptr) return;
+    const IndexDivisor entries = arguments.page_entries[i];
+#pragma unroll 1
+    for (; key < last; key += kThreads) {
+      Location& location = list.locations[key];
+      const int number = max(location.low, 0);
+      const int32_t* page =
+          location.low < 0 ? nullptr : source.page_at(batch.sequence, entries.quotient(number));
+      location.high = entries.remainder(number);
+      if (page != nullptr) {
+        ptx::cp_async_word(ptx::shared_address(&location.low), page);
+      } else {
+        location.low = -1;
+      }
     }
   });
   ptx::cp_async_wait_all();
 
-  for_each_key([&](uint32_t key, int /*step*/, const Source& source, Location& location) {
-    if (!source.has_page(location.low)) {
-      location = {0, -1};
-      list.scales[key] = {};
-      return;
-    }
-    const kv_cache::Offsets offsets = source.offsets_of(location.low, location.high);
-    location = {static_cast<int32_t>(offsets.values), static_cast<int32_t>(offsets.values >> 32)};
-    if (source.is_fp8()) {
-      ptx::cp_async_two_words(ptx::shared_address(&list.scales[key]),
-                              static_cast<const uint8_t*>(source.cache) + offsets.scales);
+  for_each_source([&](int i, const Source& source, int key, int last) {
+    const IndexDivisor entries = arguments.page_entries[i];
+    const auto* cache = static_cast<const uint8_t*>(source.cache);
+#pragma unroll 1
+    for (; key < last; key += kThreads) {
+      Location& location = list.locations[key];
+      int page = location.low;
+      int entry = location.high;
+      if (source.table == nullptr && page >= 0) {
+        entry = entries.remainder(page);
+        page = entries.quotient(page);
+      }
+      if (!source.has_page(page)) {
+        location = {0, -1};
+        list.scales[key] = {};
+        continue;
+      }
+      const kv_cache::Offsets offsets = source.offsets_of(page, entry);
+      const auto address = reinterpret_cast<int64_t>(cache + offsets.values);
+      location = {static_cast<int32_t>(address), static_cast<int32_t>(address >> 32)};
+      if (source.is_fp8())
+        ptx::cp_async_two_words(ptx::shared_address(&list.scales[key]), cache + offsets.scales);
     }
   });
   ptx::cp_async_commit();
 }
 
-// Widens kParts runs of e4m3 values to bf16 pairs, each run times its e8m0 scale. That is exact.
-template <int kParts, int kWords>
+// Widens kParts runs of e4m3 values to bf16 pairs, each run times its e8m0 scale. That is exact. Pair i has
+// values 2 i and 2 i + 1, or with kZipped, value i of each half of the run.
+template <bool kZipped, int kParts, int kWords>
 __device__ __forceinline__ void dequantize(const uint32_t (&codes)[kParts][kWords],
                                            const uint32_t (&scales)[kParts],
                                            uint32_t (&pairs)[kParts][2 * kWords]) {
@@ -156,7 +214,11 @@ __device__ __forceinline__ void dequantize(const uint32_t (&codes)[kParts][kWord
     largest = max(largest, scales[part]);
 #pragma unroll
     for (int i = 0; i < 2 * kWords; ++i) {
-      const uint32_t extended = ptx::permute_bytes(codes[part][i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
+      // Two codes, each sign-extended to 16 bits.
+      const uint32_t extended = kZipped
+                                    ? ptx::permute_bytes(codes[part][i / 4], codes[part][kWords / 2 + i / 4],
+                                                         0xC480 + i % 4 * 0x1111)
+                                    : ptx::permute_bytes(codes[part][i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
       pairs[part][i] = ptx::scale_pair<BILLFISH_BF16, 0>(extended << 4 & 0x87F087F0U, factor);
     }
   }

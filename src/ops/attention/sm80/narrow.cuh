@@ -13,7 +13,9 @@
 // scales.
 //
 // The order of a sum's terms is free, so lane (g, t) has the 16 neighbouring values from 16 t of a group, of
-// keys g, g + 8 and so on, or of head g. In FP8 that is one 16-byte load.
+// keys g, g + 8 and so on, or of head g. In FP8 that is one 16-byte load. Its pair j is values j and j + 8 of
+// those. So after the transposition it has the eight neighbouring values from 8 g, and stores them with no
+// exchange.
 #pragma once
 
 #include "ops/attention/sm80/softmax.cuh"
@@ -34,29 +36,30 @@ class Narrow {
     return (has_bf16 ? 2 * kWarps : kWarps + 1) * kColumnBytes;
   }
   static constexpr size_t shared_bytes(bool has_bf16) {
-    return offsetof(SharedStorage, stages) +
-           std::max<size_t>(kStages * stage_bytes(has_bf16), sizeof(Results[kWarps]));
+    return offsetof(SharedStorage, stages) + size_t{kStages} * stage_bytes(has_bf16);
   }
 
   __device__ __forceinline__ explicit Narrow(const Arguments& arguments)
-      : arguments_(arguments), work_(arguments, kHeads), shared_(ptx::shared_storage<SharedStorage>()) {}
+      : arguments_(arguments), shared_(ptx::shared_storage<SharedStorage>()) {}
 
   __device__ __forceinline__ void run() {
     const Params& params = arguments_.params;
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
-    load_queries();
     for (int number = 0;; ++number) {
-      const Batch<kKeys> batch(arguments_, work_, number);
+      const Work work(arguments_, kHeads);
+      const QueryValues query_values = load_queries(work);
+      const Batch<kKeys> batch(arguments_, work, number);
       const auto refill = [&](int step, uint32_t stage) {
-        if (step < batch.steps) copy_keys(batch.source_of(params, step), step, stage);
+        if (step < batch.steps) copy_keys(batch.is_fp8(params, step), step, stage);
         ptx::cp_async_commit();
       };
-      locate_keys<kThreads>(params, work_.row, batch, thread_index(), shared_.list);
+      locate_keys<kThreads>(arguments_, work.row, batch, thread_index(), shared_.list);
       __syncthreads();
       const uint32_t ring = ptx::shared_address(shared_.stages);
 #pragma unroll 1
       for (int step = 0; step < kStages; ++step) refill(step, ring + step * arguments_.stage_bytes);
+      zip_queries(query_values);  // only now, so that nothing above waits for them
       ptx::cp_async_wait<kStages>();
       __syncthreads();
 
@@ -66,7 +69,7 @@ class Narrow {
         StepKeys keys;
         ptx::cp_async_wait<kStages - 1>();
         __syncwarp();
-        read_keys(batch.source_of(params, step).is_fp8(), step, stage, keys);
+        read_keys(batch.is_fp8(params, step), step, stage, keys);
         __syncwarp();
         refill(step + kStages, stage);
         store_partial_logits(step, keys);
@@ -96,35 +99,54 @@ class Narrow {
   static constexpr int kOddSwizzle = 5;
 
   using StepKeys = uint32_t[kGroups][kLaneKeys][kLanePairs];
-  using Results = StagedResults<8, kWarpValues, 4>;
+
+  struct QueryValues {
+    Vector<4> halves[kHeadTiles][kGroups][2];
+  };
 
   struct SharedStorage {
     KeyList list;
-    Floats4 logits[2][kWarps][kHeadTiles][kKeyTiles][kWarp];
-    alignas(kSwizzleBytes) uint8_t stages[1];  // as long as shared_bytes() says; at the end, the results
+    Floats<4> logits[2][kWarps][kHeadTiles][kKeyTiles][kWarp];
+    alignas(kSwizzleBytes) uint8_t stages[1];  // as long as shared_bytes() says
   };
 
   [[nodiscard]] __device__ __forceinline__ uint32_t column(int which) const {
     return (which == 0 ? warp_ : 2 * kWarps - 1 - warp_) * kColumnBytes;
   }
 
-  __device__ __forceinline__ void load_queries() {
+  __device__ __forceinline__ static void zip(const uint32_t (&low)[4], const uint32_t (&high)[4],
+                                             uint32_t (&pairs)[kLanePairs]) {
+#pragma unroll
+    for (int j = 0; j < kLanePairs; ++j)
+      pairs[j] = ptx::permute_bytes(low[j / 2], high[j / 2], j % 2 == 0 ? 0x5410 : 0x7632);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ QueryValues load_queries(const Work& work) const {
+    QueryValues values;
 #pragma unroll
     for (int tile = 0; tile < kHeadTiles; ++tile) {
-      const int head = min(work_.first_head + 8 * tile + lane_ / 4, arguments_.params.heads - 1);
-      const uint8_t* own = arguments_.params.query_at(work_.row, head) +
+      const int head = min(work.first_head + 8 * tile + lane_ / 4, arguments_.params.heads - 1);
+      const uint8_t* own = arguments_.params.query_at(work.row, head) +
                            (warp_ * kWarpValues + lane_ % 4 * 16) * sizeof(uint16_t);
 #pragma unroll
       for (size_t group = 0; group < kGroups; ++group) {
-#pragma unroll
-        for (size_t half = 0; half < 2; ++half)
-          queries_[tile][group][half] = Vector<4>::load(own + group * kSwizzleBytes + half * kChunkBytes);
+        values.halves[tile][group][0] = Vector<4>::load(own + group * kSwizzleBytes);
+        values.halves[tile][group][1] = Vector<4>::load(own + group * kSwizzleBytes + kChunkBytes);
       }
+    }
+    return values;
+  }
+
+  __device__ __forceinline__ void zip_queries(const QueryValues& values) {
+#pragma unroll
+    for (int i = 0; i < kHeadTiles * kGroups; ++i) {
+      const auto& halves = values.halves[i / kGroups][i % kGroups];
+      zip(halves[0].word, halves[1].word, queries_[i / kGroups][i % kGroups]);
     }
   }
 
   // Eight lanes copy a key's 128 bytes of a column.
-  __device__ __forceinline__ void copy_keys(const Source& source, int step, uint32_t stage) const {
+  __device__ __forceinline__ void copy_keys(bool is_fp8, int step, uint32_t stage) const {
     constexpr int kCopies = kKeys / 4;
     struct alignas(16) Locations {
       Location at[kCopies];
@@ -133,19 +155,17 @@ class Narrow {
     const int first_key = lane_ / kSwizzleChunks * kCopies;
     const Locations locations =
         *reinterpret_cast<const Locations*>(&shared_.list.locations[step * kKeys + first_key]);
-    const auto copy_column = [&](int which, int first_byte) {
-      const uint8_t* from = static_cast<const uint8_t*>(source.cache) + (first_byte + chunk * kChunkBytes);
+    const auto copy_column = [&](int which, int byte) {
       const uint32_t to = stage + column(which) + first_key * kSwizzleBytes;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        ptx::cp_async_zfill_exact(to + i * kSwizzleBytes + (chunk ^ i % 2 * kOddSwizzle) * kChunkBytes,
-                                  from + locations.at[i].offset(), locations.at[i].is_present());
+        ptx::cp_async_or_zeros(to + i * kSwizzleBytes + (chunk ^ i % 2 * kOddSwizzle) * kChunkBytes,
+                               locations.at[i].address(), byte);
       }
     };
-    const bool is_fp8 = source.is_fp8();
-    const int first_byte = warp_ * (is_fp8 ? kWarpValues : 2 * kWarpValues);
-    if (!is_fp8 || first_byte + chunk * kChunkBytes < kFirstRotary) copy_column(0, first_byte);
-    if (!is_fp8 || warp_ == kWarps - 1) copy_column(1, is_fp8 ? kFirstRotary : first_byte + kSwizzleBytes);
+    const int byte = warp_ * (is_fp8 ? kWarpValues : 2 * kWarpValues) + chunk * kChunkBytes;
+    if (!is_fp8 || byte < kFirstRotary) copy_column(0, byte);
+    if (!is_fp8 || warp_ == kWarps - 1) copy_column(1, byte + (is_fp8 ? kGroupValues : kSwizzleBytes));
   }
 
   __device__ __forceinline__ void read_keys(bool is_fp8, int step, uint32_t stage, StepKeys& keys) const {
@@ -154,33 +174,38 @@ class Narrow {
       return stage + column(which) + (key + 8 * i) * kSwizzleBytes +
              (chunk ^ key % 2 * kOddSwizzle) * kChunkBytes;
     };
+    const auto read_bf16 = [&](int group) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (is_fp8 && (group == 0 || warp_ < kWarps - 1)) {
-        const auto* scale_bytes = reinterpret_cast<const uint8_t*>(&shared_.list.scales[step * kKeys + key]);
-        uint32_t codes[kLaneKeys][4];
-        uint32_t scales[kLaneKeys];
+      for (int i = 0; i < kLaneKeys; ++i) {
+        uint32_t halves[2][4];
+        ptx::load_shared(halves[0], address(group, lane_ % 4 * 2, i));
+        ptx::load_shared(halves[1], address(group, lane_ % 4 * 2 + 1, i));
+        zip(halves[0], halves[1], keys[group][i]);
+      }
+    };
+    if (is_fp8) {
+      // The last warp reads a second group too, and drops it, so that all loads come before the branch.
+      const auto* scale_bytes = reinterpret_cast<const uint8_t*>(&shared_.list.scales[step * kKeys + key]);
+      uint32_t codes[kGroups][kLaneKeys][4];
+      uint32_t scales[kGroups][kLaneKeys];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
         for (int i = 0; i < kLaneKeys; ++i) {
-          ptx::load_shared(codes[i], address(0, 4 * group + lane_ % 4, i));
-          scales[i] = scale_bytes[8 * i * kv_cache::Keys::kScaleBytes + warp_ * kGroups + group];
-        }
-        dequantize(codes, scales, keys[group]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 2 * kLaneKeys; ++i) {
-          uint32_t pairs[4];
-          ptx::load_shared(pairs, address(group, lane_ % 4 * 2 + i % 2, i / 2));
-#pragma unroll
-          for (int j = 0; j < 4; ++j) keys[group][i / 2][i % 2 * 4 + j] = pairs[j];
+          ptx::load_shared(codes[group][i], address(0, 4 * group + lane_ % 4, i));
+          scales[group][i] = scale_bytes[8 * i * kv_cache::Keys::kScaleBytes + warp_ * kGroups + group];
         }
       }
+      dequantize<true>(codes[0], scales[0], keys[0]);
+      if (warp_ < kWarps - 1) return dequantize<true>(codes[1], scales[1], keys[1]);
+    } else {
+      read_bf16(0);
     }
+    read_bf16(1);
   }
 
   // An absent key is zeros, and gets a logit of -inf.
   __device__ __forceinline__ void store_partial_logits(int step, const StepKeys& keys) const {
-    const float scale = arguments_.params.scale * kLog2E;
 #pragma unroll
     for (int key_tile = 0; key_tile < kKeyTiles; ++key_tile) {
       const Location* locations = &shared_.list.locations[step * kKeys + 16 * key_tile + lane_ / 4];
@@ -188,18 +213,18 @@ class Narrow {
                              locations[8].is_present() ? 0 : -INFINITY};
 #pragma unroll
       for (int tile = 0; tile < kHeadTiles; ++tile) {
-        Floats4 logits{};
+        Floats<4> logits{};
 #pragma unroll
         for (int i = 0; i < kGroups * kLanePairs; i += 2) {
           const int group = i / kLanePairs;
           const int pair = i % kLanePairs;
           const uint32_t* low = &keys[group][2 * key_tile][pair];
           const uint32_t* high = &keys[group][2 * key_tile + 1][pair];
-          const uint32_t* query = &queries_[tile][group][pair / 4].word[pair % 4];
+          const uint32_t* query = &queries_[tile][group][pair];
           ptx::mma<BILLFISH_BF16>(logits.at, {low[0], high[0], low[1], high[1]}, query[0], query[1]);
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) logits.at[i] = fmaf(logits.at[i], scale, masks[i / 2]);
+        for (int i = 0; i < 4; ++i) logits.at[i] = fmaf(logits.at[i], arguments_.scale, masks[i / 2]);
         shared_.logits[step % 2][warp_][tile][key_tile][lane_] = logits;
       }
     }
@@ -221,13 +246,13 @@ class Narrow {
 #pragma unroll
     for (int tile = 0; tile < kHeadTiles; ++tile) {
       auto& softmax = softmaxes_[tile];
-      Floats4 logits[kKeyTiles];
+      Floats<4> logits[kKeyTiles];
 #pragma unroll
       for (int key_tile = 0; key_tile < kKeyTiles; ++key_tile) {
         logits[key_tile] = shared_.logits[step % 2][0][tile][key_tile][lane_];
 #pragma unroll
         for (int warp = 1; warp < kWarps; ++warp) {
-          const Floats4 part = shared_.logits[step % 2][warp][tile][key_tile][lane_];
+          const Floats<4> part = shared_.logits[step % 2][warp][tile][key_tile][lane_];
 #pragma unroll
           for (int i = 0; i < 4; ++i) logits[key_tile].at[i] += part.at[i];
         }
@@ -256,7 +281,7 @@ class Narrow {
     }
   }
 
-  __device__ __forceinline__ void rescale(int tile, const Floats2& factors) {
+  __device__ __forceinline__ void rescale(int tile, const Floats<2>& factors) {
 #pragma unroll
     for (auto& fragment : numerators_[tile]) {
 #pragma unroll
@@ -264,35 +289,41 @@ class Narrow {
     }
   }
 
-  // Every read of a stage came before the last step's barrier.
   __device__ __forceinline__ void store_results() {
-    Results& results = reinterpret_cast<Results*>(shared_.stages)[warp_];
-    const OutputColumns output(arguments_.params, work_.row, warp_ * kWarpValues + Results::lane_value());
-    const int head = lane_ % 4 * 2;
-    const int row = lane_ / 4;  // of the transposed keys: value row % 2 of a pair that lane t = row / 2 read
+    const Work work(arguments_, kHeads);
+    const int first_head = work.first_head + lane_ % 4 * 2;
+    const bool stores = warp_ == 0 && lane_ < 4;
+    Floats<2> factors[kHeadTiles];
 #pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      const int first_head = work_.first_head + 8 * tile;
-      const bool stores = warp_ == 0 && row == 0;
-      rescale(tile, {softmaxes_[tile].finish(0, arguments_, work_, first_head + head, stores),
-                     softmaxes_[tile].finish(1, arguments_, work_, first_head + head + 1, stores)});
+    for (int i = 0; i < 2 * kHeadTiles; ++i)
+      factors[i / 2].at[i % 2] =
+          softmaxes_[i / 2].finish(i % 2, arguments_, work, first_head + i / 2 * 8 + i % 2, stores);
+
+    with_columns<kLanePairs>(arguments_, work, [&](auto columns_from) {
 #pragma unroll
-      for (int pair = 0; pair < kGroups * kLanePairs; ++pair) {
-        const int value = pair / kLanePairs * kGroupValues + row / 2 * 16 + pair % kLanePairs * 2 + row % 2;
+      for (int group = 0; group < kGroups; ++group) {
+        const auto columns =
+            columns_from(warp_ * kWarpValues + group * kGroupValues + lane_ / 4 * kLanePairs);
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          results.values[head + i][value] = numerators_[tile][pair / 2][pair % 2 * 2 + i];
+        for (int i = 0; i < 2 * kHeadTiles; ++i) {
+          Floats<kLanePairs> values;
+#pragma unroll
+          for (int j = 0; j < kLanePairs; ++j)
+            values.at[j] = numerators_[i / 2][(group * kLanePairs + j) / 2][j % 2 * 2 + i % 2] *
+                           factors[i / 2].at[i % 2];
+          const int head = first_head + i / 2 * 8 + i % 2;
+          if (head < arguments_.params.heads) columns.store(head, values);
+        }
       }
-      results.store(arguments_, work_, first_head, warp_ * kWarpValues, output);
-    }
+    });
   }
 
   const Arguments& arguments_;
-  const Work work_;
+
   SharedStorage& shared_;
   const int warp_ = warp_index();
   const int lane_ = lane_index();
-  Vector<4> queries_[kHeadTiles][kGroups][2];
+  uint32_t queries_[kHeadTiles][kGroups][kLanePairs];
   float numerators_[kHeadTiles][kWarpValues / 16][4] = {};
   LaneSoftmax<4, 16> softmaxes_[kHeadTiles];
 };

@@ -1,4 +1,4 @@
-// The online softmax of both main loops, their epilogue, and the kernel that combines splits.
+// The online softmax of both main loops, and where their results go.
 #pragma once
 
 #include <functional>
@@ -8,12 +8,21 @@
 namespace billfish::cuda::attention {
 
 __device__ __forceinline__ int64_t partial_of(const Arguments& arguments, const Work& work, int head) {
-  return (int64_t{work.row} * arguments.params.heads + head) * arguments.splits + work.split;
+  return (int64_t{work.row} * arguments.params.heads + head) * arguments.splits.value() + work.split;
 }
 
 struct Larger {
   __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
+
+// warp_reduce among the lanes that are from kNearest to kFarthest apart, in powers of two.
+template <int kNearest, int kFarthest, typename Combine>
+__device__ __forceinline__ float reduce_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int distance = kNearest; distance <= kFarthest; distance *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
 
 // A lane's part of the softmaxes of two heads. Lanes kNearest to kFarthest apart have the same heads and
 // other keys. They share a base, and each has its own sum and maximum until finish().
@@ -36,7 +45,7 @@ class LaneSoftmax {
   // Returns what the head's numerators must be multiplied by.
   __device__ __forceinline__ float catch_up(int head) {
     Softmax& softmax = heads_[head];
-    const float base = fmaxf(softmax.base, reduce(softmax.maximum, Larger{}));
+    const float base = fmaxf(softmax.base, reduce_lanes<kNearest, kFarthest>(softmax.maximum, Larger{}));
     const float factor = ptx::fast_exp2(softmax.base - base);
     softmax.base = base;
     softmax.sum *= factor;
@@ -53,10 +62,10 @@ class LaneSoftmax {
   __device__ __forceinline__ float finish(int head, const Arguments& arguments, const Work& work, int number,
                                           bool stores) const {
     const Params& params = arguments.params;
-    const Softmax whole{heads_[head].base, reduce(heads_[head].sum, std::plus{}),
-                        reduce(heads_[head].maximum, Larger{})};
+    const Softmax whole{heads_[head].base, reduce_lanes<kNearest, kFarthest>(heads_[head].sum, std::plus{}),
+                        reduce_lanes<kNearest, kFarthest>(heads_[head].maximum, Larger{})};
     if (number >= params.heads) return 0;
-    if (arguments.splits > 1) {
+    if (arguments.splits.value() > 1) {
       if (stores) arguments.partials.softmaxes[partial_of(arguments, work, number)] = whole;
       return 1;
     }
@@ -65,124 +74,68 @@ class LaneSoftmax {
   }
 
  private:
-  template <typename Combine>
-  __device__ __forceinline__ static float reduce(float value, Combine combine) {
-#pragma unroll
-    for (int distance = kNearest; distance <= kFarthest; distance *= 2)
-      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
-  }
-
   Softmax heads_[2];
 };
 
-struct alignas(16) Floats4 {
-  float at[4];
+template <int kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Floats {
+  float at[kCount];
 };
 
-struct alignas(8) Floats2 {
-  float at[2];
-};
-
-// Writes four neighbouring values of any of a row's heads, after the inverse RoPE.
+// Writes kValues neighbouring values of any of a row's heads, after the inverse RoPE.
+template <int kValues>
 class OutputColumns {
  public:
   __device__ __forceinline__ OutputColumns(const Params& params, int row, int first)
       : output_(params.output_at(row, 0) + first * sizeof(uint16_t)), is_rotated_(params.is_rotated(first)) {
     if (!is_rotated_) return;
-    rotations_[0] = params.rotation_of(row, first);
-    rotations_[1] = params.rotation_of(row, first + 2);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) rotations_[i] = params.rotation_of(row, first + 2 * i);
   }
 
-  __device__ __forceinline__ void store(int head, Floats4 values) const {
-    Vector<2> pairs;
+  __device__ __forceinline__ void store(int head, Floats<kValues> values) const {
+    Vector<kPairs> pairs;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kPairs; ++i) {
       if (is_rotated_) rotations_[i].turn_back(values.at[2 * i], values.at[2 * i + 1]);
       pairs.word[i] = ptx::round_to_pair<BILLFISH_BF16>(values.at[2 * i], values.at[2 * i + 1]);
     }
-    pairs.store(output_ + static_cast<ptrdiff_t>(head * kHeadBytes));
+    pairs.store(output_ + ptrdiff_t{head} * kHeadBytes);
   }
 
  private:
+  static constexpr int kPairs = kValues / 2;
+
   uint8_t* output_;
   bool is_rotated_;
-  Params::Rotation rotations_[2];
+  Params::Rotation rotations_[kPairs];
 };
 
-// A warp's results for kHeads heads and kValues of their values. They pass through shared memory, so that its
-// stores are coalesced whatever the layout of its accumulators.
-template <int kHeads, int kValues, int kPadding>
-struct alignas(16) StagedResults {
-  static constexpr int kHeadLanes = kValues / 4;
+// The same for a split's numerators.
+template <int kValues>
+class PartialColumns {
+ public:
+  __device__ __forceinline__ PartialColumns(const Arguments& arguments, const Work& work, int first)
+      : values_(arguments.partials.values + partial_of(arguments, work, 0) * kHeadSize + first),
+        head_step_(arguments.splits.value() * kHeadSize) {}
 
-  __device__ __forceinline__ static int lane_value() { return lane_index() % kHeadLanes * 4; }
-
-  // `first_value` + lane_value() is the first of `output`'s columns.
-  __device__ __forceinline__ void store(const Arguments& arguments, const Work& work, int first_head,
-                                        int first_value, const OutputColumns& output) const {
-    __syncwarp();
-#pragma unroll 4
-    for (int i = 0; i < kHeads; i += kWarp / kHeadLanes) {
-      const int head = i + lane_index() / kHeadLanes;
-      const Floats4 own = *reinterpret_cast<const Floats4*>(&values[head][lane_value()]);
-      if (first_head + head >= arguments.params.heads) continue;
-      if (arguments.splits == 1) {
-        output.store(first_head + head, own);
-      } else {
-        float* partial =
-            arguments.partials.values + partial_of(arguments, work, first_head + head) * kHeadSize;
-        *reinterpret_cast<Floats4*>(partial + first_value + lane_value()) = own;
-      }
-    }
-    __syncwarp();
+  __device__ __forceinline__ void store(int head, const Floats<kValues>& values) const {
+    *reinterpret_cast<Floats<kValues>*>(values_ + ptrdiff_t{head} * head_step_) = values;
   }
 
-  float values[kHeads][kValues + kPadding];
+ private:
+  float* values_;
+  int head_step_;
 };
 
-inline constexpr int kCombiningWarps = kHeadSize / (4 * kWarp);  // for each head
-
-// Adds up to kSplits splits, in order. A warp has 128 values of one head, and its lane s weighs split s.
-// Every load is issued before any is used. It has no barrier.
-template <int kSplits, int kWarps>
-__global__ __launch_bounds__(kWarps* kWarp) void combine_kernel(const __grid_constant__ Arguments arguments) {
-  const Params& params = arguments.params;
-  const int lane = lane_index();
-  const uint32_t warp = blockIdx.x * kWarps + threadIdx.x / kWarp;
-  const uint32_t item = warp / kCombiningWarps;
-  const auto row = static_cast<int>(item / params.heads);
-  const auto head = static_cast<int>(item % params.heads);
-  const int first_value = (static_cast<int>(warp % kCombiningWarps) * kWarp + lane) * 4;
-  const int64_t first_partial = int64_t{item} * arguments.splits;
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-
-  Softmax own;
-  if (lane < arguments.splits) own = arguments.partials.softmaxes[first_partial + lane];
-  const float* values = arguments.partials.values + first_partial * kHeadSize + first_value;
-  Floats4 parts[kSplits] = {};
-#pragma unroll
-  for (int64_t split = 0; split < kSplits; ++split) {
-    if (split < arguments.splits)
-      parts[split] = *reinterpret_cast<const Floats4*>(values + split * kHeadSize);
+// Calls `body` with a function from a lane's first value to the columns that its results go to.
+template <int kValues, typename Body>
+__device__ __forceinline__ void with_columns(const Arguments& arguments, const Work& work, Body body) {
+  if (arguments.splits.value() > 1) {
+    body([&](int first) { return PartialColumns<kValues>(arguments, work, first); });
+  } else {
+    body([&](int first) { return OutputColumns<kValues>(arguments.params, work.row, first); });
   }
-  const float sink = params.sink_of(head);
-  const OutputColumns output(params, row, first_value);
-
-  const float base = warp_reduce(own.base, Larger{});
-  const float weight = ptx::fast_exp2(own.base - base);
-  const Softmax whole{base, warp_reduce(own.sum * weight, std::plus{}), warp_reduce(own.maximum, Larger{})};
-  const float factor = weight * ptx::fast_reciprocal(Params::denominator(whole, sink));
-  Floats4 sums{};
-#pragma unroll
-  for (int split = 0; split < kSplits; ++split) {
-    const float split_factor = __shfl_sync(kAllLanes, factor, split);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums.at[i] += parts[split].at[i] * split_factor;
-  }
-  output.store(head, sums);
-  if (first_value == 0) params.store_statistics(row, head, whole);
 }
 
 }  // namespace billfish::cuda::attention

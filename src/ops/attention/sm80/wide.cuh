@@ -9,9 +9,10 @@
 // Each scheduler gets one of the first kind and two of the second, so one's MMAs overlap another's other
 // work.
 //
-// All twelve meet at one barrier in each iteration. In iteration i, step i + 3 starts its copy, step i + 1 is
-// widened, step i gets its weights, and step i - 1 is multiplied by them. So there are five stages, and two
-// buffers of weights. Each batch of keys starts with two more barriers: after their locations, and after
+// All twelve meet at one barrier in each iteration. In iteration i, step i + 2 starts its copy, step i + 1 is
+// widened, step i gets its logits, step i - 1 its weights, and step i - 2 is multiplied by those. So there
+// are five stages, and two buffers of weights. The softmax comes first in an iteration, while the value warps
+// keep shared memory busy. Each batch of keys starts with two more barriers: after their locations, and after
 // their scales.
 #pragma once
 
@@ -23,8 +24,9 @@ namespace billfish::cuda::attention::wide {
 inline constexpr int kHeads = kTiles.back().heads;
 inline constexpr int kKeys = kTiles.back().keys;
 inline constexpr int kStages = kTiles.back().stages;
-inline constexpr int kAhead =
-    kStages - 2;  // steps from the one that gets weights to the one whose copy starts
+inline constexpr int kBehind =
+    2;  // steps from the one that is multiplied by its weights to the one that gets logits
+inline constexpr int kAhead = kStages - 1 - kBehind;  // and from that to the one whose copy starts
 inline constexpr int kLogitWarps = kHeads / 16;
 inline constexpr int kValueWarps = 8;
 inline constexpr int kWarpValues = kHeadSize / kValueWarps;
@@ -33,13 +35,14 @@ inline constexpr int kThreads = (kLogitWarps + kValueWarps) * kWarp;
 inline constexpr int kKeyPitch =
     kHeadBytes + kChunkBytes;  // so that one chunk of eight keys covers every bank
 
-using Results = StagedResults<16, kWarpValues, 8>;
+// A value warp's results pass through shared memory, half at a time, so that its stores are coalesced.
+inline constexpr int kStagedHeads = kHeads / 2;
+using Results = float[kStagedHeads][kWarpValues + 8];
 
 // What the logit warps hand over.
 struct Weights {
-  Vector<4> fragments[kLogitWarps][kWarp];
-  Vector<kLogitWarps> rescales;     // whether each warp has left factors
-  Floats2 factors[kLogitWarps][8];  // for the numerators of heads g and g + 8
+  Vector<4> fragments[kLogitWarps * kWarp];
+  Floats<2> factors[kLogitWarps * 8];  // for the numerators of heads g and g + 8. They are nearly always 1.
 };
 
 struct SharedStorage {
@@ -49,6 +52,8 @@ struct SharedStorage {
   };
   KeyList list;
   Weights weights[2];
+  int batch_steps;
+  bool is_last_batch;
 };
 
 // The roles run different code, in which __syncthreads() may not be.
@@ -66,51 +71,45 @@ __device__ __forceinline__ uint32_t matrix_row(const SharedStorage& shared, int 
 
 class LogitWarp {
  public:
-  __device__ __forceinline__ LogitWarp(const Arguments& arguments, const Work& work, int warp)
-      : arguments_(arguments), work_(work), warp_(warp) {}
+  __device__ __forceinline__ LogitWarp(const Arguments& arguments, int warp)
+      : arguments_(arguments), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     copy_queries();
-    Batch<kKeys> batch(arguments_, work_, 0);
     ptx::cp_async_wait_all();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kDepthSteps; ++i)
       ptx::ldmatrix_x4(queries_[i], matrix_row(shared_, warp_) + i * 2 * kChunkBytes);
-    for (int number = 1;; ++number) {
+    for (bool is_last = false; !is_last;) {
       meet();
-      meet();
-      meet();  // iteration -1
-#pragma unroll 1
-      for (int step = 0, slot = 0; step < batch.steps; ++step, slot = next_slot(slot, 1)) {
-        weigh(step, slot);
-        meet();
-      }
-      meet();  // the last step's values
-      if (batch.is_last) break;
-      batch = {arguments_, work_, number};
+      is_last = uniform(shared_.is_last_batch ? 1 : 0) != 0;
+      take_batch(uniform(shared_.batch_steps));
     }
+    const Work work(arguments_, kHeads);
+    const int head = work.first_head + 16 * warp_ + lane_ / 4;
     const bool stores = lane_ % 4 == 0;
-    const Floats2 factors{softmax_.finish(0, arguments_, work_, head_of(0), stores),
-                          softmax_.finish(1, arguments_, work_, head_of(1), stores)};
-    if (stores) shared_.weights[0].factors[warp_][lane_ / 4] = factors;
+    const Floats<2> factors{softmax_.finish(0, arguments_, work, head, stores),
+                            softmax_.finish(1, arguments_, work, head + 8, stores)};
+    if (stores) shared_.weights[0].factors[thread_index() / 4] = factors;
     meet();
   }
 
  private:
   static constexpr int kDepthSteps = kHeadSize / 16;
 
-  [[nodiscard]] __device__ __forceinline__ int head_of(int half) const {
-    return work_.first_head + 16 * warp_ + 8 * half + lane_ / 4;
-  }
+  // For two sets of eight keys. Element i is of the lane's head i / 2. With more accumulators than these,
+  // ptxas would have no registers left to load ahead.
+  using Logits = float[2][4];
 
   // They pass through a stage, while the value warps locate the first keys.
   __device__ __forceinline__ void copy_queries() const {
+    const Work work(arguments_, kHeads);
     const Params& params = arguments_.params;
 #pragma unroll 4
     for (int head = 0; head < 16; ++head) {
       const uint8_t* query =
-          params.query_at(work_.row, min(work_.first_head + 16 * warp_ + head, params.heads - 1));
+          params.query_at(work.row, min(work.first_head + 16 * warp_ + head, params.heads - 1));
 #pragma unroll
       for (int pass = 0; pass < 2; ++pass) {
         const int byte = (pass * kWarp + lane_) * kChunkBytes;
@@ -119,13 +118,22 @@ class LogitWarp {
     }
   }
 
-  // Element i of an accumulator is of the lane's head i / 2.
-  __device__ __forceinline__ void weigh(int step, int slot) {
-    // Matrices 0 and 1 are keys 0 to 7, since an MMA takes them in neighbouring registers.
-    const uint32_t keys =
-        ptx::shared_address(shared_.stages[slot][lane_ / 16 * 8 + lane_ % 8]) + lane_ / 8 % 2 * kChunkBytes;
-    // With more accumulators, ptxas would have no registers left to load ahead.
-    float logits[2][4] = {};
+  __device__ __forceinline__ void take_batch(int steps) {
+    meet();
+    meet();  // iteration -1
+#pragma unroll 1
+    for (int step = 0, slot = 0; step < steps; ++step, slot = next_slot(slot, 1)) {
+      Logits logits = {};
+      multiply(first_keys_ + slot * sizeof(shared_.stages[0]), logits);
+      scale_and_mask(locations_ + step * sizeof(Location[kKeys]), logits);
+      meet();
+      weigh(logits, shared_.weights[step % 2]);
+    }
+    meet();
+    meet();  // the last step's values
+  }
+
+  __device__ __forceinline__ void multiply(uint32_t keys, Logits& logits) const {
 #pragma unroll
     for (int i = 0; i < kDepthSteps; ++i) {
       uint32_t pairs[4];
@@ -133,23 +141,29 @@ class LogitWarp {
       ptx::mma<BILLFISH_BF16>(logits[0], queries_[i], pairs[0], pairs[1]);
       ptx::mma<BILLFISH_BF16>(logits[1], queries_[i], pairs[2], pairs[3]);
     }
+  }
 
-    const float scale = arguments_.params.scale * kLog2E;
-    const Location* locations = &shared_.list.locations[step * kKeys + lane_ % 4 * 2];
-
+  // `locations` is the high word of the lane's first key's.
+  __device__ __forceinline__ void scale_and_mask(uint32_t locations, Logits& logits) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const bool is_present = locations[i / 4 * 8 + i % 2].is_present();
-      logits[i / 4][i % 4] = is_present ? logits[i / 4][i % 4] * scale : -INFINITY;
-      softmax_.note(i % 4 / 2, logits[i / 4][i % 4]);
+    for (int key = 0; key < 4; ++key) {
+      uint32_t high[1];
+      ptx::load_shared(high, locations + (key / 2 * 8 + key % 2) * sizeof(Location));
+#pragma unroll
+      for (int head = 0; head < 2; ++head) {
+        float& logit = logits[key / 2][2 * head + key % 2];
+        logit = Location{.high = static_cast<int32_t>(high[0])}.is_present() ? logit * arguments_.scale
+                                                                             : -INFINITY;
+      }
     }
-    Weights& weights = shared_.weights[step % 2];
-    const bool rescales = softmax_.is_behind();
-    if (rescales) {
-      const Floats2 factors{softmax_.catch_up(0), softmax_.catch_up(1)};
-      if (lane_ % 4 == 0) weights.factors[warp_][lane_ / 4] = factors;
-    }
-    if (lane_ == 0) weights.rescales.word[warp_] = rescales ? 1 : 0;
+  }
+
+  __device__ __forceinline__ void weigh(const Logits& logits, Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) softmax_.note(i % 4 / 2, logits[i / 4][i % 4]);
+    Floats<2> factors{1, 1};
+    if (softmax_.is_behind()) factors = {softmax_.catch_up(0), softmax_.catch_up(1)};
+    if (thread_ % 4 == 0) weights.factors[thread_ / 4] = factors;
     Vector<4> fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -157,14 +171,20 @@ class LogitWarp {
       const float second = softmax_.weigh(i % 2, logits[i / 2][i % 2 * 2 + 1]);
       fragment.word[i] = ptx::round_to_pair<BILLFISH_BF16>(first, second);
     }
-    weights.fragments[warp_][lane_] = fragment;
+    weights.fragments[thread_] = fragment;
   }
 
   const Arguments& arguments_;
-  const Work& work_;
+
   SharedStorage& shared_ = ptx::shared_storage<SharedStorage>();
   const int warp_;
   const int lane_ = lane_index();
+  // Any register that the loop keeps is one that ptxas cannot load ahead into. These are opaque, or it would
+  // keep their terms. Matrices 0 and 1 are keys 0 to 7, since an MMA takes them in neighbouring registers.
+  const uint32_t first_keys_ = ptx::opaque(
+      ptx::shared_address(shared_.stages[0][lane_ / 16 * 8 + lane_ % 8]) + lane_ / 8 % 2 * kChunkBytes);
+  const uint32_t locations_ = ptx::opaque(ptx::shared_address(&shared_.list.locations[lane_ % 4 * 2].high));
+  const uint32_t thread_ = ptx::opaque(thread_index());
   uint32_t queries_[kDepthSteps][4];
   LaneSoftmax<1, 2> softmax_;
 };
@@ -172,18 +192,23 @@ class LogitWarp {
 // Half a warp copies a key, and widens it.
 class ValueWarp {
  public:
-  __device__ __forceinline__ ValueWarp(const Arguments& arguments, const Work& work, int warp)
-      : arguments_(arguments), work_(work), warp_(warp) {}
+  __device__ __forceinline__ ValueWarp(const Arguments& arguments, int warp)
+      : arguments_(arguments), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     const Params& params = arguments_.params;
     for (int number = 0;; ++number) {
-      const Batch<kKeys> batch(arguments_, work_, number);
+      const Work work(arguments_, kHeads);
+      const Batch<kKeys> batch(arguments_, work, number);
       const auto refill = [&](int step, int slot) {
-        if (step < batch.steps) copy_key(batch.source_of(params, step), step, slot);
+        if (step < batch.steps) copy_key(batch.is_fp8(params, step), step, slot);
         ptx::cp_async_commit();
       };
-      locate_keys<kValueWarps * kWarp>(params, work_.row, batch, warp_ * kWarp + lane_, shared_.list);
+      if (warp_ == 0 && lane_ == 0) {
+        shared_.batch_steps = batch.steps;
+        shared_.is_last_batch = batch.is_last;
+      }
+      locate_keys<kValueWarps * kWarp>(arguments_, work.row, batch, warp_ * kWarp + lane_, shared_.list);
       meet();
 #pragma unroll 1
       for (int step = 0; step < kAhead - 1; ++step) refill(step, step);
@@ -191,15 +216,13 @@ class ValueWarp {
       meet();
 
 #pragma unroll 1
-      for (int step = -1, slot = kStages - 1; step <= batch.steps; ++step, slot = next_slot(slot, 1)) {
+      for (int step = -1, slot = kStages - 1; step < batch.steps + kBehind;
+           ++step, slot = next_slot(slot, 1)) {
         refill(step + kAhead, next_slot(slot, kAhead));
-        // Widening comes first, while the logit warp has the tensor core.
-        if (step + 1 < batch.steps && batch.source_of(params, step + 1).is_fp8()) {
-          ptx::cp_async_wait<kAhead - 1>();
-          widen_key(step + 1, next_slot(slot, 1));
-        }
-        if (step > 0) accumulate(shared_.weights[(step - 1) & 1], next_slot(slot, kStages - 1));
+        if (step >= kBehind)
+          accumulate(shared_.weights[(step - kBehind) & 1], next_slot(slot, kStages - kBehind));
         ptx::cp_async_wait<kAhead - 1>();
+        if (step + 1 < batch.steps && batch.is_fp8(params, step + 1)) widen_key(step + 1, next_slot(slot, 1));
         meet();
       }
       if (batch.is_last) break;
@@ -216,16 +239,15 @@ class ValueWarp {
 
   [[nodiscard]] __device__ __forceinline__ int own_key() const { return 2 * warp_ + lane_ / kKeyLanes; }
 
-  __device__ __forceinline__ void copy_key(const Source& source, int step, int slot) const {
+  __device__ __forceinline__ void copy_key(bool is_fp8, int step, int slot) const {
     const Location location = shared_.list.locations[step * kKeys + own_key()];
     const int own_byte = lane_ % kKeyLanes * kChunkBytes;
-    const int start = (source.is_fp8() ? kFp8Start : 0) + own_byte;
-    const uint8_t* from = static_cast<const uint8_t*>(source.cache) + location.offset() + own_byte;
+    const int start = (is_fp8 ? kFp8Start : 0) + own_byte;
     const uint32_t to = ptx::shared_address(shared_.stages[slot][own_key()]) + start;
 #pragma unroll
     for (int byte = 0; byte < kHeadBytes; byte += kKeyLanes * kChunkBytes) {
       if (byte < 2 * kKeyLanes * kChunkBytes || start + byte < kHeadBytes)
-        ptx::cp_async_zfill_exact(to + byte, from + byte, location.is_present());
+        ptx::cp_async_or_zeros(to + byte, location.address(), own_byte + byte);
     }
   }
 
@@ -247,7 +269,7 @@ class ValueWarp {
     }
     __syncwarp();
     uint32_t pairs[kPasses][4];
-    dequantize(codes, scales, pairs);
+    dequantize<false>(codes, scales, pairs);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int value = (pass * kKeyLanes + chunk) * kCodes;
@@ -258,20 +280,21 @@ class ValueWarp {
   }
 
   __device__ __forceinline__ void accumulate(const Weights& weights, int slot) {
-    const Vector<kLogitWarps> rescales = weights.rescales;
-    if ((rescales.word[0] | rescales.word[1] | rescales.word[2] | rescales.word[3]) != 0) {
-#pragma unroll
-      for (int tile = 0; tile < kLogitWarps; ++tile) {
-        if (rescales.word[tile] != 0) rescale(tile, weights.factors[tile][lane_ / 4]);
-      }
-    }
+    const Floats<2> factors = weights.factors[lane_];
     const uint32_t keys = matrix_row(shared_, slot) + warp_ * kWarpValues * 2;
     uint32_t values[kWarpValues / 16][4];
 #pragma unroll
     for (int i = 0; i < kWarpValues / 16; ++i) ptx::ldmatrix_x4_trans(values[i], keys + i * 2 * kChunkBytes);
+    const uint32_t rescales = __ballot_sync(kAllLanes, factors.at[0] != 1 || factors.at[1] != 1);
+    if (rescales != 0) {
+#pragma unroll
+      for (int tile = 0; tile < kLogitWarps; ++tile) {
+        if ((rescales >> 8 * tile & 0xFF) != 0) rescale(tile, weights);
+      }
+    }
 #pragma unroll
     for (int tile = 0; tile < kLogitWarps; ++tile) {
-      const Vector<4> fragment = weights.fragments[tile][lane_];
+      const Vector<4> fragment = weights.fragments[tile * kWarp + lane_];
 #pragma unroll
       for (int i = 0; i < kWarpValues / 8; ++i)
         ptx::mma<BILLFISH_BF16>(numerators_[tile][i], fragment.word, values[i / 2][i % 2 * 2],
@@ -279,7 +302,8 @@ class ValueWarp {
     }
   }
 
-  __device__ __forceinline__ void rescale(int tile, Floats2 factors) {
+  __device__ __forceinline__ void rescale(int tile, const Weights& weights) {
+    const Floats<2> factors = weights.factors[8 * tile + lane_ / 4];
 #pragma unroll
     for (auto& fragment : numerators_[tile]) {
 #pragma unroll
@@ -288,23 +312,36 @@ class ValueWarp {
   }
 
   __device__ __forceinline__ void store_results() {
+    const Work work(arguments_, kHeads);
+    constexpr int kHeadLanes = kWarpValues / 4;
     Results& results = shared_.results[warp_];
-    const OutputColumns output(arguments_.params, work_.row, warp_ * kWarpValues + Results::lane_value());
+    const int value = lane_ % kHeadLanes * 4;
 #pragma unroll
     for (int tile = 0; tile < kLogitWarps; ++tile) {
-      rescale(tile, shared_.weights[0].factors[tile][lane_ / 4]);
+      rescale(tile, shared_.weights[0]);
 #pragma unroll
       for (int i = 0; i < kWarpValues / 4; ++i) {
         const float* pair = &numerators_[tile][i / 2][i % 2 * 2];
-        *reinterpret_cast<Floats2*>(&results.values[i % 2 * 8 + lane_ / 4][i / 2 * 8 + lane_ % 4 * 2]) = {
+        *reinterpret_cast<Floats<2>*>(
+            &results[16 * tile % kStagedHeads + i % 2 * 8 + lane_ / 4][i / 2 * 8 + lane_ % 4 * 2]) = {
             pair[0], pair[1]};
       }
-      results.store(arguments_, work_, work_.first_head + 16 * tile, warp_ * kWarpValues, output);
+      if (16 * (tile + 1) % kStagedHeads != 0) continue;
+      __syncwarp();
+      const int first_head = work.first_head + 16 * (tile + 1) - kStagedHeads;
+      const int heads = min(arguments_.params.heads - first_head, kStagedHeads);
+      with_columns<4>(arguments_, work, [&](auto columns_from) {
+        const auto columns = columns_from(warp_ * kWarpValues + value);
+#pragma unroll 4
+        for (int head = lane_ / kHeadLanes; head < heads; head += kWarp / kHeadLanes)
+          columns.store(first_head + head, *reinterpret_cast<const Floats<4>*>(&results[head][value]));
+      });
+      __syncwarp();
     }
   }
 
   const Arguments& arguments_;
-  const Work& work_;
+
   SharedStorage& shared_ = ptx::shared_storage<SharedStorage>();
   const int warp_;
   const int lane_ = lane_index();
@@ -313,14 +350,13 @@ class ValueWarp {
 
 static __global__ __launch_bounds__(kThreads,
                                     1) void wide_kernel(const __grid_constant__ Arguments arguments) {
-  const Work work(arguments, kHeads);
   const int warp = warp_index();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (warp < kLogitWarps) {
-    LogitWarp(arguments, work, warp).run();
+    LogitWarp(arguments, warp).run();
   } else {
-    ValueWarp(arguments, work, warp - kLogitWarps).run();
+    ValueWarp(arguments, warp - kLogitWarps).run();
   }
 }
 

@@ -5,8 +5,9 @@
 
 namespace billfish::cuda::ptx {
 
-inline void cp_async_zfill_exact(uint32_t to, const void* from, bool present) {
-  cp_async_zfill(to, from, present);
+inline void cp_async_or_zeros(uint32_t to, int64_t from, int offset) {
+  cp_async_zfill(to, reinterpret_cast<const void*>(from + offset),
+                 from >= 0);  // NOLINT(performance-no-int-to-ptr)
 }
 
 inline void cp_async_two_words(uint32_t to, const void* from) {
