@@ -101,7 +101,7 @@ billfish_add_kernels(row_major PTX 80 90 SOURCES
   ops/prenorm/sm80.cu
   ops/indexer/sm80.cu)
 billfish_add_kernels(mma PTX 80 90 SOURCES
-  ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu)
+  ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu)
 billfish_add_kernels(e4m3_mma PTX 89 90 SOURCES ops/gemm/sm89/gemm.cu)
 billfish_add_kernels(wgmma PTX 90a SOURCES
   ops/gemm/sm90/dense/gemm.cu

@@ -15,6 +15,12 @@ namespace billfish::cuda {
 
 using Fragment = uint32_t[4];
 
+// Where a kernel has copied one atom's codes, and its packed block's scales, in place of the whole block.
+struct LoneAtom {
+  uint32_t codes;
+  uint32_t scales;
+};
+
 // A kernel's source includes the dequant.cuh of each format that it names here.
 template <billfish_format kFormat, DType kType, int kAtoms>
 using DequantFor = typename PackedFor<kFormat>::template Dequant<kType, kAtoms>;

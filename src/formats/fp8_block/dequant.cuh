@@ -28,6 +28,10 @@ class Fp8Dequant {
       : codes_address_(ptx::opaque(packed + (first_atom * 64 + lane) * sizeof(Words4))),
         scales_address_(packed + offsetof(Packed, scales) + first_atom / 2 * sizeof(Packed::scales[0])) {}
 
+  __device__ __forceinline__ Fp8Dequant(LoneAtom copy, int atom, int lane)
+      : codes_address_(copy.codes + lane * sizeof(Words4)),
+        scales_address_(copy.scales + atom / 2 * sizeof(Packed::scales[0])) {}
+
   __device__ __forceinline__ void load(uint32_t offset) { offset_ = offset; }
 
   __device__ __forceinline__ void load_block(int block) {

@@ -19,6 +19,10 @@ class Mxfp4Dequant {
         scales_address_(
             ptx::opaque(packed + offsetof(Packed, scales) + (lane / 4 * kRowBlockAtoms + first_atom) * 4)) {}
 
+  __device__ __forceinline__ Mxfp4Dequant(LoneAtom copy, int atom, int lane)
+      : codes_address_(copy.codes + lane * sizeof(Words4)),
+        scales_address_(copy.scales + (lane / 4 * kRowBlockAtoms + atom) * 4) {}
+
   __device__ __forceinline__ void load(uint32_t offset) {
     ptx::load_shared(scales_, scales_address_ + offset);
 #pragma unroll

@@ -56,6 +56,13 @@ std::optional<size_t> plan_a16(const Device& device, const GemmParams& params) {
   return blocks_per_sm(device, params, kTiles[kTwoAlongK]) <= (deep ? 18 : 6) ? kTwoAlongK : kEightTokens;
 }
 
+// Where even the smallest tile of whole row blocks would leave SMs idle, and k has work for every warp.
+std::optional<size_t> plan_skinny(const Device& device, const GemmParams& params) {
+  const bool deep = params.projection.k >= int64_t{kSkinnyShape.k_warps} * kStepDepth;
+  if (params.batch_invariant || params.is_down || !deep) return std::nullopt;
+  return blocks_per_sm(device, params, kTiles[kFourAlongK]) <= 0.75 ? std::optional<size_t>(0) : std::nullopt;
+}
+
 // Each of its first three tiles stands in for two of those that dequantise, and splits k only if they do.
 std::optional<size_t> plan_plain(const Device& device, const GemmParams& params) {
   return *plan_a16(device, params) / 2;
@@ -215,6 +222,8 @@ constexpr auto kSm80Tiles = [] {
   tiles[sm80::kJointTile].launch_with_shared = kLaunchWithShared;
   return tiles;
 }();
+constexpr Gemm::Tile kSkinnyTiles[]{
+    {.name = "sm80/16x8k16", .tokens = sm80::kSkinnyShape.tokens, .k_warps = sm80::kSkinnyShape.k_warps}};
 constexpr auto kSm80PlainTiles = gemm_tiles("sm80/", sm80::kPlainTiles);
 constexpr auto kSm80A8Tiles = gemm_tiles("sm80/", sm80::kA8Tiles);
 constexpr auto kSm89Tiles = gemm_tiles("sm89/", sm80::kE4m3Tiles);
@@ -245,6 +254,13 @@ constexpr Row a16_row(std::span<const Gemm::Tile> tiles = kSm80Tiles<>,
           .tiles = tiles,
           .plan = plan,
           .launch = BILLFISH_MMA_BUILT ? sm80::launch_gemm<kFormat, kType> : nullptr};
+}
+
+template <billfish_format kFormat>
+constexpr Row skinny_row() {
+  Row row = a16_row<kFormat, BILLFISH_BF16>(kSkinnyTiles, sm80::plan_skinny);
+  row.launch = BILLFISH_MMA_BUILT ? sm80::launch_skinny<kFormat> : nullptr;
+  return row;
 }
 
 constexpr Gemm::Layout kMxfp4AsE4m3{BILLFISH_MXFP4, Packing::kE4m3, Rounding::kFusedGroups};
@@ -307,6 +323,8 @@ constexpr Row kGemmTable[] = {
      .plan = sm80::plan_a8,
      .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::BlockDequant> : nullptr},
 
+    skinny_row<BILLFISH_MXFP4>(),
+    skinny_row<BILLFISH_FP8_BLOCK>(),
     a16_row<BILLFISH_MXFP4, BILLFISH_BF16>(
         kSm80Tiles<BILLFISH_MMA_BUILT ? sm80::launch_with_shared<BILLFISH_MXFP4> : nullptr>),
     a16_row<BILLFISH_MXFP4, BILLFISH_F16>(),

@@ -25,7 +25,8 @@ struct GemmParams {
   Projection projection;
   int64_t slots;
   int experts;
-  bool dense = false;  // slot i is row i
+  bool dense = false;    // slot i is row i
+  bool is_down = false;  // of experts, so a tile that can sum them saves a launch
   cuda::Packing packing = cuda::Packing::kExact;
   DType dtype = BILLFISH_BF16;
   bool batch_invariant = false;

@@ -111,9 +111,12 @@ FeedForward plan_feed_forward(const GpuBackend& backend, const Target& target, c
                               const uint8_t* down_weights) {
   const WeightsAfterHeader after_header{gate_up_weights,
                                         layout_hash(backend, target, std::array{gate_up.projection, down})};
-  return {
-      {backend, target, gate_up, gate_up_weights, after_header},
-      {backend, target, {down, gate_up.slots, gate_up.experts, gate_up.dense}, down_weights, after_header}};
+  return {{backend, target, gate_up, gate_up_weights, after_header},
+          {backend,
+           target,
+           {down, gate_up.slots, gate_up.experts, gate_up.dense, true},
+           down_weights,
+           after_header}};
 }
 
 // Returns the sort that has to be launched, if any.

@@ -49,6 +49,10 @@ inline constexpr std::array kTiles{
 // With this tile, 4-bit experts can take a block-FP8 shared expert into their grid.
 inline constexpr size_t kJointTile = 1;
 
+// For skinny.cu, whose CTAs take one MMA atom and not a whole row block.
+inline constexpr TileShape kSkinnyShape{
+    .row_blocks = 1, .tokens = 8, .warp_atoms = 1, .k_warps = 16, .stages = 2, .min_blocks = 2};
+
 // Plain bf16 needs no dequantising and has packed blocks of 8 KB, so it has tiles of its own.
 inline constexpr std::array kPlainTiles{
     TileShape{.row_blocks = 1, .tokens = 8, .k_warps = 2, .min_blocks = 3},
@@ -84,6 +88,9 @@ void launch_a8_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm
 // For plain bf16, `tile` is an index into kPlainTiles.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm);
+
+template <billfish_format kFormat>
+void launch_skinny(const Stream& stream, size_t tile, const GemmArguments& gemm);
 
 template <billfish_format kFormat>
 void launch_with_shared(const Stream& stream, const GemmArguments& routed, const GemmArguments& shared);
