@@ -15,6 +15,7 @@ from typing import Any
 
 import lmdeploy
 import torch
+from billfish import ops
 from billfish.engines.lmdeploy import enable
 from billfish.v4 import BLOCK
 from lmdeploy.pytorch.config import DistConfig
@@ -90,6 +91,7 @@ class Bench:
             logits = self._step(inputs)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
+        logits = logits.cpu()
         if not logits.isfinite().all() or not logits.any():
             raise RuntimeError("the logits are not finite, or are all zero")
         return seconds
@@ -179,6 +181,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--context", type=int, default=4096, help="of each stream")
     parser.add_argument("--prefill", type=int, nargs="*", default=[65536])
     parser.add_argument("--session-len", type=int, default=1 << 20, help="as for the server")
+    parser.add_argument("--no-pdl", action="store_true", help="kernels do not overlap, as before SM90")
     parser.add_argument("--profile", action="store_true", help="also list the kernels")
     return parser.parse_args(argv)
 
@@ -201,6 +204,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("torch has no GPU")
     enable()
+    ops.set_pdl(not arguments.no_pdl)
     torch.manual_seed(0)
     get_dist_manager().set_context(pretend_to_be_a_rank(arguments.tp))
     worker = loaded_worker(arguments)

@@ -1,113 +1,130 @@
-"""Compares the logits of our DeepSeek-V4 in LMDeploy with the oracle's, given the model's own choices."""
+"""Compares the logits of our DeepSeek-V4 in LMDeploy with the oracle's, given the model's choices and keys.
 
-from dataclasses import replace
-from unittest import mock
+Unlike v4_models.Choices, this records on the device, so it also sees the replays of a graph.
+"""
+
+import contextlib
+import functools
 
 import torch
-import v4_oracle
-from billfish.engines.lmdeploy.v4 import layers
+from billfish import ops, v4
+from billfish._patching import around
+from billfish.engines.lmdeploy.v4.model import DeepseekV4ForCausalLM
 from billfish.v4 import selection
+from v4_models import decoded
+from v4_oracle import Oracle, Rounding, row_errors, shortfall
 
-VOCABULARY = 512
+SEQUENCES = 8
 _ALL = -2  # in place of a row's entries: the indexer did not run, and all were kept
 
 
 def tokens_of(sequence, count):
-    """Sequences 0 to 7 share no token, so a row's position and token say whose it is."""
-    return (
-        8 * torch.randint(1, VOCABULARY // 8, (count,), generator=torch.Generator().manual_seed(sequence))
-        + sequence
-    )
+    """Sequences share no token, so a row's token says whose it is."""
+    draws = torch.randint(1, 512 // SEQUENCES, (count,), generator=torch.Generator().manual_seed(sequence))
+    return SEQUENCES * draws + sequence
 
 
-class Choices:
-    """While open, it keeps every row's entries and experts on the device, so that a graph can do that too."""
+def _entries_in(pages, places):
+    """The 584 bytes of one entry of each page."""
+    columns = torch.arange(584, device=pages.device)
+    scales = 576 * (pages.shape[1] - 1) + 8 * places[:, None]
+    return pages.flatten(1).gather(1, columns + torch.where(columns < 576, 576 * places[:, None], scales))
 
+
+class Choices(contextlib.ExitStack):
     def __init__(self, device, longest):
-        self._device, self._longest, self._tables = device, longest, {}
+        super().__init__()
+        self._device, self._padding, self._tables, self._ratios = device, longest * SEQUENCES, {}, {}
+        for owner, name, wrapper in (
+            (DeepseekV4ForCausalLM, "forward", self._forward),
+            (v4, "attend", self._attend),
+            (selection, "choose_entries", self._choose_entries),
+            (ops, "route", self._route),
+        ):
+            self.callback(setattr, owner, name, getattr(owner, name))
+            around(owner, name)(wrapper)
 
-    def __enter__(self):
-        from billfish.engines.lmdeploy.v4.model import DeepseekV4ForCausalLM as Model
+    def _forward(self, forward, model, **inputs):
+        self._rows = inputs["position_ids"][0] * SEQUENCES + inputs["input_ids"][0] % SEQUENCES
+        if inputs["attn_metadata"].is_decoding:
+            self._rows = self._rows.masked_fill(inputs["state_ids"] < 0, self._padding)
+        self._layer, self._ratios = -1, model.architecture.ratios
+        return forward(model, **inputs)
 
-        forward, attend, choose, run = (
-            Model.forward,
-            layers.Attention.forward,
-            selection.choose_entries,
-            layers.Experts.forward,
+    def _attend(self, attend, step, weights, caches, projected, project_queries):
+        self._layer += 1
+        output = attend(step, weights, caches, projected, project_queries)
+        ratio, positions = self._ratios[self._layer], step.positions.long()
+        rows = torch.arange(len(positions), dtype=torch.int32, device=self._device)
+        # The window keeps only the last keys, so they are all stored a second time.
+        pages = rows.new_zeros(len(rows), 2, 584, dtype=torch.uint8)
+        ops.store_keys(
+            projected.key, weights.key_norm, step.rotations[ratio], pages, 2 * rows, eps=step.architecture.eps
         )
+        self._keep("keys", _entries_in(pages, 0 * positions))
+        if ratio:
+            blocks = step.table[rows if step.sequences is None else step.sequences, positions // v4.BLOCK]
+            self._keep("compressed", _entries_in(caches.entries[blocks], positions % v4.BLOCK // ratio))
+        return output
 
-        def on_forward(model, input_ids, position_ids, attn_metadata, state_ids, **rest):
-            self._rows = position_ids[0] * VOCABULARY + input_ids[0]
-            if attn_metadata.is_decoding:
-                self._rows = self._rows.masked_fill(state_ids < 0, 0)  # no sequence starts with token 0
-            self._layer = -1
-            return forward(model, input_ids, position_ids, attn_metadata, state_ids, **rest)
+    def _choose_entries(self, choose_entries, *arguments):
+        return self._keep("entries", choose_entries(*arguments))
 
-        def on_attention(*arguments):
-            self._layer += 1
-            return attend(*arguments)
+    def _route(self, route, *arguments):
+        ids, weights = route(*arguments)
+        return self._keep("experts", ids), weights
 
-        def on_experts(module, rows, ids, weights):
-            return run(module, rows, self._keep("experts", ids), weights)
-
-        self._patches = [
-            mock.patch.object(Model, "forward", on_forward),
-            mock.patch.object(layers.Attention, "forward", on_attention),
-            mock.patch.object(
-                selection, "choose_entries", lambda *rest: self._keep("entries", choose(*rest))
-            ),
-            mock.patch.object(layers.Experts, "forward", on_experts),
-        ]
-        for patch in self._patches:
-            patch.start()
-        return self
-
-    def __exit__(self, *_):
-        for patch in self._patches:
-            patch.stop()
-
-    def _keep(self, kind, chosen):
+    def _keep(self, kind, rows):
         if (kind, self._layer) not in self._tables:
-            shape = self._longest * VOCABULARY, chosen.shape[1]
+            shape = self._padding + 1, rows.shape[1]
             self._tables[kind, self._layer] = torch.full(shape, _ALL, dtype=torch.int16, device=self._device)
-        self._tables[kind, self._layer][self._rows] = chosen.short()
-        return chosen
+        self._tables[kind, self._layer][self._rows] = rows.short()
+        return rows
 
     def of(self, tokens):
-        """The entries and the experts of a sequence, by layer."""
-        positions, found = torch.arange(len(tokens)), {"entries": {}, "experts": {}}
-        for (kind, layer), table in self._tables.items():
-            chosen = table[positions * VOCABULARY + tokens].cpu().long()
-            if kind == "entries":
+        """The keywords for Oracle.run."""
+        positions, found = torch.arange(len(tokens)), {"entries": {}, "experts": {}, "keys": {}}
+        kept = {
+            key: table[positions * SEQUENCES + tokens % SEQUENCES].cpu()
+            for key, table in self._tables.items()
+        }
+        for layer, ratio in enumerate(self._ratios):
+            found["experts"][layer] = kept["experts", layer].long()
+            completed = [kept["compressed", layer][ratio - 1 :: ratio]] if ratio else []
+            found["keys"][layer] = decoded(torch.cat([kept["keys", layer], *completed]).byte()[:, None])
+            if (chosen := kept.get(("entries", layer))) is not None:
                 every = torch.arange(chosen.shape[1])
-                chosen = torch.where(
-                    chosen == _ALL, every.where(every < (positions[:, None] + 1) // 4, -1), chosen
-                )
-            found[kind][layer] = chosen
-        return found["entries"], found["experts"]
+                complete = every.where(every < (positions[:, None] + 1) // 4, -1)
+                found["entries"][layer] = torch.where(chosen == _ALL, complete, chosen)
+        return found
+
+
+@functools.cache
+def _errors_in_bfloat16(folder, device):
+    """What rounding each step's result does to the oracle's own logits."""
+    tokens = tokens_of(0, 150)
+    exact = Oracle(folder, Rounding(), device).run(tokens)
+    rounded = Oracle(folder, Rounding(activations=True), device).run(
+        tokens, exact.entries, exact.experts, exact.keys
+    )
+    return row_errors(rounded.logits, exact.logits)
 
 
 def assert_matches(case, folder, tokens, logits, choices, device="cpu"):
-    """`logits` are those of the last rows. The measure is what bf16 activations do to the oracle."""
-    exact, rounded = (
-        v4_oracle.Oracle(folder, replace(v4_oracle.CACHED, activations=each), device).run(tokens, *choices)
-        for each in (False, True)
-    )
-    errors = v4_oracle.row_errors(logits, exact.logits[-len(logits) :])
-    allowed = v4_oracle.row_errors(rounded.logits, exact.logits)
+    """The logits of the last rows, and all the keys and choices."""
+    trace = Oracle(folder, Rounding(indexer="fp8"), device).run(tokens, **choices)
+    errors, bound = row_errors(logits, trace.logits[-len(logits) :]), _errors_in_bfloat16(folder, device)
     print(
         f"{len(logits)} of {len(tokens)} rows are off by {errors.mean():.4f}, and at most {errors.max():.4f}"
     )
-    print(f"bf16 alone: {allowed.mean():.4f} and {allowed.max():.4f}")
-    case.assertLess(errors.mean().item(), 1.25 * allowed.mean().item())
-    case.assertLess(errors.max().item(), 1.5 * allowed.max().item())
-    for kind, chosen in zip(("entry_scores", "expert_scores"), choices, strict=True):
-        for layer, scores in getattr(exact, kind).items():
-            if layer in chosen:
-                # No choice can be further from the best than twice the largest error in a score.
-                seen = scores.masked_fill(scores.isinf(), torch.nan)
-                spread = (seen - seen.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
-                noise = (getattr(rounded, kind)[layer] - scores).abs().nan_to_num(0).amax(1) / spread
-                noise = noise[scores.isfinite().sum(1) > chosen[layer].shape[1]]
-                gap = v4_oracle.shortfall(scores, chosen[layer]).max().item()
-                case.assertLessEqual(gap, 2 * max([0, *noise.tolist()]), f"{kind} of layer {layer}")
+    print(f"bf16 alone: {bound.mean():.4f} and {bound.max():.4f}")
+    case.assertLess(errors.mean().item(), 1.25 * bound.mean().item())
+    case.assertLess(errors.max().item(), 1.5 * bound.max().item())
+    for layer, keys in trace.keys.items():
+        # e4m3 moves a value by at most 1/16, and a row by about 2.7%.
+        case.assertLess(row_errors(choices["keys"][layer], keys).max().item(), 1 / 24, layer)
+    # In standard deviations of the scores. A choice at random falls short by 2 or more.
+    for kind, scores, most in (("entries", trace.entry_scores, 0.3), ("experts", trace.expert_scores, 0.1)):
+        for layer in scores.keys() & choices[kind].keys():
+            gap = shortfall(scores[layer], choices[kind][layer]).max().item()
+            case.assertLess(gap, most, (kind, layer))
