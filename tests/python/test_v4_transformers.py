@@ -251,6 +251,12 @@ class OnCpu(Case):
             self.assertFalse(torch.equal(output.logits[0], usual.logits[0]))
         self.assertTrue(torch.equal(self.generate(ids, 4).logits[-1], usual.logits[-1]))
 
+    def test_a_model_that_has_lost_a_layer(self):
+        model = self.load()
+        del model.model.layers[2]
+        model.config.num_hidden_layers, model.config.layer_types = 2, model.config.layer_types[:2]
+        self.assertIsInstance(self.generate(tokens(5)[None], 2)[CACHE], transformers.DynamicCache)
+
     def test_a_compiler_gets_transformers_modules(self):
         self.folder = v4_models.published(num_hash_layers=0, num_hidden_layers=1)
         ids, model = tokens(5)[None].to(self.device), self.load()

@@ -93,9 +93,7 @@ def _prepare_cache(
     result, base = theirs(model, settings, given, mode, batch, max_length), model.model
     if "billfish" not in base.__dict__:
         return result
-    if given.get("position_ids") is None or _counts_tokens(
-        given["position_ids"], given.get("attention_mask")
-    ):
+    if _counts_tokens(given.get("position_ids"), given.get("attention_mask")):
         asked = {name: getattr(settings, name, None) for name in _ONLY_IN_TRANSFORMERS} | given
         if (
             is_default
@@ -110,15 +108,13 @@ def _prepare_cache(
     return result
 
 
-def _counts_tokens(position_ids: Tensor, mask: Tensor | None) -> bool:
-    if position_ids.dim() != 2:
+def _counts_tokens(positions: Tensor | None, mask: Tensor | None) -> bool:
+    if positions is None:
+        return True
+    real = (torch.ones_like(positions) if mask is None else mask.to(positions.device)) != 0
+    if positions.dim() != 2 or positions.shape[1] != real.shape[1]:
         return False
-    real = (
-        torch.ones_like(position_ids, dtype=torch.bool) if mask is None else mask.to(position_ids.device) != 0
-    )
-    return real.shape[1] == position_ids.shape[1] and bool(
-        ((position_ids == real.cumsum(1) - 1) | ~real).all()
-    )
+    return bool(((positions == real.cumsum(1) - 1) | ~real).all())
 
 
 def _setting(base: Any, given: Arguments, name: str, default: Any = None) -> Any:
@@ -150,7 +146,10 @@ def _try(base: Any, given: Arguments, cache: Cache | None) -> Any:
         return obstacle
     wanting = _wanting_gradients(base, embeddings)
     if wanting and not _backward_would_fail(base, embeddings):
-        return "a gradient is asked for"
+        return "some of its parameters may need a gradient, outside torch.no_grad"
+    is_captured = survey.places[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_captured and cache is None:
+        return "it is being captured without Billfish's cache"
     shape, kept = _shape_of(ids, embeddings), _kept_states(base, given)
     if ids is None and any(layer.mlp.is_hash for layer in base.layers):
         raise InvalidArgumentError(
@@ -164,7 +163,7 @@ def _try(base: Any, given: Arguments, cache: Cache | None) -> Any:
 
     call = _Call(base, survey, cache, computed)
     with torch.no_grad(), graphs.calling():
-        if survey.places[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_captured:
             states = call.in_users_graph(shape, given)
         else:
             batch = Batch(shape, given.get("attention_mask"), cache.lengths(), cache.get_seq_length())

@@ -86,10 +86,8 @@ def _obstacle_in(base: Any) -> str | None:
             return f"{name} has been replaced, or has a hook"
     if (dtype := base.layers[0].mlp.gate.weight.dtype) != torch.bfloat16:
         return f"its dtype is {dtype}, and not torch.bfloat16"
-    if len(base.layers) != base.config.num_hidden_layers or any(
-        layer.layer_idx != number for number, layer in enumerate(base.layers)
-    ):
-        return "its layers are not those of its config"
+    if [layer.layer_idx for layer in base.layers] != list(range(len(base.billfish.architecture.ratios))):
+        return "layers have been added, removed or reordered"
     for number, layer in enumerate(base.layers):
         if len({each.device for each in layer.parameters() if not each.is_meta}) > 1:
             return f"layer {number} is split between devices"
