@@ -14,7 +14,10 @@ set(reference_sources
   ops/router/reference.cpp
   ops/prenorm/reference.cpp
   ops/indexer/reference.cpp
-  ops/topk/reference.cpp)
+  ops/topk/reference.cpp
+  ops/hyper/reference.cpp
+  ops/kv_cache/reference.cpp ops/kv_cache/samples.cpp
+  ops/attention/reference.cpp)
 
 # Selection and layers. The router is here since tests of layers link it.
 set(ops_sources
@@ -29,7 +32,10 @@ set(entries_sources
   ops/gemm/row_major/api.cpp
   ops/prenorm/api.cpp
   ops/indexer/api.cpp
-  ops/topk/api.cpp)
+  ops/topk/api.cpp
+  ops/hyper/api.cpp
+  ops/kv_cache/api.cpp
+  ops/attention/api.cpp)
 
 set(checkpoint_sources
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/file.cpp checkpoint/json.cpp checkpoint/layers.cpp
@@ -46,6 +52,9 @@ set(library_sources
   ops/prenorm/binding.cpp
   ops/indexer/binding.cpp
   ops/topk/binding.cpp
+  ops/hyper/binding.cpp
+  ops/kv_cache/binding.cpp
+  ops/attention/binding.cpp
   api/abi.cpp api/binding.cpp)
 
 # ---- CPU kernels ----
@@ -58,7 +67,12 @@ set(cpu_sources
   ops/router/cpu.cpp
   ops/prenorm/cpu.cpp
   ops/indexer/cpu.cpp
-  ops/topk/cpu.cpp)
+  ops/topk/cpu.cpp
+  ops/hyper/cpu.cpp
+  ops/kv_cache/cpu.cpp
+  ops/attention/cpu.cpp)
+# Every row goes through the same loops, so fused multiply-adds cannot make its bits depend on its batch.
+set_source_files_properties(ops/attention/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 # Each compiles ops/gemm/cpu/loops for one instruction set.
 set(portable_sources ops/gemm/cpu/portable.cpp)
@@ -77,14 +91,14 @@ set(tables_sources
   ops/router/kernels.cpp
   ops/prenorm/kernels.cpp
   ops/indexer/kernels.cpp
-  ops/topk/kernels.cpp)
+  ops/topk/kernels.cpp
+  ops/hyper/kernels.cpp
+  ops/kv_cache/kernels.cpp
+  ops/attention/kernels.cpp)
 # Layers launch some kernels that are in no table, so a build without CUDA has a stand-in for these.
 set(gpu_layers_sources ops/gemm/packing/prepare.cpp ops/moe/gpu.cpp ops/moe/gpu_backend.cpp)
 set(no_gpu_layers_sources ops/moe/gpu_absent.cpp)
 
-include(ops/hyper/sources.cmake)
-include(ops/kv_cache/sources.cmake)
-include(ops/attention/sources.cmake)
 include(../cmake/Library.cmake)
 
 # PTX lists the versions that a group's code tells apart. Each group defines BILLFISH_<NAME>_BUILT for the tables.
@@ -100,6 +114,11 @@ billfish_add_kernels(row_major PTX 80 90 SOURCES
   ops/gemm/row_major/sm80/gemm.cu ops/gemm/row_major/sm80/widen_input.cu ops/gemm/row_major/zero_padding.cu
   ops/prenorm/sm80.cu
   ops/indexer/sm80.cu)
+billfish_add_kernels(hyper PTX 80 90 SOURCES
+  ops/hyper/sm80.cu ops/hyper/sm80_direct.cu ops/hyper/sm80_staged.cu ops/hyper/sm80_collapse.cu)
+billfish_add_kernels(kv_cache PTX 80 90 SOURCES
+  ops/kv_cache/sm80_compress.cu ops/kv_cache/sm80_rotate_queries.cu ops/kv_cache/sm80_store_keys.cu)
+billfish_add_kernels(attention PTX 80 90 SOURCES ops/attention/sm80/attention.cu)
 billfish_add_kernels(mma PTX 80 90 SOURCES
   ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu)
 billfish_add_kernels(e4m3_mma PTX 89 90 SOURCES ops/gemm/sm89/gemm.cu)
@@ -109,8 +128,3 @@ billfish_add_kernels(wgmma PTX 90a SOURCES
   ops/gemm/row_major/sm90/mxfp4.cu
   ops/gemm/sm90/gemm_a16.cu ops/gemm/sm90/gemm_a8.cu)
 billfish_add_kernels(scaled_mma PTX 120f SOURCES ops/gemm/sm120/gemm.cu)
-foreach(op hyper kv_cache attention)
-  if(${op}_kernels)
-    billfish_add_kernels(${op} PTX ${${op}_ptx} SOURCES ${${op}_kernels})
-  endif()
-endforeach()

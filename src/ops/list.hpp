@@ -20,9 +20,8 @@
 namespace billfish::ops {
 
 // Gemm is not among them. Its weights are prepared, so layers probe it, with the rest of their steps.
-using All = decltype(std::tuple_cat(
-    std::tuple<Quantize, Requantize, ConvertScales, RowMajorGemm, Route, Prenorm, Indexer, Topk>{},
-    HyperOps{}, KvCacheOps{}, AttentionOps{}));
+using All = std::tuple<Quantize, Requantize, ConvertScales, RowMajorGemm, Route, Prenorm, Indexer, Topk,
+                       Hyper, StoreKeys, RotateQueries, Compress, SparseAttention>;
 
 // Calls `body` with a value of each op's type.
 template <typename Body>

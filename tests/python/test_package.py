@@ -24,8 +24,10 @@ LAYERS = (
     ("_binding", "_formats", "_spec", "_tensors", "_updates"),
     ("ops",),
     MODULES,
-    ("deep_gemm",),
+    ("deep_gemm", "flash_mla"),
+    ("v4",),
     ("engines",),
+    ("report",),
     ("__init__", "__main__"),
 )
 

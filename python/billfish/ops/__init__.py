@@ -1,9 +1,18 @@
 """The library's operations on torch tensors, a file for each. The library checks their arguments."""
 
+from .attention import Keys as Keys
+from .attention import sparse_attention as sparse_attention
+from .attention import sparse_attention_with_statistics as sparse_attention_with_statistics
 from .gemm import gemm as gemm
 from .gemm import set_pdl as set_pdl
+from .hyper import hyper_connect as hyper_connect
+from .hyper import hyper_merge as hyper_merge
 from .indexer import indexer_logits as indexer_logits
 from .indexer import paged_indexer_logits as paged_indexer_logits
+from .kv_cache import Compressor as Compressor
+from .kv_cache import compress as compress
+from .kv_cache import rotate_queries as rotate_queries
+from .kv_cache import store_keys as store_keys
 from .layers import experts as experts
 from .layers import linear as linear
 from .prenorm import prenorm_gemm as prenorm_gemm
@@ -12,6 +21,3 @@ from .quantize import quantize as quantize
 from .quantize import requantize as requantize
 from .router import route as route
 from .topk import topk as topk
-from .hyper import *  # noqa: F403
-from .kv_cache import *  # noqa: F403
-from .attention import *  # noqa: F403

@@ -10,8 +10,6 @@ from .._binding import bind
 from ..errors import InvalidArgumentError, UnsupportedError
 from ._dispatch import define
 
-__all__ = ["Keys", "sparse_attention", "sparse_attention_with_statistics"]
-
 _run = bind("sparse_attention", probe="sparse_attention")
 
 

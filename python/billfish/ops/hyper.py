@@ -7,8 +7,6 @@ from .._binding import bind
 from ..errors import InvalidArgumentError
 from ._dispatch import define
 
-__all__ = ["hyper_connect", "hyper_merge"]
-
 _STREAMS = 4
 _run_connect = bind("hyper_connect", probe="hyper")
 _run_merge = bind("hyper_merge", probe="hyper")

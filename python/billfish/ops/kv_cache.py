@@ -13,8 +13,6 @@ from .._binding import bind
 from ..errors import InvalidArgumentError
 from ._dispatch import define
 
-__all__ = ["Compressor", "compress", "rotate_queries", "store_keys"]
-
 _run_store_keys = bind("store_keys", probe="store_keys")
 _run_rotate_queries = bind("rotate_queries", probe="rotate_queries")
 _run_compress = bind("compress", probe="compress")

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <tuple>
 #include <vector>
 
 #include "formats/kv_cache.hpp"
@@ -177,7 +176,6 @@ struct SparseAttention : select::Operation<attention::Params> {
   static void samples(select::Samples<Params>& samples);
 };
 
-using AttentionOps = std::tuple<SparseAttention>;
 }  // namespace ops
 
 namespace reference {

@@ -7,7 +7,6 @@
 
 #include <billfish/hyper.h>
 
-#include <tuple>
 #include <vector>
 
 #include "core/numbers.hpp"
@@ -61,7 +60,6 @@ struct Hyper : select::Operation<HyperParams> {
   static void samples(select::Samples<Params>& samples);
 };
 
-using HyperOps = std::tuple<Hyper>;
 }  // namespace ops
 
 namespace reference {

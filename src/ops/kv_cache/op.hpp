@@ -3,8 +3,6 @@
 
 #include <billfish/kv_cache.h>
 
-#include <tuple>
-
 #include "formats/kv_cache.hpp"
 #include "select/kernel.hpp"
 
@@ -54,8 +52,6 @@ struct Compress : select::Operation<CompressParams> {
   static std::span<const select::Kernel<Compress>> kernels();
   static void samples(select::Samples<Params>& samples);
 };
-
-using KvCacheOps = std::tuple<StoreKeys, RotateQueries, Compress>;
 
 }  // namespace ops
 

@@ -1,3 +1,0 @@
-add_executable(bench_attention attention.cpp)
-target_link_libraries(bench_attention PRIVATE billfish_cli billfish_reference)
-target_compile_options(bench_attention PRIVATE -O1)

@@ -1,3 +1,0 @@
-add_executable(bench_kv_cache kv_cache.cpp)
-target_link_libraries(bench_kv_cache PRIVATE billfish_cli billfish_reference)
-target_compile_options(bench_kv_cache PRIVATE -O1)

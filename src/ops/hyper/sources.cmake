@@ -1,7 +1,0 @@
-list(APPEND reference_sources ops/hyper/reference.cpp)
-list(APPEND entries_sources ops/hyper/api.cpp)
-list(APPEND library_sources ops/hyper/binding.cpp)
-list(APPEND cpu_sources ops/hyper/cpu.cpp)
-list(APPEND tables_sources ops/hyper/kernels.cpp)
-set(hyper_ptx 80 90)
-set(hyper_kernels ops/hyper/sm80.cu ops/hyper/sm80_direct.cu ops/hyper/sm80_staged.cu ops/hyper/sm80_collapse.cu)
