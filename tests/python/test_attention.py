@@ -101,7 +101,9 @@ class OnCpu(plain_attention.Case):
             with self.subTest(name), self.assertRaisesRegex(billfish.UnsupportedError, "inference only"):
                 output.sum().backward()
             with self.subTest(name), self.assertRaisesRegex(billfish.UnsupportedError, "inference only"):
-                ops.sparse_attention_with_statistics(given["q"], [Keys(given["cache"])], SCALE, given["sink"], out=output.detach())
+                ops.sparse_attention_with_statistics(
+                    given["q"], [Keys(given["cache"])], SCALE, given["sink"], out=output.detach()
+                )
 
     def test_mistakes_are_named(self):
         q, (cache, _), indices = self.rows(3, 8, 512), self.pages(4, 2), self.integers([[0, 1]] * 3)

@@ -130,7 +130,9 @@ def sparse_attention_with_statistics(
     operands = _operands(keys, sink, sequences, rotations)
     if out is None:
         return _with_statistics(q, *operands, scale)
-    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in (q, *operands)):
+    if torch.is_grad_enabled() and any(
+        isinstance(each, Tensor) and each.requires_grad for each in (q, *operands)
+    ):
         raise UnsupportedError("sparse attention is for inference only, and `out` would get no gradient")
     lse, max_logits = _into(q, *operands, scale, out)
     return out, lse, max_logits

@@ -160,7 +160,7 @@ void ops::SparseAttention::samples(select::Samples<Params>& samples) {
   for (int i = 0; i < kHeads; ++i) sinks[i] = static_cast<float>(i - 2);
   std::vector<float> rotations(kRows * 64);
   for (size_t i = 0; i < rotations.size(); ++i) {
-    const auto angle = static_cast<float>(i % 32 + i / 64);
+    const auto angle = static_cast<float>(i % 32) + (i < 64 ? 0.0F : 1.0F);
     rotations[i] = i % 64 < 32 ? std::cos(angle) : std::sin(angle);
   }
 

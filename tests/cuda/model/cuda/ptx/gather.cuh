@@ -6,8 +6,8 @@
 namespace billfish::cuda::ptx {
 
 inline void cp_async_or_zeros(uint32_t to, int64_t from, int offset) {
-  cp_async_zfill(to, reinterpret_cast<const void*>(from + offset),
-                 from >= 0);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel keeps addresses as integers
+  cp_async_zfill(to, reinterpret_cast<const void*>(from + offset), from >= 0);
 }
 
 inline void cp_async_two_words(uint32_t to, const void* from) {
