@@ -129,7 +129,8 @@ def sparse_attention_with_statistics(
     """
     operands = _operands(keys, sink, sequences, rotations)
     if out is None:
-        return _with_statistics(q, *operands, scale)
+        out, lse, max_logits = _with_statistics(q, *operands, scale)
+        return out, lse, max_logits
     if torch.is_grad_enabled() and any(
         isinstance(each, Tensor) and each.requires_grad for each in (q, *operands)
     ):

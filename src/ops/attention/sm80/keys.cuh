@@ -47,7 +47,7 @@ struct Arguments {
 // What a CTA computes. Those that read the same keys are neighbours, so that L2 serves all but the first.
 //
 // The main loops have no registers to spare, so it is made anew for each use. The shuffle stops the compiler
-// from keeping the first.
+// from keeping an earlier one.
 struct Work {
   __device__ __forceinline__ Work(const Arguments& arguments, int tile_heads) {
     const int block = uniform(block_index());
@@ -83,8 +83,7 @@ struct alignas(16) KeyList {
 };
 
 // A row's keys come in steps of kKeys: the first source's, and then the second's. No step has keys of both.
-// The row's splits share the steps evenly, and each takes its own in batches. A batch counts its steps from
-// 0.
+// The row's splits share the steps evenly, and each takes its own in batches. Its steps count from 0.
 template <int kKeys>
 struct Batch {
   static constexpr int kMostSteps = KeyList::kCapacity / kKeys;

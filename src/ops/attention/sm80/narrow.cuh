@@ -8,14 +8,13 @@
 //   4. adds all four warps' partial logits, and takes the softmax, as each of the others does;
 //   5. multiplies the keys by the weights.
 // The one __syncthreads() of a step comes before 4, and the partial logits have two buffers. A stage needs
-// only
-// __syncwarp(). Each batch of keys starts with two more barriers: after their locations, and after their
+// only __syncwarp(). Each batch of keys starts with two more barriers: after their locations, and after their
 // scales.
 //
-// The order of a sum's terms is free, so lane (g, t) has the 16 neighbouring values from 16 t of a group, of
+// The order of a sum's terms is free. So lane 4 g + t has the 16 neighbouring values from 16 t of a group, of
 // keys g, g + 8 and so on, or of head g. In FP8 that is one 16-byte load. Its pair j is values j and j + 8 of
-// those. So after the transposition it has the eight neighbouring values from 8 g, and stores them with no
-// exchange.
+// those, so after the transposition it has the eight neighbouring values from 8 g, and stores them as they
+// are.
 #pragma once
 
 #include "ops/attention/sm80/softmax.cuh"

@@ -1,13 +1,11 @@
 // The main loop for 64 heads, which are the MMA's rows. A step has 16 keys, in bf16 in shared memory.
 //
 // The queries take a quarter of an SM's registers and the outputs a half, so warps specialise:
-//   4 logit warps   Each has 16 whole queries. It takes their logits and softmax with no help from another
-//   warp,
-//                   and leaves the weights in shared memory.
-//   8 value warps   Each has 64 values of every head's output. They also copy the keys, and widen FP8 ones in
-//   place.
-// Each scheduler gets one of the first kind and two of the second, so one's MMAs overlap another's other
-// work.
+// - Each of 4 logit warps has 16 whole queries. It takes their logits and softmax with no help from another
+//   warp, and leaves the weights in shared memory.
+// - Each of 8 value warps has 64 values of every head's output. They also copy the keys, and widen FP8 ones
+//   in place.
+// A scheduler gets one of the first kind and two of the second, so one's MMAs overlap another's other work.
 //
 // All twelve meet at one barrier in each iteration. In iteration i, step i + 2 starts its copy, step i + 1 is
 // widened, step i gets its logits, step i - 1 its weights, and step i - 2 is multiplied by those. So there
@@ -24,16 +22,16 @@ namespace billfish::cuda::attention::wide {
 inline constexpr int kHeads = kTiles.back().heads;
 inline constexpr int kKeys = kTiles.back().keys;
 inline constexpr int kStages = kTiles.back().stages;
-inline constexpr int kBehind =
-    2;  // steps from the one that is multiplied by its weights to the one that gets logits
-inline constexpr int kAhead = kStages - 1 - kBehind;  // and from that to the one whose copy starts
+// In steps, from the one that gets its logits.
+inline constexpr int kBehind = 2;                     // the one that is multiplied by its weights
+inline constexpr int kAhead = kStages - 1 - kBehind;  // the one whose copy starts
 inline constexpr int kLogitWarps = kHeads / 16;
 inline constexpr int kValueWarps = 8;
 inline constexpr int kWarpValues = kHeadSize / kValueWarps;
 inline constexpr int kThreads = (kLogitWarps + kValueWarps) * kWarp;
 
-inline constexpr int kKeyPitch =
-    kHeadBytes + kChunkBytes;  // so that one chunk of eight keys covers every bank
+// So that one chunk of eight keys covers every bank.
+inline constexpr int kKeyPitch = kHeadBytes + kChunkBytes;
 
 // A value warp's results pass through shared memory, half at a time, so that its stores are coalesced.
 inline constexpr int kStagedHeads = kHeads / 2;
