@@ -9,7 +9,7 @@ foreach(path IN LISTS paths)
   string(APPEND header "${text}")
 endforeach()
 string(REGEX MATCHALL "\nBILLFISH_API [^(]+" declared "${header}")
-list(TRANSFORM declared REPLACE ".* " "")
+list(TRANSFORM declared REPLACE ".*[ \n]" "")
 list(APPEND declared billfish_python_1)
 list(SORT declared)
 

@@ -82,7 +82,7 @@ def _heads(rows: Tensor, size: int) -> Tensor:
 
 def _extend_window(
     step: Step, weights: LayerWeights, ring: Tensor, projected: Projected, rotations: Tensor
-) -> tuple[Tensor, "ops.Keys"]:
+) -> tuple[Tensor, ops.Keys]:
     """Stores the keys. Returns the normed latent, and each row's window, oldest key first."""
     extra: dict[str, Tensor] = {}
     if step.sequences is None:
@@ -119,7 +119,7 @@ def _compress(
         ),
     ]
     ops.compress(
-        [ops.Compressor(u, g, *own, state, cache) for own, u, g, state, cache in parts if own is not None],
+        [ops.Compressor(u, g, own.ape, own.norm, state, cache) for own, u, g, state, cache in parts if own],
         step.entry_rotations[ratio],
         step.positions,
         step.query_starts,
