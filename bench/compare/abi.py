@@ -5,6 +5,7 @@ from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_vo
 from typing import Any
 
 F32, E8M0, I32, BF16 = 2, 3, 4, 7
+FP8_BLOCK = 1
 CPU, CUDA = 1, 2
 DEVICE_MEMORY = 1
 
@@ -63,6 +64,10 @@ class ExpertsShape(Growable):
         gate_up_bias=c_int32,
         down_bias=c_int32,
     )
+
+
+class LinearShape(Growable):
+    _fields_ = _fields(features=c_int64, k=c_int64, encoding=Encoding, bias=c_int32)
 
 
 class LayerInfo(Growable):

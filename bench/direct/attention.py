@@ -32,7 +32,7 @@ def _dense(m: int, n: int, k: int) -> Trial:
     return Trial(_binding(run), calls, lambda output: worst_row(output, expected), moved, 2 * m * n * k)
 
 
-def _einsum(m: int, heads: int = 8, n: int = 1024, k: int = 4096) -> Trial:
+def einsum(m: int, heads: int = 8, n: int = 1024, k: int = 4096) -> Trial:
     values, scales = utils.per_token_cast_to_fp8(normal(m, heads, k), False)
     a = values, utils.get_mn_major_tma_aligned_tensor(scales.transpose(0, 1)).transpose(0, 1)
     d, calls = normal(m, heads, n), _weights(heads, n, k)
@@ -48,7 +48,7 @@ def _einsum(m: int, heads: int = 8, n: int = 1024, k: int = 4096) -> Trial:
     return Trial(_binding(run), calls, lambda out: worst_row(out, expected), moved, 2 * heads * m * n * k)
 
 
-def _prenorm(m: int, splits: int, n: int = 24, k: int = 16384) -> Trial:
+def prenorm(m: int, splits: int, n: int = 24, k: int = 16384) -> Trial:
     moved = 2 * m * k + 4 * n * k
     calls = cold(lambda: (normal(m, k), normal(n, k).float()), moved)
     both = torch.empty(splits * m * (n + 1), device=DEVICE)
@@ -92,7 +92,7 @@ def _logits_error(
     return error
 
 
-def _paged_logits(queries: int, keys: int) -> Trial:
+def paged_logits(queries: int, keys: int) -> Trial:
     pages = queries * keys // PAGE
     q, weights, lengths = _e4m3(queries, HEADS), normal(queries, HEADS).float(), integers([[keys]] * queries)
     table = torch.randperm(pages, device=DEVICE).int().view(queries, -1)
@@ -119,7 +119,7 @@ def _paged_logits(queries: int, keys: int) -> Trial:
     return Trial(bind, calls, error, moved, 2 * queries * keys * HEADS * HEAD_SIZE)
 
 
-def _prefill_logits(queries: int, keys: int, causal: bool) -> Trial:
+def prefill_logits(queries: int, keys: int, causal: bool) -> Trial:
     """The queries are the last of their sequence."""
     ends = list(range(keys - queries + 1, keys + 1)) if causal else [keys] * queries
     weights, spans = normal(queries, HEADS).float(), (integers([0] * queries), integers(ends))
@@ -144,12 +144,12 @@ def cases() -> Iterator[Case]:
             summary = "FP8 GEMMs " + ("up to 128 tokens" if m <= 128 else "from 1024 tokens")
             yield Case(f"FP8, {m} x {n} x {k}", partial(_dense, m, n, k), f"{n}, {k}, {m <= 64}", summary)
     for m in (1, 128, 4096):
-        yield Case(f"einsum, 8 heads of {m} x 1024 x 4096", partial(_einsum, m), "einsum", "einsum")
+        yield Case(f"einsum, 8 heads of {m} x 1024 x 4096", partial(einsum, m), "einsum", "einsum")
     for m, splits in ((1, 64), (128, 16), (8192, 1)):
-        yield Case(f"prenorm, {m} tokens in {splits} splits", partial(_prenorm, m, splits), "hc", "prenorm")
+        yield Case(f"prenorm, {m} tokens in {splits} splits", partial(prenorm, m, splits), "hc", "prenorm")
     for queries, keys in ((1, 65536), (16, 16384), (128, 8192)):
         name = f"logits, {queries} queries of {keys} paged keys"
-        yield Case(name, partial(_paged_logits, queries, keys), "logits", "paged logits")
+        yield Case(name, partial(paged_logits, queries, keys), "logits", "paged logits")
     for queries, keys, causal in ((4096, 8192, False), (4096, 4096, True), (2048, 32768, True)):
         name = f"logits, {queries} {'causal ' * causal}queries of {keys} keys"
-        yield Case(name, partial(_prefill_logits, queries, keys, causal), "logits", "prefill logits")
+        yield Case(name, partial(prefill_logits, queries, keys, causal), "logits", "prefill logits")
