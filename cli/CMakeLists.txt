@@ -1,7 +1,7 @@
 add_library(billfish_cli STATIC
   check.cpp common.cpp comparison.cpp inspect.cpp program.cpp run.cpp sample.cpp terminal.cpp
   bench/bench.cpp bench/cpu_ceilings.cpp bench/models.cpp bench/stopwatch.cpp bench/subject.cpp bench/workload.cpp
-  doctor/doctor.cpp doctor/survey.cpp doctor/trials.cpp)
+  doctor/calls.cpp doctor/doctor.cpp doctor/survey.cpp doctor/tiles.cpp doctor/trials.cpp)
 target_include_directories(billfish_cli PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(billfish_cli
   PUBLIC billfish billfish_checkpoint billfish_reference billfish_runtime billfish_cpu OpenMP::OpenMP_CXX

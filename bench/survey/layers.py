@@ -235,9 +235,9 @@ def _experts_of(shape: Shape, format: str) -> Iterator[Problem]:
         if in_c is not None:
             ways["C"] = Way(next(iter(in_c.variants(tokens).values())), calls)
         touched = np.mean([len(np.unique(ids)) for ids in routings[0]])
-        sizes = f"{shape.experts} of {shape.hidden} x {shape.width}"
+        layer_name = f"{shape.experts} of {shape.hidden} x {shape.width}"
         yield Problem(
-            f"experts, {format}, {tokens}{' skewed' * zipf} on {sizes}",
+            f"experts, {format}, {tokens}{' skewed' * zipf} on {layer_name}",
             _bytes(*stacks) * touched / shape.experts + 2 * rows.nbytes,
             6 * tokens * shape.top_k * shape.hidden * shape.width,
             Way(plain, calls, is_captured=is_captured),

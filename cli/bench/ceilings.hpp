@@ -10,9 +10,12 @@ namespace billfish::cli {
 
 using TimedCall = std::function<void(int index, void* stream)>;
 
+inline constexpr int kMostRounds = 21;
+
 // Repeats a round of `calls` calls, and gives the median time of one call. On a GPU a round is one replay of
 // a CUDA graph.
-double median_microseconds(const Device& device, int calls, const TimedCall& call);
+double median_microseconds(const Device& device, int calls, const TimedCall& call,
+                           int most_rounds = kMostRounds);
 
 struct Work {
   double bytes = 0;

@@ -13,13 +13,12 @@ namespace billfish::cli {
 namespace {
 
 // `round` returns its own time. The first one warms up and does not count.
-double median_round(const std::function<double()>& round) {
+double median_round(size_t most_rounds, const std::function<double()>& round) {
   constexpr size_t kMinRounds = 3;
-  constexpr size_t kMaxRounds = 21;
   constexpr double kEnoughMicroseconds = 1e6;
   round();
   std::vector<double> times;
-  for (double total = 0; times.size() < kMaxRounds; total += times.back()) {
+  for (double total = 0; times.size() < most_rounds; total += times.back()) {
     if (times.size() >= kMinRounds && total > kEnoughMicroseconds) break;
     times.push_back(round());
   }
@@ -35,7 +34,7 @@ auto owned(cudaError_t (*destroy)(Handle*), Create create) {
   return std::unique_ptr<Handle, cudaError_t (*)(Handle*)>(handle, destroy);
 }
 
-double median_replay(int calls, const TimedCall& call) {
+double median_replay(int calls, const TimedCall& call, int most_rounds) {
   const auto stream = owned(cudaStreamDestroy, cudaStreamCreate);
   const auto start = owned(cudaEventDestroy, cudaEventCreate);
   const auto stop = owned(cudaEventDestroy, cudaEventCreate);
@@ -46,7 +45,7 @@ double median_replay(int calls, const TimedCall& call) {
   const auto replay = owned(cudaGraphExecDestroy, [&](cudaGraphExec_t* made) {
     return cudaGraphInstantiate(made, graph.get(), 0);
   });
-  return median_round([&] {
+  return median_round(most_rounds, [&] {
     cuda::check(cudaEventRecord(start.get(), stream.get()), "timing a graph");
     cuda::check(cudaGraphLaunch(replay.get(), stream.get()), "replaying a graph");
     cuda::check(cudaEventRecord(stop.get(), stream.get()), "timing a graph");
@@ -60,11 +59,12 @@ double median_replay(int calls, const TimedCall& call) {
 
 }  // namespace
 
-double median_microseconds([[maybe_unused]] const Device& device, int calls, const TimedCall& call) {
+double median_microseconds([[maybe_unused]] const Device& device, int calls, const TimedCall& call,
+                           int most_rounds) {
 #if BILLFISH_CUDA_BUILT
-  if (device.kind == BILLFISH_CUDA) return median_replay(calls, call) / calls;
+  if (device.kind == BILLFISH_CUDA) return median_replay(calls, call, most_rounds) / calls;
 #endif
-  return median_round([&] {
+  return median_round(most_rounds, [&] {
     const auto start = std::chrono::steady_clock::now();
     for (int index = 0; index < calls; ++index) call(index, nullptr);
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /

@@ -139,6 +139,14 @@ Measurement Subject::measure(Workload& workload, bool with_router, bool with_sha
   return workload.measure(run, workspace_bytes(workload.tokens()), with_shared_expert);
 }
 
+Measurement Subject::measure(Workload& workload, const Layer& routed) const {
+  const auto run = [&](int index, Call call, const Routing& routing) {
+    call.storage = storage_[index % storage_.size()].data();
+    routed.run(call, routing);
+  };
+  return workload.measure(run, routed.workspace_bytes(workload.tokens()), false);
+}
+
 double Subject::router_microseconds(const Workload& workload) const {
   const auto run = [&](int index, const Call& call, const Routing& /*routing*/) { run_router(index, call); };
   return workload.time(run, workspace_bytes(workload.tokens()));

@@ -59,11 +59,13 @@ class RoutingSource {
 
 }  // namespace
 
-Workload::Workload(const checkpoint::MoeLayer& layer, Target target, int64_t tokens, bool zipf)
+Workload::Workload(const checkpoint::MoeLayer& layer, Target target, int64_t tokens, bool zipf,
+                   int most_rounds)
     : layer_(layer),
       target_(std::move(target)),
       tokens_(tokens),
       calls_(calls_in_a_round(target_.device, tokens)),
+      most_rounds_(most_rounds),
       sampled_tokens_{0, tokens / 2, tokens - 1} {
   const ExpertsShape& shape = layer.shape;
   RoutingSource source(shape, zipf);
@@ -96,7 +98,7 @@ std::vector<uint16_t> Workload::sampled_rows(const std::vector<uint16_t>& all) c
 double Workload::time(const Run& run, size_t workspace_bytes) const {
   Buffer workspace(target_.device, workspace_bytes);
   workspace.fill(kPoison);
-  return median_microseconds(target_.device, calls_, [&](int index, void* stream) {
+  const auto call = [&](int index, void* stream) {
     const int64_t slot = index * tokens_ * layer_.shape.top_k;
     run(index,
         {.struct_size = sizeof(Call),
@@ -111,7 +113,8 @@ double Workload::time(const Run& run, size_t workspace_bytes) const {
          .weights = weights_.data<float>() + slot,
          .ids_dtype = BILLFISH_I32,
          .weights_dtype = BILLFISH_F32});
-  });
+  };
+  return median_microseconds(target_.device, calls_, call, most_rounds_);
 }
 
 Measurement Workload::measure(const Run& run, size_t workspace_bytes, bool with_shared_expert) {

@@ -23,7 +23,8 @@ class Workload {
   using Run = std::function<void(int index, Call call, const Routing& routing)>;
 
   // With `zipf`, the expert of rank r is chosen in proportion to 1 / r.
-  Workload(const checkpoint::MoeLayer& layer, Target target, int64_t tokens, bool zipf);
+  Workload(const checkpoint::MoeLayer& layer, Target target, int64_t tokens, bool zipf,
+           int most_rounds = kMostRounds);
 
   [[nodiscard]] int64_t tokens() const { return tokens_; }
   // Of the routed experts, for the mean call.
@@ -41,6 +42,7 @@ class Workload {
   Target target_;
   int64_t tokens_;
   int calls_;
+  int most_rounds_;
   double experts_touched_ = 0;
   std::set<int64_t> sampled_tokens_;
   HostRouting sampled_routing_;
@@ -64,6 +66,8 @@ class Subject {
 
   // Times the routed experts with the parts that are asked for, and checks their output.
   Measurement measure(Workload& workload, bool with_router, bool with_shared_expert) const;
+  // The routed experts, through another layer that reads the same layout of weights.
+  Measurement measure(Workload& workload, const Layer& routed) const;
   [[nodiscard]] double router_microseconds(const Workload& workload) const;
 
  private:

@@ -6,6 +6,7 @@
 
 #include "common.hpp"
 #include "doctor/survey.hpp"
+#include "doctor/tiles.hpp"
 #include "json.hpp"
 #include "select/family.hpp"
 
@@ -20,9 +21,12 @@ std::string device_line(const Survey& survey) {
     return fmt::format("Device: {}, imagined. This is a plan: nothing was run.", device.name);
   if (device.kind == BILLFISH_CPU)
     return fmt::format("Device: {}, {} thread(s)", device.name, device.processors);
-  return fmt::format("Device: {} (cuda:{}), SM{}, {} multiprocessors, {} of shared memory for a block",
-                     device.name, device.index, device.architecture, device.processors,
-                     readable_bytes(static_cast<int64_t>(device.shared_bytes_per_block)));
+  return fmt::format(
+      "Device: {} (cuda:{}), SM{}, {} multiprocessors, {} of shared memory for a block\n"
+      "Planners take its peaks to be {:.0f} GB/s, and {:.0f} TFLOP/s on mma.sync.",
+      device.name, device.index, device.architecture, device.processors,
+      readable_bytes(static_cast<int64_t>(device.shared_bytes_per_block)), device.bytes_per_microsecond / 1e3,
+      device.mma_operations_per_microsecond / 1e6);
 }
 
 void print_table(const Survey& survey) {
@@ -210,6 +214,17 @@ Json trial_json(const Trial& trial) {
           {"timings", json_list(trial.timings, timing_json)}};
 }
 
+Json tile_json(const TileTiming& timing) { return {{"tile", timing.tile}, {"us", timing.microseconds}}; }
+
+Json contest_json(const Contest& contest) {
+  return {{"operation", contest.operation},
+          {"call", contest.shape},
+          {"planned_us", contest.planned_microseconds},
+          {"planner_loses", contest.planner_loses()},
+          {"timings", json_list(contest.timings, tile_json)},
+          {"failures", contest.failures}};
+}
+
 Json survey_json(const Survey& survey) {
   const auto version_of = [](int number) { return number == 0 ? Json() : Json(cuda_version_text(number)); };
   const Device& device = survey.device;
@@ -241,14 +256,22 @@ int run_doctor(const DoctorOptions& options) {
   const auto failed =
       std::ranges::count_if(trials, [](const Trial& trial) { return !trial.failures.empty(); });
   // Trying nothing must not pass.
-  const bool passed = !survey.has_failed_probe() && failed == 0 && (!options.full || !trials.empty());
+  bool passed = !survey.has_failed_probe() && failed == 0 && (!options.full || !trials.empty());
+  if (options.full && !options.json)
+    print_section(fmt::format("{} trial(s) passed, {} failed.", std::ssize(trials) - failed, failed));
+  // A failure may have ended all use of the GPU.
+  const std::vector<Contest> contests =
+      options.full && passed ? hold_contests(survey) : std::vector<Contest>();
+  passed &= std::ranges::all_of(contests, [](const Contest& contest) { return contest.failures.empty(); });
   if (options.json) {
     Json json = survey_json(survey);
     json["passed"] = passed;
     if (options.full) json["trials"] = json_list(trials, trial_json);
+    if (options.full) json["tiles"] = json_list(contests, contest_json);
     print_to(stdout, json_text(json));
-  } else if (options.full) {
-    print_section(fmt::format("{} trial(s) passed, {} failed.", std::ssize(trials) - failed, failed));
+  } else if (!contests.empty()) {
+    print_section("Each tile, beside the planner's choice:");
+    for (const std::string& line : contest_lines(contests)) print_to(stdout, line);
   }
   return passed ? kExitSuccess : kExitFailure;
 }

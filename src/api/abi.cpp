@@ -1,5 +1,7 @@
 // The handles and functions of billfish.h. Each function reads its structs, calls a layer or a checkpoint,
 // and turns exceptions into a status.
+#include <billfish/tiles.h>
+
 #include <algorithm>
 #include <variant>
 
@@ -376,6 +378,25 @@ const char* billfish_operation_name(int32_t index) {
   int32_t place = 0;
   billfish::ops::for_each_op([&](auto op) { name = place++ == index ? op.kName : name; });
   return name;
+}
+
+const char* billfish_tile_name(const char* operation, int32_t index) {
+  std::vector<const char*> names;
+  const auto list = [&] {
+    require_pointer("operation", operation);
+    if (std::string_view(operation) == "layers") {
+      for (const Backend* tile : cuda::forced_backends()) names.push_back(tile->name());
+    }
+    ops::for_each_op([&]<typename Op>(Op) {
+      if (std::string_view(operation) != Op::kName) return;
+      for (const auto& kernel : Op::kernels()) {
+        for (const auto& tile : kernel.tiles) {
+          if (std::ranges::count(names, std::string_view(tile.name)) == 0) names.push_back(tile.name);
+        }
+      }
+    });
+  };
+  return guarded(list) == BILLFISH_OK && index >= 0 && index < std::ssize(names) ? names[index] : nullptr;
 }
 
 billfish_status billfish_probe(const char* operation, billfish_device device, int32_t architecture,

@@ -23,9 +23,17 @@ std::optional<Demand> demand_of(const Machine& machine, const billfish_options& 
   return std::nullopt;
 }
 
+// Empty unless the demand names a tile.
+Backends named_tile(const Machine& machine, const std::optional<Demand>& demand) {
+  if (!demand) return {};
+  const auto tile = std::ranges::find(machine.gpu_tiles, demand->name, &Backend::name);
+  return {tile, tile == machine.gpu_tiles.end() ? size_t{0} : 1};
+}
+
 void check_demand(const Machine& machine, const billfish_options& options, const Demand& demand) {
   const auto is_named = [&](const Backend* backend) { return backend->name() == demand.name; };
-  const bool on_gpu = std::ranges::any_of(machine.gpu_backends, is_named);
+  const bool on_gpu =
+      std::ranges::any_of(machine.gpu_backends, is_named) || !named_tile(machine, demand).empty();
   if (!on_gpu && std::ranges::none_of(machine.cpu_backends, is_named)) {
     std::string known;
     for (const Backends backends : {machine.gpu_backends, machine.cpu_backends}) {
@@ -48,7 +56,8 @@ class Selector {
       : machine_(machine),
         options_(options),
         projections_(projections),
-        demand_(demand_of(machine, options)) {}
+        demand_(demand_of(machine, options)),
+        tile_(named_tile(machine, demand_)) {}
 
   Selection select() && {
     if (demand_) check_demand(machine_, options_, *demand_);
@@ -59,7 +68,7 @@ class Selector {
 
  private:
   void consider_gpus() {
-    const Backends backends = machine_.gpu_backends;
+    const Backends backends = tile_.empty() ? machine_.gpu_backends : tile_;
     if (options_.device.kind == BILLFISH_CUDA) {
       consider(machine_.describe_gpu(options_.device.index), backends);
       return;
@@ -105,13 +114,14 @@ class Selector {
 
   // What the caller says, which needs no look at the device.
   [[nodiscard]] std::optional<Finding> exclusion(const Backend& backend, const Device& device) const {
+    const std::string_view name = backend.name();
     Finding finding{
         .backend = backend.name(), .device = device, .verdict = BILLFISH_EXCLUDED, .is_wanted = false};
     if (demand_ && demand_->name != backend.name()) {
       finding.reason = fmt::format("{} asks for {}", demand_->source, demand_->name);
     } else if (options_.device.kind != BILLFISH_AUTO && options_.device.kind != device.kind) {
       finding.reason = device.kind == BILLFISH_CPU ? "options.device is a GPU" : "options.device is the CPU";
-    } else if (std::ranges::count(machine_.disabled, backend.name()) > 0) {
+    } else if (std::ranges::count(machine_.disabled, name.substr(0, name.find('/'))) > 0) {
       finding.reason = fmt::format("{} turns it off", kDisableVariable);
       finding.is_wanted = true;
     } else {
@@ -128,6 +138,8 @@ class Selector {
     if (auto excluded = exclusion(backend, target.device)) return *excluded;
     if (auto reason = unsupported_reason(backend, target, projections_))
       return passed_over(BILLFISH_DECLINED, *reason);
+    if (!tile_.empty() && !machine_.has_tile(backend, target, as_stored(target, projections_[0]).encoding))
+      return passed_over(BILLFISH_DECLINED, "it is a tile for other weights or activations");
     // A backend that is named gets its chance, and preparation refuses the weights that it would change.
     if (!demand_) {
       if (const auto reason = backend.held_back()) {
@@ -180,6 +192,7 @@ class Selector {
   const billfish_options& options_;
   std::span<const Projection> projections_;
   std::optional<Demand> demand_;
+  Backends tile_;
   Selection selection_;
 };
 

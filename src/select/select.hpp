@@ -27,6 +27,9 @@ struct Machine {
   std::function<Probe(const Backend&, const Target&, const Projection&)> probe;  // empty if nothing can run
   std::string demanded;                                                          // BILLFISH_BACKEND
   std::vector<std::string> disabled;                                             // BILLFISH_DISABLE
+  // A backend for each tile, which is considered only if it is named, and whether that is for these weights.
+  std::span<const Backend* const> gpu_tiles;
+  bool (*has_tile)(const Backend&, const Target&, const Encoding&) = nullptr;
 };
 
 struct Selection {

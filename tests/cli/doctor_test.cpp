@@ -1,11 +1,14 @@
 // `billfish doctor`, and what the other commands say about selection.
+#include <billfish/tiles.h>
+#include <gmock/gmock.h>
+
 #include <fmt/core.h>
 
 #include <future>
 
 #include "cli/program_fixture.hpp"
 #include "common.hpp"
-#include "doctor/survey.hpp"
+#include "doctor/tiles.hpp"
 #include "select/scoped_variable.hpp"
 #include "support/labels.hpp"
 
@@ -136,6 +139,7 @@ TEST_F(Program, TheFullDoctorTriesAndTimesABackend) {
     EXPECT_GT(std::stod(json.at(trial + ".error_over_limit")), 0);
   }
   EXPECT_GT(std::stod(json.at("trials.0.timings.1.us")), 0);
+  EXPECT_TRUE(elements(json, "tiles").empty());
 }
 
 TEST_F(Program, TheFullDoctorDoesNotPassByTryingNothing) {
@@ -191,6 +195,38 @@ TEST(Advice, NamesTheCauseAndTheCure) {
   EXPECT_TRUE(mentions(with_gpu(86, BILLFISH_FAILED_PROBE), {"sm80 failed its probe", "doctor --full"}));
   EXPECT_EQ(with_gpu(86, BILLFISH_EXCLUDED), "");
   EXPECT_EQ(with_gpu(86, BILLFISH_CHOSEN), "");
+}
+
+// The planner's own time is under "".
+cli::Contest contest_of(const std::map<std::string, double>& times) {
+  const auto time = [&](const char* tile) -> std::optional<double> {
+    const auto found = times.find(tile == nullptr ? "" : tile);
+    if (found == times.end()) return std::nullopt;
+    if (found->second < 0) throw std::runtime_error("it is wrong");
+    return found->second;
+  };
+  return cli::hold_contest("topk", "1 x 2", {"sm80/a", "sm80/b", "sm80/c"}, time);
+}
+
+TEST(Contests, ShowWhereThePlannerLosesAndWhatFails) {
+  const std::vector contests{contest_of({{"", 10.5}, {"sm80/a", 10}, {"sm80/b", 30}}),
+                             contest_of({{"", 12}, {"sm80/a", 12}, {"sm80/b", -1}, {"sm80/c", 8}}),
+                             contest_of({{"", -1}, {"sm80/a", 1}})};
+  using ::testing::ContainsRegex;
+  EXPECT_THAT(cli::contest_lines(contests),
+              ::testing::ElementsAre(
+                  ContainsRegex("^operation"), ContainsRegex("^topk +1 x 2 +12.0 +8.0  sm80/c$"),
+                  "FAILED: topk, 1 x 2, sm80/b: it is wrong", "FAILED: topk, 1 x 2, as planned: it is wrong",
+                  "The planner loses by over 10% in 1 of 3 calls, from 4 timings of tiles."));
+}
+
+TEST(TileNames, AreListedForLayersAndOperations) {
+  EXPECT_THAT(billfish_tile_name("topk", 0), ::testing::StartsWith("sm80/"));
+  EXPECT_STRNE(billfish_tile_name("topk", 0), billfish_tile_name("topk", 1));
+  EXPECT_EQ(billfish_tile_name("layers", 0) != nullptr, BILLFISH_CUDA_BUILT != 0);
+  for (const int index : {-1, 1000}) EXPECT_EQ(billfish_tile_name("topk", index), nullptr);
+  EXPECT_EQ(billfish_tile_name("nothing", 0), nullptr);
+  EXPECT_EQ(billfish_tile_name(nullptr, 0), nullptr);
 }
 
 TEST(Fallback, IsAnnouncedUnlessTheCallerAskedForIt) {

@@ -1,4 +1,4 @@
-// Every kind of probe that there is.
+// Every kind of probe that there is, and a dry run of such a layer.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -36,6 +36,31 @@ int for_every_kind(const Backend& backend, const Device& device, const Visit& vi
     }
   }
   return taken;
+}
+
+inline ExpertsShape square_experts(const Encoding& encoding) {
+  return {.hidden = 2880, .width = 2880, .experts = 32, .top_k = 4, .encoding = encoding};
+}
+
+// The host model refuses a launch whose shared memory the device lacks. No pointer is followed in a dry run.
+inline void launch_dry(const Backend& backend, const Target& target, const Projection& projection,
+                       int64_t tokens) {
+  alignas(kBufferAlignment) static std::array<uint8_t, kBufferAlignment> memory;
+  uint8_t* any = memory.data();
+  const int64_t stride = 2 * projection.k;
+  const Call call{.tokens = tokens,
+                  .input = any,
+                  .input_stride = stride,
+                  .output = any,
+                  .output_stride = stride,
+                  .workspace = any};
+  if (projection.gated) {
+    backend.run(target, square_experts(projection.encoding), {any, any, kBufferAlignment}, call,
+                {.ids = any, .weights = any, .ids_dtype = BILLFISH_I32, .weights_dtype = BILLFISH_F32});
+  } else {
+    backend.run(target, {.features = projection.features, .k = projection.k, .encoding = projection.encoding},
+                any, call);
+  }
 }
 
 }  // namespace billfish::testing

@@ -21,30 +21,6 @@ constexpr billfish_options kOnGpu{.device = {BILLFISH_CUDA}};
 
 Device gpu_of(int architecture) { return select::imagined_machine(architecture).describe_gpu(0); }
 
-ExpertsShape square_experts(const Encoding& encoding) {
-  return {.hidden = 2880, .width = 2880, .experts = 32, .top_k = 4, .encoding = encoding};
-}
-
-// The model refuses a launch whose shared memory the device lacks. No pointer is followed in a dry run.
-void launch_dry(const Backend& backend, const Target& target, const Projection& projection, int64_t tokens) {
-  alignas(kBufferAlignment) static std::array<uint8_t, kBufferAlignment> memory;
-  uint8_t* any = memory.data();
-  const int64_t stride = 2 * projection.k;
-  const Call call{.tokens = tokens,
-                  .input = any,
-                  .input_stride = stride,
-                  .output = any,
-                  .output_stride = stride,
-                  .workspace = any};
-  if (projection.gated) {
-    backend.run(target, square_experts(projection.encoding), {any, any, kBufferAlignment}, call,
-                {.ids = any, .weights = any, .ids_dtype = BILLFISH_I32, .weights_dtype = BILLFISH_F32});
-  } else {
-    backend.run(target, {.features = projection.features, .k = projection.k, .encoding = projection.encoding},
-                any, call);
-  }
-}
-
 class ProbeOnHostModel : public ::testing::TestWithParam<const Backend*> {};
 
 // On the oldest architecture that it takes, since the kernels are the same on the others.
@@ -125,6 +101,27 @@ TEST(SelectOnHostModel, MissingOptionalFactsAboutAGpuAreNotFatal) {
         .kind = BILLFISH_CUDA, .architecture = 86, .processors = 1, .shared_bytes_per_block = 99 << 10};
   };
   EXPECT_NE(select::plan(machine, kOnGpu, select::projections_of(square_experts({}))).backend, nullptr);
+}
+
+TEST(SelectOnHostModel, ATileIsABackendOnlyWhenItIsNamed) {
+  select::Machine machine = select::imagined_machine(80);
+  const auto plan = [&](const char* name, billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT) {
+    return select::plan(machine, {.device = {BILLFISH_CUDA}, .activations = activations, .backend = name},
+                        select::projections_of(square_experts({BILLFISH_MXFP4})));
+  };
+  const auto taken = std::ranges::find_if(
+      cuda::forced_backends(), [&](const Backend* tile) { return plan(tile->name()).backend == tile; });
+  ASSERT_NE(taken, cuda::forced_backends().end());
+  const char* name = (*taken)->name();
+  EXPECT_THAT(name, ::testing::StartsWith("sm80/"));
+  EXPECT_EQ(plan(nullptr).report.size(), cuda::backends().size() + cpu::backends().size());
+  EXPECT_EQ(plan(name, BILLFISH_ACTIVATIONS_FP8).backend, nullptr);
+  EXPECT_THROW(plan("sm80/1x1"), Failure);
+
+  machine.has_tile = [](const Backend&, const Target&, const Encoding&) { return false; };
+  EXPECT_EQ(plan(name).report.front().reason, "it is a tile for other weights or activations");
+  machine.disabled = {"sm80"};
+  EXPECT_EQ(plan(name).report.front().reason, "BILLFISH_DISABLE turns it off");
 }
 
 TEST(SelectOnHostModel, WhateverABackendTakesFitsInSharedMemory) {

@@ -123,7 +123,9 @@ Machine this_machine() {
           .gpu_backends = cuda::backends(),
           .probe = std::bind_front(cached_probe, std::ref(process_probes())),
           .demanded = std::string(variable(kDemandVariable)),
-          .disabled = disabled_backends()};
+          .disabled = disabled_backends(),
+          .gpu_tiles = cuda::forced_backends(),
+          .has_tile = cuda::forces_tile};
 }
 
 Machine imagined_machine(int architecture) {

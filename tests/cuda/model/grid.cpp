@@ -28,7 +28,7 @@ void run_grid(const Device& device, const cuda::Grid& grid, const std::function<
     fail(BILLFISH_DEVICE_ERROR, "{} cannot launch {} blocks of {} threads with {} bytes of shared memory",
          device.name, grid.blocks, grid.threads, grid.shared_bytes);
   }
-  if (DryRun::is_active()) return;
+  if (DryRun::is_active()) return DryRun::grids().push_back(grid);
 
   const auto blocks = static_cast<unsigned>(grid.blocks);
   position.blocks.x = blocks;

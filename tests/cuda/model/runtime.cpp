@@ -20,6 +20,7 @@ size_t held_bytes = 0;
 size_t peak_bytes = 0;
 bool dry = false;
 int acted_architecture = 86;
+const Device* acted_device = nullptr;
 
 }  // namespace
 
@@ -27,16 +28,24 @@ namespace gpu_model {
 
 void act_as(int architecture) { acted_architecture = architecture; }
 
+void act_as(const Device* device) { acted_device = device; }
+
 void set_context_lost(bool lost) { is_context_lost = lost; }
 
 DryRun::DryRun() : initial_bytes_(held_bytes) {
   peak_bytes = held_bytes;
   dry = true;
+  grids().clear();
 }
 
 DryRun::~DryRun() { dry = false; }
 
 bool DryRun::is_active() { return dry; }
+
+std::vector<cuda::Grid>& DryRun::grids() {
+  static std::vector<cuda::Grid> launched;
+  return launched;
+}
 
 size_t DryRun::extra_bytes() const { return peak_bytes - initial_bytes_; }
 
@@ -50,6 +59,7 @@ Versions versions() { return {}; }
 
 const Device& describe_device(int index) {
   if (index != 0) fail(BILLFISH_UNSUPPORTED, "cannot use cuda:{}: the host model is one GPU", index);
+  if (acted_device != nullptr) return *acted_device;
   const auto gpu = [](int architecture, int processors, size_t shared_kib, size_t cache_mib) {
     return describe_gpu({"the host model", architecture, processors, shared_kib << 10, cache_mib << 20, 1700,
                          9.0 * processors});
