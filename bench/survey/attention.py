@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ from billfish.deep_gemm import own
 from torch import Tensor
 
 from ..direct import attention as direct
-from ..direct.case import DEVICE, integers, normal
+from ..direct.case import DEVICE, integers, normal, worst_row
 from .problem import EIGHT_BIT_TOLERANCE, Problem, Way, cold_calls, copies, from_direct, normed
 
 HEAD, ROTARY, ENTRY_BYTES, PAGE = 512, 64, 584, 64
@@ -26,6 +27,7 @@ ATTENTION = (
     (1500, 16, 896),
     (700, 128, 384),
 )  # rows, heads, keys
+SAMPLED = 7  # one row in so many is checked
 CACHED_KEYS = 3072 * PAGE
 PROMPTS = ((3, 128), (5, 1024))  # sequences, and each one's tokens
 
@@ -111,6 +113,12 @@ def attention() -> Iterator[Problem]:
             chosen = keys[indices]
             return (q @ chosen.mT * scale).softmax(-1) @ chosen
 
+        def error(output: Tensor) -> float:
+            """torch's bf16 logits are too coarse to judge by."""
+            chosen, sample = keys[calls[-1][0][::SAMPLED]].float(), q[::SAMPLED].float()
+            expected = (sample @ chosen.mT * scale).softmax(-1) @ chosen
+            return worst_row(output[::SAMPLED], expected) if output.isfinite().all() else math.inf
+
         def prefill(indices: Tensor) -> Tensor:
             return flash_mla.flash_mla_sparse_fwd(q, keys[:, None], indices[:, None], scale)[0]
 
@@ -121,8 +129,10 @@ def attention() -> Iterator[Problem]:
             )[0][:, 0]
 
         ways = {
-            "ops": Way(lambda indices: ops.sparse_attention(q, [ops.Keys(cache, indices)], scale), calls),
-            "flash_mla": Way(prefill if is_prefill else decode, calls),
+            "ops": Way(
+                lambda indices: ops.sparse_attention(q, [ops.Keys(cache, indices)], scale), calls, error=error
+            ),
+            "flash_mla": Way(prefill if is_prefill else decode, calls, error=error),
         }
         moved = min(rows * count, span) * ENTRY_BYTES + 2 * q.nbytes
         name = f"attention, {rows} rows of {heads} heads and {count} keys"

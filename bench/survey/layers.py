@@ -54,6 +54,14 @@ def chosen_backend() -> str:
     return next(each.backend for each in billfish.plan("mxfp4", 128, 128) if each.verdict == "chosen")
 
 
+def _kinds(format: str) -> list[Activations]:
+    """Before SM89 no backend takes fp8."""
+    reports = {
+        kind: billfish.plan(format, 128, 128, device=DEVICE, activations=kind) for kind in FORMATS[format]
+    }
+    return [kind for kind, report in reports.items() if any(each.verdict == "chosen" for each in report)]
+
+
 def _weight(format: str, *shape: int) -> Weight:
     plain = normal(*shape).mul_(shape[-1] ** -0.5)
     return Weight(plain) if format == "bf16" else billfish.quantize(plain, format)
@@ -144,7 +152,7 @@ def linear() -> Iterator[Problem]:
         size, plain = _bytes(weight), cold_calls(widened(**weight.tensors()))
         layers = {
             f"Linear, {kind}": copies(functools.partial(billfish.Linear, weight, activations=kind), size)
-            for kind in FORMATS[format]
+            for kind in _kinds(format)
         }
         if format == "fp8_block":
             layers["C"] = copies(functools.partial(_LinearInC, library, weight), size)
@@ -214,7 +222,7 @@ def _experts_of(shape: Shape, format: str) -> Iterator[Problem]:
         stacks = [_weight(format, shape.experts, *each) for each in sizes]
     matrices = iter(unstacked(stacks[0], stacks[1], interleaved=False))
     experts = list(map(billfish.Expert, matrices, matrices, matrices))
-    for kind in FORMATS[format]:
+    for kind in _kinds(format):
         layers[f"Experts, {kind}"] = billfish.Experts(experts, activations=kind)
     if format in BLOCKS:
         packing, layer = _adapted(*stacks)

@@ -21,12 +21,9 @@ std::string device_line(const Survey& survey) {
     return fmt::format("Device: {}, imagined. This is a plan: nothing was run.", device.name);
   if (device.kind == BILLFISH_CPU)
     return fmt::format("Device: {}, {} thread(s)", device.name, device.processors);
-  return fmt::format(
-      "Device: {} (cuda:{}), SM{}, {} multiprocessors, {} of shared memory for a block\n"
-      "Planners take its peaks to be {:.0f} GB/s, and {:.0f} TFLOP/s on mma.sync.",
-      device.name, device.index, device.architecture, device.processors,
-      readable_bytes(static_cast<int64_t>(device.shared_bytes_per_block)), device.bytes_per_microsecond / 1e3,
-      device.mma_operations_per_microsecond / 1e6);
+  return fmt::format("Device: {} (cuda:{}), SM{}, {} multiprocessors, {} of shared memory for a block",
+                     device.name, device.index, device.architecture, device.processors,
+                     readable_bytes(static_cast<int64_t>(device.shared_bytes_per_block)));
 }
 
 void print_table(const Survey& survey) {
@@ -123,6 +120,10 @@ void print_section(std::string_view first_line) {
 
 void print_survey(const Survey& survey) {
   print_to(stdout, device_line(survey));
+  if (const Device& device = survey.device; device.bytes_per_microsecond > 0) {
+    print_line("Planners take its peaks to be {:.0f} GB/s, and {:.0f} TFLOP/s on mma.sync.",
+               device.bytes_per_microsecond / 1e3, device.mma_operations_per_microsecond / 1e6);
+  }
   print_line("");
   print_table(survey);
   print_section("Other operations:");
