@@ -292,8 +292,9 @@ def _write_gpt_oss(folder: Path, device: str, **changes: Any) -> None:
         else:
             tensors[name] = tensor.contiguous().cpu()
     config.quantization_config = {"quant_method": "mxfp4"}
-    config.save_pretrained(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config.save_pretrained(folder)  # last, since it marks the folder as complete
 
 
 def write(model: str, folder: Path, layers: int, device: str, changes: dict[str, Any]) -> None:

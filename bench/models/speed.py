@@ -19,7 +19,7 @@ from . import random_model
 
 # Rounding to bf16 sends a few tokens to other experts, so this is for the median token.
 TOLERANCE = 3e-2
-# transformers does not round V4's keys to FP8, which alone moves a random model's logits by 4% or more.
+# transformers does not round V4's keys to FP8, which moves the logits by 4% and changes experts.
 TOLERANCE_WITH_FP8_KEYS = 0.15
 PATHS = {"billfish": "Billfish", "modules": "Packed, in transformers' modules", "dequantised": "Dequantised"}
 

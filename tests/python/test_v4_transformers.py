@@ -487,7 +487,7 @@ class OnGpu(OnCpu):
 
 @plain.needs_gpu
 class AtPublishedWidths(Case):
-    """With few experts and tokens. Flash's top-k selects from the 2052nd token, and Pro's from the 4100th."""
+    """With few or narrow experts. Flash's top-k selects from the 2052nd token, and Pro's from the 4100th."""
 
     device = "cuda"
 
@@ -509,7 +509,7 @@ class AtPublishedWidths(Case):
         self.assertTrue(torch.equal(self.in_pieces(ids, [1001, *range(count - 30, count)], Cache()), logits))
 
     def test_flash(self):
-        self.check(2200)
+        self.check(2200, n_routed_experts=256, moe_intermediate_size=128)
 
     def test_pro(self):
         self.check(
