@@ -91,7 +91,6 @@ class Bench:
             logits = self._step(inputs)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-        logits = logits.cpu()
         if not logits.isfinite().all() or not logits.any():
             raise RuntimeError("the logits are not finite, or are all zero")
         return seconds
@@ -146,7 +145,9 @@ class Bench:
     def _kernels(self, steps: list[Any]) -> dict[str, list[float]]:
         """The microseconds by which each launch moved the end of all work, since a kernel may start early."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self._seconds(steps)
+            for inputs in steps:
+                self._step(inputs)
+            torch.cuda.synchronize()
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
             profile.export_chrome_trace(file.name)
             events = json.loads(Path(file.name).read_text())["traceEvents"]

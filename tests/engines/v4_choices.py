@@ -101,30 +101,39 @@ class Choices(contextlib.ExitStack):
 
 @functools.cache
 def _errors_in_bfloat16(folder, device):
-    """What rounding each step's result does to the oracle's own logits."""
+    """What rounding each step's result does to the oracle's logits, and at worst to each kind of score."""
     tokens = tokens_of(0, 150)
-    exact = Oracle(folder, Rounding(), device).run(tokens)
-    rounded = Oracle(folder, Rounding(activations=True), device).run(
-        tokens, exact.entries, exact.experts, exact.keys
-    )
-    return row_errors(rounded.logits, exact.logits)
+    exact = Oracle(folder, Rounding(indexer="fp8"), device).run(tokens)
+    rounding = Rounding(activations=True, indexer="fp8")
+    rounded = Oracle(folder, rounding, device).run(tokens, exact.entries, exact.experts, exact.keys)
+
+    def worst(scores, others):
+        """In standard deviations of a row's scores. Early rows have too few entries to have one."""
+        seen = scores.masked_fill(scores.isinf(), torch.nan)
+        spread = (seen - seen.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+        return ((others - scores).abs().nan_to_num(0).amax(1) / spread)[64:].max().item()
+
+    return row_errors(rounded.logits, exact.logits), {
+        "entries": max(map(worst, exact.entry_scores.values(), rounded.entry_scores.values())),
+        "experts": max(map(worst, exact.expert_scores.values(), rounded.expert_scores.values())),
+    }
 
 
 def assert_matches(case, folder, tokens, logits, choices, device="cpu"):
     """The logits of the last rows, and all the keys and choices."""
     trace = Oracle(folder, Rounding(indexer="fp8"), device).run(tokens, **choices)
-    errors, bound = row_errors(logits, trace.logits[-len(logits) :]), _errors_in_bfloat16(folder, device)
-    print(
-        f"{len(logits)} of {len(tokens)} rows are off by {errors.mean():.4f}, and at most {errors.max():.4f}"
-    )
+    errors = row_errors(logits, trace.logits[-len(logits) :])
+    bound, score_errors = _errors_in_bfloat16(folder, device)
+    print(f"{len(logits)} of {len(tokens)} rows are off by {errors.mean():.4f}, at most {errors.max():.4f}")
     print(f"bf16 alone: {bound.mean():.4f} and {bound.max():.4f}")
     case.assertLess(errors.mean().item(), 1.25 * bound.mean().item())
     case.assertLess(errors.max().item(), 1.5 * bound.max().item())
     for layer, keys in trace.keys.items():
         # e4m3 moves a value by at most 1/16, and a row by about 2.7%.
         case.assertLess(row_errors(choices["keys"][layer], keys).max().item(), 1 / 24, layer)
-    # In standard deviations of the scores. A choice at random falls short by 2 or more.
-    for kind, scores, most in (("entries", trace.entry_scores, 0.3), ("experts", trace.expert_scores, 0.1)):
+    for kind, scores in (("entries", trace.entry_scores), ("experts", trace.expert_scores)):
         for layer in scores.keys() & choices[kind].keys():
+            # Two scores change places if each errs by half their gap. A random choice is short by 2 or more.
             gap = shortfall(scores[layer], choices[kind][layer]).max().item()
-            case.assertLess(gap, most, (kind, layer))
+            print(f"layer {layer}'s {kind} fall short by {gap:.3f}, of at most {2 * score_errors[kind]:.3f}")
+            case.assertLess(gap, 2 * score_errors[kind], (kind, layer))
