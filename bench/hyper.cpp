@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "bench/ceilings.hpp"
+#include "core/dtype.hpp"
 #include "cuda/runtime/buffer.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "formats/random_weights.hpp"
@@ -26,7 +27,8 @@ class HyperBench {
       : device_(device), width_(width), weights_(weights_bytes() / 4) {
     const auto normal = reference::random_normal(std::ssize(weights_), BILLFISH_F16, 1, 0.008F);
     std::ranges::transform(normal, weights_.begin(), f16_to_float);
-    std::fill(weights_.begin() + 96 * width, weights_.end(), 1.0F);  // the norm, the scales and the base
+    std::fill(weights_.begin() + 97 * width, weights_.end(), 1.0F);  // the scales and the base
+    for (int64_t i = 0; i < width; ++i) store_float(&weights_[96 * width], BILLFISH_BF16, i, 1);  // the norm
     layers_ = static_cast<int>(3 * device.cache_bytes / weights_bytes() + 1);
     all_weights_ = Buffer(device, layers_ * weights_bytes());
     for (int layer = 0; layer < layers_; ++layer)
@@ -87,7 +89,7 @@ class HyperBench {
             .scale = weights + 97 * width_,
             .base = weights + 97 * width_,
             .norm = weights + 96 * width_,
-            .norm_dtype = BILLFISH_F32,
+            .norm_dtype = BILLFISH_BF16,
             .features = HyperParams::kFeatures,
             .eps = 1e-6F,
             .norm_eps = 1e-6F,
@@ -123,7 +125,8 @@ class HyperBench {
     call.update_post = static_cast<float*>(last(call.update_post, 16));
     call.update_comb = static_cast<float*>(last(call.update_comb, 64));
     call.fn = weights_.data();
-    call.norm = call.scale = call.base = &weights_[96 * width_];
+    call.norm = &weights_[96 * width_];
+    call.scale = call.base = &weights_[97 * width_];
     const std::vector<double> streams = reference::hyper_merge(call, 0);
     const reference::HyperToken wanted = reference::hyper_connect(call, streams);
     return matches(call.updated, BILLFISH_BF16, streams) &&

@@ -6,9 +6,10 @@ namespace {
 // Few tokens wait for fn, so every SM should load a part of it. Many are bound by the streams, and by the
 // sums that each slice adds to them.
 std::optional<size_t> plan_hyper(const Device& /*device*/, const HyperParams& params) {
+  if (params.tokens <= 32 && params.width <= 4096) return 0;
   if (params.tokens <= 16) return 1;
   if (params.tokens <= 128) return 2;
-  return params.tokens <= 1024 ? 4 : 5;
+  return params.tokens <= 1024 ? 3 : 4;
 }
 
 size_t hyper_workspace_on_gpu(const HyperParams& params) {

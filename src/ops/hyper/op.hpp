@@ -94,10 +94,10 @@ struct TileShape {
   bool is_staged;  // fn goes through shared memory, for a CTA that takes many groups of tokens
 };
 
-inline constexpr std::array kTiles{
-    TileShape{"sm80/8x32", 32, 4, false}, TileShape{"sm80/8x64", 64, 8, false},
-    TileShape{"sm80/64", 64, 4, true},    TileShape{"sm80/8x128", 128, 16, false},
-    TileShape{"sm80/128", 128, 8, true},  TileShape{"sm80/256", 256, 16, true}};
+// Those that are not staged take eight tokens at a time.
+inline constexpr std::array kTiles{TileShape{"sm80/8x32", 32, 4, false}, TileShape{"sm80/8x64", 64, 8, false},
+                                   TileShape{"sm80/64", 64, 4, true}, TileShape{"sm80/128", 128, 8, true},
+                                   TileShape{"sm80/256", 256, 16, true}};
 
 // Beyond this many tokens a narrower tile gives way to this one, which bounds the workspace.
 inline constexpr int64_t kMostNarrowTokens = 256;

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 16 / kWarps)
 #pragma unroll
   for (int first = 0; first < kGroup; first += kWarps) {
     const int place = first + warp;
-    if (place >= kGroup || first_token + place >= tokens) break;
+    if (first_token + place >= tokens) break;
     float sum = shared.sums[0][place][lane_index()];
 #pragma unroll
     for (int other = 1; other < kWarps; ++other) sum += shared.sums[other][place][lane_index()];
@@ -112,8 +112,7 @@ void launch_direct_with(const Stream& stream, const SlicedArguments& arguments) 
 
 void launch_direct(const Stream& stream, const TileShape& tile, const SlicedArguments& arguments) {
   if (tile.warps == 4) return launch_direct_with<4>(stream, arguments);
-  if (tile.warps == 8) return launch_direct_with<8>(stream, arguments);
-  launch_direct_with<16>(stream, arguments);
+  launch_direct_with<8>(stream, arguments);
 }
 
 }  // namespace billfish::cuda::hyper

@@ -1,4 +1,4 @@
-// The first pass for many tokens, which is bound by memory. Fn is split once, and the streams stream past it.
+// The first pass for many tokens, which is bound by memory. A CTA splits its part of fn only once.
 //
 // Tile:     a CTA keeps one slice of fn in shared memory, and shares the tokens with the slice's other CTAs.
 // Warps:    each takes its own groups of eight tokens through the whole slice, with 64 columns in flight.
