@@ -294,9 +294,6 @@ std::vector<Point> points_for(const Device& device) {
     points.push_back({kDecode, heads, 16});
     points.push_back({kPrefillChosen, heads, 1024, 65536});
   }
-  for (const int heads : {8, 64}) {
-    for (const int rows : {4, 32, 160}) points.push_back({kDecode, heads, rows});
-  }
   for (const int rows : {16, 1}) points.push_back({kDecodeAll, 8, rows, 4096});
   points.push_back({kDecodeAll, 8, 1, 1 << 20});
   return points;

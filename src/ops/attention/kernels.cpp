@@ -2,18 +2,19 @@
 
 namespace billfish {
 
-// Enough for a CTA on each SM. More cost traffic for their partial results, so only the smallest CTAs get a
-// second on each SM, and only if they would otherwise have a long way to go.
+// Enough for a CTA on each SM. More cost traffic for their partial results, so an SM gets a second only if
+// the first would have many keys. Lengths are on the device, and a graph's table is far wider than they are.
 int cuda::attention::plan_splits(const Device& device, size_t tile, const Params& params) {
-  constexpr int kManyKeys = 128;
+  constexpr int64_t kManyKeys = 128;
+  constexpr int64_t kUsualKeys = 640;
   if (params.splits > 0) return params.splits;
   const TileShape& shape = kTiles[tile];
   const int64_t unsplit = params.rows * ceil_div(params.heads, shape.heads);
   int64_t splits = device.processors / unsplit;
-  if (shape.heads == 8 && params.most_keys() > splits * kManyKeys)
+  if (shape.blocks > 1 && std::min(params.most_keys(), kUsualKeys) > splits * kManyKeys)
     splits = 2 * int64_t{device.processors} / unsplit;
   splits = std::clamp<int64_t>(splits, 1, params.most_splits());
-  // No more than give each the same number of steps.
+  // Fewer do as well if the longest gets no longer.
   const int64_t steps = std::max<int64_t>(ceil_div(int64_t{params.sources[0].most_keys()}, shape.keys) +
                                               ceil_div(int64_t{params.sources[1].most_keys()}, shape.keys),
                                           1);

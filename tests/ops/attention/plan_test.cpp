@@ -27,9 +27,10 @@ TEST(AttentionPlan, SplitsSmallBatchesAndGivesLargeOnesMoreHeads) {
   EXPECT_EQ(plan_of(1, 8), "sm80/8x32 in 20");
   EXPECT_EQ(plan_of(1, 8, 0), "sm80/8x32 in 1");
   EXPECT_EQ(plan_of(1, 8, 80000), "sm80/8x32 in 32");
+  EXPECT_EQ(plan_of(16, 8, 80000), "sm80/8x32 in 8");
   EXPECT_EQ(plan_of(64, 8), "sm80/8x32 in 4");
   EXPECT_EQ(plan_of(4096, 8, 640, 99), "sm80/8x16 in 1");
-  EXPECT_EQ(plan_of(16, 64), "sm80/16x32 in 2");
+  EXPECT_EQ(plan_of(16, 64), "sm80/16x32 in 4");
   EXPECT_EQ(plan_of(64, 64), "sm80/64x16 in 2");
   EXPECT_EQ(plan_of(4096, 128), "sm80/64x16 in 1");
 }
