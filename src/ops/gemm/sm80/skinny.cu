@@ -32,6 +32,7 @@ template <typename Packed>
 struct Shared {
   WarpStage<Packed> stages[kSkinnyShape.k_warps][kStages];
   alignas(16) float sums[kSkinnyShape.k_warps][kWarp][4];
+  HeaderPrefix header;
 };
 
 // Fills a warp's stages. Rows past the last token keep stale data, whose products are never stored.
@@ -94,7 +95,7 @@ class Finisher {
  public:
   __device__ __forceinline__ Finisher(const GemmArguments& gemm, const TileFinder& tile,
                                       const uint8_t* weights, int row)
-      : gemm_(gemm), row_(row), header_(header_of(gemm, weights)) {
+      : gemm_(gemm), row_(row) {
     const auto* bias = reinterpret_cast<const float*>(weights + gemm.layout.bias_offset);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -106,8 +107,8 @@ class Finisher {
   }
 
   // `acc` is an MMA's fragment: [row][token].
-  __device__ __forceinline__ void store(const float (&acc)[4]) const {
-    const bool prepared = header_.is_for(gemm_.layout_hash);
+  __device__ __forceinline__ void store(const float (&acc)[4], const HeaderPrefix& header) const {
+    const bool prepared = header.is_for(gemm_.layout_hash);
 #pragma unroll
     for (int token = 0; token < 2; ++token) {
       const int slot = slots_[token];
@@ -131,7 +132,6 @@ class Finisher {
  private:
   const GemmArguments& gemm_;
   int row_;
-  HeaderPrefix header_;
   uint8_t shifts_[2];
   float bias_[2];
   int slots_[2];
@@ -215,6 +215,8 @@ __global__ void __launch_bounds__(kThreads, kSkinnyShape.min_blocks)
       gemm, tile, reinterpret_cast<const Packed*>(weights) + int64_t{row_block} * gemm.layout.steps, atom);
   const Finisher finisher(gemm, tile, weights,
                           row_block * kRowBlockRows + row_block_row(atom, lane_index() / 4, 0));
+  // It arrives with the first stage.
+  if (thread_index() == 0) ptx::cp_async(ptx::shared_address(&shared.header), &header_of(gemm, weights));
   const int warp = warp_index();
   float acc[4] = {};
   multiply<Dequant>(gemm, loader, shared.stages[warp], atom, acc);
@@ -228,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, kSkinnyShape.min_blocks)
 #pragma unroll
       for (int i = 0; i < 4; ++i) acc[i] += shared.sums[other][lane_index()][i];
     }
-    finisher.store(acc);
+    finisher.store(acc, shared.header);
   }
   if (gemm.pdl == Pdl::kNothing && block_index() == 0) ptx::pdl_wait();
 }
