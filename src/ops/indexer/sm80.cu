@@ -1,125 +1,49 @@
 // The indexer's logits on mma.sync: key scale * sum over heads of weight * ReLU(head . key).
 //
-// Tile:     16 keys (the MMA's M) by all heads of one query (its N), both widened from e4m3 to fp16.
-// Warps:    independent. Each keeps one query's heads in registers and streams a part of that query's keys
-//           past them, loading the next tile from global memory while it multiplies this one.
-// Barriers: none, and no shared memory.
+// In both kernels a warp has one query, and takes a part of its keys in the tiles of sm80_operands.cuh.
+//
+// own_keys_kernel, for decoding: warps are independent, and each streams and widens its query's keys.
+//
+// shared_keys_kernel, for queries that read the same keys: in each round every warp widens one tile into
+// shared memory, and after a barrier multiplies all of the round's tiles. Rounds alternate between two
+// buffers, so one barrier is enough. Widening a tile takes more instructions than multiplying it, and this
+// shares them.
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/pipeline/global.cuh"
-#include "cuda/pipeline/warp.cuh"
-#include "cuda/ptx/math.cuh"
-#include "cuda/ptx/memory.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/indexer/shared.cuh"
+#include "ops/indexer/sm80_operands.cuh"
 
 namespace billfish::cuda::indexer {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kSteps = IndexerParams::kMaxHeadSize / 16;
+constexpr int kResidentWarps = 8;  // of a multiprocessor, as their registers allow
+constexpr int kOwnWarps = 4;
+constexpr int kOwnStages = 5;
+constexpr int kSharingWarps = kResidentWarps;
+constexpr int kRoundKeys = kSharingWarps * kTile;
+constexpr int kAtOnce = 4;  // tiles of a round that are unrolled together
 
 struct Arguments {
   IndexerParams params;
-  int parts;  // of each query's keys
+  int parts;          // of each query's keys
+  int groups;         // of queries that share a CTA
+  int row_queries;    // consecutive ones that read the same keys
+  int groups_of_row;  // the last may have fewer queries
 };
 
-// A lane's quarter of a head or a key. Each word serves one k16 MMA.
-struct Quarter {
-  Quarter() = default;
-  __device__ __forceinline__ Quarter(const uint8_t* row, int size) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (const int byte = (i * 4 + lane_index() % 4) * 16; byte < size)
-        chunks[i] = *reinterpret_cast<const Vector<4>*>(row + byte);
-    }
-  }
+using OwnStream = KeyStream<kOwnStages>;
 
-  __device__ __forceinline__ void widen(int step, uint32_t (&pairs)[2]) const {
-    ptx::widen_e4m3_word(chunks[step / 4].word[step % 4], pairs);
-  }
-
-  Vector<4> chunks[2] = {};
-};
-
-// Sixteen keys, of which a lane has a quarter of two. Those from `end` on are zero.
-struct Keys {
-  Keys() = default;
-  __device__ __forceinline__ Keys(const IndexerParams& params, int query, int first, int end) {
-    if (first >= end) return;
-    const IndexerParams::KeyLocation start = params.locate(query, first);
-    exists = start.page_offset >= 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int own = half * 8 + lane_index() / 4;
-      if (!exists || first + own >= end) continue;
-      const IndexerParams::KeyLocation location{start.page_offset, start.key + own};
-      values[half] = Quarter(params.values_at(location), params.head_size);
-      if (lane_index() % 4 == half) scale = params.scale_at(location);
-    }
-  }
-
-  Quarter values[2];
-  float scale = 0;  // of key g in lane 4 * g, and of key g + 8 in lane 4 * g + 1
-  bool exists = false;
+struct OwnStorage {
+  OwnStream::Stage stages[kOwnWarps][kOwnStages];
 };
 
 template <int kGroups>
-class Heads {
- public:
-  __device__ __forceinline__ Heads(const IndexerParams& params, int query) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int head = group * 8 + lane_index() / 4;
-      const Quarter quarter(params.head_of(query, min(head, params.heads - 1)),
-                            head < params.heads ? params.head_size : 0);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) quarter.widen(step, fragments_[group][step]);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int summed = group * 8 + lane_index() % 4 * 2 + i;
-        weights_[group][i] = summed < params.heads ? params.weight_of(query, summed) : 0;
-      }
-    }
-  }
-
-  // The logit of the key whose scale this lane has.
-  [[nodiscard]] __device__ __forceinline__ float logit(const Keys& keys) const {
-    float scores[kGroups][4] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint32_t upper[2];
-      uint32_t lower[2];
-      keys.values[0].widen(step, upper);
-      keys.values[1].widen(step, lower);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        ptx::mma<BILLFISH_F16>(scores[group], {upper[0], lower[0], upper[1], lower[1]},
-                               fragments_[group][step][0], fragments_[group][step][1]);
-      }
-    }
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i)
-      sums[i % 4 / 2] =
-          fmaf(ptx::max_or_nan(scores[i / 4][i % 4], 0), weights_[i / 4][i % 2], sums[i % 4 / 2]);
-    float sum = reduce_scatter(sums[0], sums[1], 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    return keys.exists ? sum * keys.scale : -INFINITY;
-  }
-
- private:
-  uint32_t fragments_[kGroups][kSteps][2];
-  float weights_[kGroups][2];
-};
-
-// Neighbouring warps have neighbouring queries, which mostly read the same keys.
-template <int kGroups>
-__global__ void __launch_bounds__(kWarps* kWarp, 2)
-    indexer_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kOwnWarps* kWarp, kResidentWarps / kOwnWarps)
+    own_keys_kernel(const __grid_constant__ Arguments arguments) {
   const IndexerParams& params = arguments.params;
-  const int number = block_index() * kWarps + warp_index();
+  const int warp = warp_index();
+  const int number = block_index() * kOwnWarps + warp;
   const int query = number % static_cast<int>(params.queries);
   const int part = number / static_cast<int>(params.queries);
   ptx::pdl_wait();
@@ -127,33 +51,157 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   if (part >= arguments.parts) return;
   const IndexerParams::Span span = params.span_of(query);
   if (params.fill != 0) fill_around(params, query, span, part, arguments.parts);
-  const auto [first, end] = part_of<IndexerParams::kKeyTile>(span, part, arguments.parts);
+  const auto [first, end] = part_of<kTile>(span, part, arguments.parts);
   if (first >= end) return;
-  Keys keys(params, query, first, end);
+  OwnStream stream(params, ptx::shared_storage<OwnStorage>().stages[warp], query, first, end, kTile);
   const Heads<kGroups> heads(params, query);
 #pragma unroll 1
-  for (int start = first; start < end; start += IndexerParams::kKeyTile) {
-    const Keys next(params, query, start + IndexerParams::kKeyTile, end);
-    const float logit = heads.logit(keys);
+  for (int start = first; start < end; start += kTile) {
+    const Keys keys = stream.take();
+    stream.refill();
+    float sums[2];
+    heads.sum(sums, [&](int step) { return keys.fragment(step); });
+    float sum = reduce_scatter(sums[0], sums[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
     const int key = start + lane_index() % 4 * 8 + lane_index() / 4;
-    if (lane_index() % 4 < 2 && key >= span.first && key < end) params.store(query, key - span.origin, logit);
-    keys = next;
+    if (lane_index() % 4 < 2 && key >= span.first && key < end)
+      params.store(query, key - span.origin, keys.has_page ? sum * keys.scale : -INFINITY);
   }
+  ptx::cp_async_wait_all();
+}
+
+struct SharedStorage {
+  struct alignas(8) Scale {
+    float value;
+    int has_page;
+  };
+  struct Round {
+    Vector<4> fragments[kSharingWarps][kSteps][kWarp];
+    Scale scales[kRoundKeys];
+  };
+
+  Round rounds[2];
+  KeyStream<1>::Stage stages[kSharingWarps][1];
+};
+
+// The least span that holds those of `count` queries.
+__device__ __forceinline__ IndexerParams::Span span_of_all(const IndexerParams& params, int query,
+                                                           int count) {
+  const IndexerParams::Span own = params.span_of(query + min(lane_index(), count - 1));
+  const bool is_empty = own.first == own.end;
+  const int end = warp_reduce(is_empty ? 0 : own.end, [](int a, int b) { return max(a, b); });
+  return {warp_reduce(is_empty ? end : own.first, [](int a, int b) { return min(a, b); }), end, 0};
+}
+
+template <int kGroups>
+__global__ void __launch_bounds__(kSharingWarps* kWarp, 1)
+    shared_keys_kernel(const __grid_constant__ Arguments arguments) {
+  const IndexerParams& params = arguments.params;
+  auto& shared = ptx::shared_storage<SharedStorage>();
+  const int warp = warp_index();
+  const int part = block_index() % arguments.parts;
+  const int group = arguments.groups - 1 - block_index() / arguments.parts;  // later queries have more keys
+  const int in_row = group % arguments.groups_of_row * kSharingWarps;
+  const int first_query = group / arguments.groups_of_row * arguments.row_queries + in_row;
+  const int count =
+      min(min(kSharingWarps, arguments.row_queries - in_row), static_cast<int>(params.queries) - first_query);
+  const int query = first_query + min(warp, count - 1);
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+  if (count <= 0) return;
+  IndexerParams::Span span = params.span_of(query);
+  const auto [first, end] =
+      part_of<kRoundKeys>(span_of_all(params, first_query, count), part, arguments.parts);
+  if (warp >= count) {
+    span = {};  // it only widens
+  } else if (params.fill != 0) {
+    fill_around(params, query, span, part, arguments.parts);
+  }
+  if (first >= end) return;
+
+  KeyStream<1> stream(params, shared.stages[warp], query, first + warp * kTile, end, kRoundKeys);
+  const Heads<kGroups> heads(params, query);
+  const int own_key = lane_index() % 4 * 8 + lane_index() / 4;  // of a pair of tiles
+#pragma unroll 1
+  for (int start = first, turn = 0; start < end; start += kRoundKeys, turn ^= 1) {
+    auto& round = shared.rounds[turn];
+    const Keys keys = stream.take();
+    stream.refill();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) round.fragments[warp][step][lane_index()] = keys.fragment(step);
+    if (own_key < kTile) round.scales[warp * kTile + own_key] = {keys.scale, keys.has_page ? 1 : 0};
+    __syncthreads();
+    if (start >= span.end || start + kRoundKeys <= span.first) continue;
+
+#pragma unroll 1
+    for (int tile = 0; tile < kSharingWarps; tile += kAtOnce) {
+      float sums[kAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        heads.sum(sums[i], [&](int step) { return round.fragments[tile + i][step][lane_index()]; });
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i += 2) {
+        const float sum = reduce_scatter(reduce_scatter(sums[i][0], sums[i][1], 1),
+                                         reduce_scatter(sums[i + 1][0], sums[i + 1][1], 1), 2);
+        const int in_round = (tile + i) * kTile + own_key;
+        const auto scale = round.scales[in_round];
+        if (const int key = start + in_round; key >= span.first && key < span.end)
+          params.store(query, key - span.origin, scale.has_page != 0 ? sum * scale.value : -INFINITY);
+      }
+    }
+  }
+  ptx::cp_async_wait_all();
+}
+
+// More parts fill the GPU and even out the last wave, but each has to load its queries.
+int parts_for(int64_t groups, int64_t rounds, int64_t resident) {
+  constexpr int kMostWaves = 12;
+  constexpr double kRoundsToStart = 1.5;
+  constexpr double kUnevenWaves = 0.25;
+  const auto time = [&](int64_t parts) {
+    return (static_cast<double>(ceil_div(groups * parts, resident)) + kUnevenWaves) *
+           (static_cast<double>(ceil_div(rounds, parts)) + kRoundsToStart);
+  };
+  int64_t best = 1;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t parts = std::clamp<int64_t>(waves * resident / groups, 1, rounds);
+    if (time(parts) < time(best)) best = parts;
+  }
+  return static_cast<int>(best);
+}
+
+void launch_shared(const Stream& stream, const IndexerParams& params, int64_t row_queries) {
+  const int64_t groups_of_row = ceil_div(row_queries, kSharingWarps);
+  const int64_t groups = ceil_div(params.queries, row_queries) * groups_of_row;
+  const int parts = parts_for(groups, ceil_div(params.columns, kRoundKeys), stream.device.processors);
+  const Arguments arguments{params, parts, static_cast<int>(groups), static_cast<int>(row_queries),
+                            static_cast<int>(groups_of_row)};
+  const Grid grid{groups * parts, kSharingWarps * kWarp, sizeof(SharedStorage)};
+  if (params.heads <= 32) return launch<shared_keys_kernel<4>>(stream, grid, arguments);
+  launch<shared_keys_kernel<8>>(stream, grid, arguments);
+}
+
+void launch_own(const Stream& stream, const IndexerParams& params) {
+  constexpr int kLeastKeys = 32;
+  // In a large batch a long context has few warps, and a second wave gives it twice as many.
+  const int waves = params.queries <= 32 ? 1 : 2;
+  const int64_t warps = int64_t{stream.device.processors} * kResidentWarps * waves;
+  const int64_t parts = std::clamp<int64_t>(warps / params.queries, 1, ceil_div(params.columns, kLeastKeys));
+  const Arguments arguments{params, static_cast<int>(parts)};
+  const Grid grid{ceil_div(params.queries * parts, kOwnWarps), kOwnWarps * kWarp, sizeof(OwnStorage)};
+  if (params.heads <= 32) return launch<own_keys_kernel<4>>(stream, grid, arguments);
+  launch<own_keys_kernel<8>>(stream, grid, arguments);
 }
 
 }  // namespace
 
 void launch_indexer(const Stream& stream, size_t /*tile*/, const IndexerParams& params) {
-  // Several waves of warps even out contexts of different lengths, but each has to load its query.
-  constexpr int kWarpsPerProcessor = 32;
-  constexpr int kLeastKeys = 128;
-  const int64_t parts =
-      std::min(ceil_div(int64_t{stream.device.processors} * kWarpsPerProcessor, params.queries),
-               ceil_div(params.columns, kLeastKeys));
-  const Arguments arguments{params, static_cast<int>(parts)};
-  const Grid grid{ceil_div(params.queries * parts, kWarps), kWarps * kWarp};
-  if (params.heads <= 32) return launch<indexer_kernel<4>>(stream, grid, arguments);
-  launch<indexer_kernel<8>>(stream, grid, arguments);
+  const int64_t row_queries =
+      params.table == nullptr ? params.queries : std::min<int64_t>(params.queries_per_row, params.queries);
+  // With fewer, idle warps would cost more than sharing saves.
+  constexpr int kLeastSharing = 6;
+  if (row_queries < kLeastSharing) return launch_own(stream, params);
+  launch_shared(stream, params, row_queries);
 }
 
 }  // namespace billfish::cuda::indexer

@@ -184,6 +184,43 @@ TEST_P(Indexer, TakesLongContextsAmongManyEmptyOnes) {
   }
 }
 
+// Neighbours share their keys' loads, although their spans are apart, nested or empty, and pages are missing.
+TEST_P(Indexer, TakesManyQueriesOfTheSamePages) {
+  for (const auto [heads, size, page_keys] : {std::array{64, 128, 64}, {9, 80, 16}}) {
+    Search search{usual(page_keys, 320),
+                  {0, 250, 70, 9, 130, 0, 200, 5, 64, 0, 17},
+                  {30, 320, 200, 9, 131, 319, 100, 260, 128, 0, 300},
+                  std::vector<int32_t>(2 * 320 / page_keys)};
+    std::ranges::generate(search.table, [&] { return random_below(6); });
+    search.table[1] = -1;
+    search.table.back() = 6;
+    search.call.heads = heads;
+    search.call.head_size = size;
+    search.call.pages = 6;
+    search.call.table_pages = 320 / page_keys;
+    search.call.queries_per_row = 9;
+    search.call.fill = heads % 2;
+    check(search);
+  }
+}
+
+// With so many queries no context is divided, so a warp has to look up its pages more than once.
+LABELLED_TEST_P(Indexer, TakesALongContextThatQueriesShare, label::large()) {
+  Search search{usual(64, 4224),
+                {},
+                std::vector<int32_t>(device_.kind == BILLFISH_CUDA ? 4800 : 6),
+                std::vector<int32_t>(size_t{800} * 66)};
+  search.ends[4] = 4224;
+  search.ends[5] = 4201;
+  std::ranges::generate(search.table, [&] { return random_below(9); });
+  search.call.heads = 2;
+  search.call.head_size = 16;
+  search.call.pages = 9;
+  search.call.table_pages = 66;
+  search.call.queries_per_row = 6;
+  check(search);
+}
+
 TEST_P(Indexer, TakesBf16WeightsAndLogits) {
   Search search{usual(20, 24), {}, {20, 3}};
   search.call.weights_dtype = search.call.logits_dtype = BILLFISH_BF16;
