@@ -33,9 +33,10 @@ namespace cuda::prenorm {
 
 struct TileShape {
   const char* name;
-  int atoms;   // of 16 tokens
-  int groups;  // of 8 features
-  int unroll;  // blocks of 32 k in flight
+  int atoms;               // of 16 tokens
+  int groups;              // of 8 features
+  int unroll;              // blocks of 32 k that a warp has in flight
+  bool is_staged = false;  // its tokens go through shared memory
 
   [[nodiscard]] constexpr int64_t blocks(const PrenormParams& params) const {
     return params.splits * ceil_div(params.m, atoms * 16) * ceil_div(params.n, groups * 8);
@@ -44,7 +45,7 @@ struct TileShape {
 
 // Named for features and tokens.
 inline constexpr std::array kTiles{TileShape{"sm80/8x16", 1, 1, 4}, TileShape{"sm80/24x32", 2, 3, 3},
-                                   TileShape{"sm80/24x64", 4, 3, 2}};
+                                   TileShape{"sm80/24x64", 4, 3, 2, true}};
 
 void launch_prenorm(const Stream& stream, size_t tile, const PrenormParams& params);
 

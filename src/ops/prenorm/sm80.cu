@@ -1,10 +1,11 @@
-// A hyper-connection's GEMM with few features, and each token's sum of squares, on mma.sync straight from
-// global memory. An fp32 weight is split into two bf16 values, which keep more of it than TF32 would. The
-// sums of squares are the diagonal of the tokens times themselves.
+// A hyper-connection's GEMM with few features, and each token's sum of squares, on mma.sync. An fp32 weight
+// is split into two bf16 values, which keep more of it than TF32 would. The sums of squares are the diagonal
+// of the tokens times themselves.
 //
 // Tile:     16 to 64 tokens (the MMA's M) by 8 or 24 features (its N), over one of the call's splits of k.
 // Warps:    eight, each with the whole tile and its own blocks of 32 k.
 // Barriers: one __syncthreads() at the end, after which the warps' accumulators are added in a fixed order.
+//           The largest tile's tokens go through cp.async stages, with a __syncthreads() for each.
 #include "core/host_device.hpp"
 #include "cuda/pipeline/dispatch.cuh"
 #include "cuda/pipeline/global.cuh"
@@ -20,14 +21,20 @@ namespace {
 
 constexpr int kWarps = 8;
 
-template <int kAtomCount, int kGroupCount, int kUnrollCount>
+template <int kAtomCount, int kGroupCount, int kUnrollCount, bool kStages>
 struct Tile {
   static constexpr int kAtoms = kAtomCount;     // of 16 tokens
   static constexpr int kGroups = kGroupCount;   // of 8 features
   static constexpr int kUnroll = kUnrollCount;  // blocks of 32 k in flight
   static constexpr int kAccs = kAtoms * (kGroups + 1) * 4;
 
-  float partial_sums[kWarps][kAccs][kWarp];
+  static constexpr bool kIsStaged = kStages;
+
+  union {
+    float partial_sums[kWarps][kAccs][kWarp];
+    // A block for each warp. Odd rows swap the halves of each 128 bytes, against bank conflicts.
+    Vector<4> stages[kIsStaged ? kUnroll + 1 : 1][kIsStaged ? kAtoms * 16 : 1][kWarps * 4];
+  };
 };
 
 // A lane's share of one block of 32 k: eight neighbouring values of each of its tokens and features.
@@ -84,23 +91,98 @@ class WarpAcc {
   float squares_[Tile::kAtoms][2][4] = {};
 };
 
-// Rows past the last repeat it, and are never stored.
+// The part of the call that a CTA has. Rows past the last repeat it, and are never stored.
+struct Share {
+  int first_token;
+  int first_feature;
+  int first_block;
+  int end_block;
+};
+
+__device__ __forceinline__ const Vector<4>* token_row(const PrenormParams& params, int token) {
+  return reinterpret_cast<const Vector<4>*>(static_cast<const uint8_t*>(params.input) +
+                                            min(token, static_cast<int>(params.m) - 1) * params.input_stride);
+}
+
 template <typename Tile>
-__device__ __forceinline__ void load_block(const PrenormParams& params, int first_token, int first_feature,
-                                           int block, Operands<Tile>& to) {
+__device__ __forceinline__ void load_weights(const PrenormParams& params, int first_feature, int block,
+                                             Operands<Tile>& to) {
   const int chunk = block * 4 + lane_index() % 4;
-#pragma unroll
-  for (int i = 0; i < 2 * Tile::kAtoms; ++i) {
-    const int token = min(first_token + i * 8 + lane_index() / 4, static_cast<int>(params.m) - 1);
-    to.tokens[i / 2][i % 2] = reinterpret_cast<const Vector<4>*>(static_cast<const uint8_t*>(params.input) +
-                                                                 token * params.input_stride)[chunk];
-  }
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kGroups; ++i) {
     const int feature = min(first_feature + i / 2 * 8 + lane_index() / 4, static_cast<int>(params.n) - 1);
     to.weights[i / 2][i % 2] = reinterpret_cast<const Vector<4>*>(
         params.weights + feature * (params.weights_stride / 4))[2 * chunk + i % 2];
   }
+}
+
+template <typename Tile>
+__device__ __forceinline__ void add_direct(const PrenormParams& params, const Share& share,
+                                           WarpAcc<Tile>& acc) {
+  const int warp = warp_index();
+#pragma unroll 1
+  for (int first = share.first_block; first < share.end_block; first += kWarps * Tile::kUnroll) {
+    Operands<Tile> blocks[Tile::kUnroll] = {};
+#pragma unroll
+    for (int i = 0; i < Tile::kUnroll; ++i) {
+      // Calls with few tokens have short splits of k, which must reach every warp. Otherwise a warp takes
+      // neighbouring blocks, to read whole cache lines.
+      const int block = first + (Tile::kAtoms == 1 ? i * kWarps + warp : warp * Tile::kUnroll + i);
+      if (block >= share.end_block) continue;
+#pragma unroll
+      for (int row = 0; row < 2 * Tile::kAtoms; ++row) {
+        blocks[i].tokens[row / 2][row % 2] =
+            token_row(params, share.first_token + row * 8 + lane_index() / 4)[block * 4 + lane_index() % 4];
+      }
+      load_weights(params, share.first_feature, block, blocks[i]);
+    }
+    // Without this, ptxas saves registers by waiting for some loads before it issues the rest.
+    __syncwarp();
+#pragma unroll
+    for (const Operands<Tile>& block : blocks) acc.add(block);
+  }
+}
+
+// Memory stays busy during the MMAs, and a warp copies 512 bytes of one row at a time. The weights, which are
+// in L2, are loaded into registers one stage ahead.
+template <typename Tile>
+__device__ __forceinline__ void add_staged(const PrenormParams& params, const Share& share, Tile& shared,
+                                           WarpAcc<Tile>& acc) {
+  constexpr int kStages = Tile::kUnroll + 1;
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const auto copy = [&](int first, int stage) {
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kAtoms; ++i) {
+      const int row = i * kWarps + warp;
+      if (first + lane / 4 < share.end_block) {
+        ptx::cp_async(ptx::shared_address(&shared.stages[stage][row][lane ^ warp % 2 * 4]),
+                      token_row(params, share.first_token + row) + (first * 4 + lane));
+      }
+    }
+    ptx::cp_async_commit();
+  };
+  Operands<Tile> next;
+  load_weights(params, share.first_feature,
+               min(share.first_block + warp, static_cast<int>(params.k) / kDepthMultiple - 1), next);
+#pragma unroll
+  for (int stage = 0; stage < kStages - 1; ++stage) copy(share.first_block + stage * kWarps, stage);
+#pragma unroll 1
+  for (int first = share.first_block, stage = 0; first < share.end_block;
+       first += kWarps, stage = (stage + 1) % kStages) {
+    ptx::cp_async_wait<kStages - 2>();
+    __syncthreads();
+    Operands<Tile> block = next;
+    load_weights(params, share.first_feature, min(first + kWarps + warp, share.end_block - 1), next);
+    __syncwarp();  // or ptxas queues those loads behind the copies, which wait for memory
+    copy(first + (kStages - 1) * kWarps, (stage + kStages - 1) % kStages);
+    if (first + warp >= share.end_block) continue;
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kAtoms; ++i)
+      block.tokens[i / 2][i % 2] = shared.stages[stage][i * 8 + lane / 4][(warp * 4 + lane % 4) ^ (lane & 4)];
+    acc.add(block);
+  }
+  __syncthreads();  // before the partial sums overwrite the stages
 }
 
 template <typename Tile>
@@ -111,29 +193,19 @@ __global__ void __launch_bounds__(kWarps* kWarp, Tile::kAtoms > 1 ? 1 : 3)
   const int first_feature = block_index() % columns * Tile::kGroups * 8;
   const int first_token = block_index() / columns % windows * Tile::kAtoms * 16;
   const int split = block_index() / columns / windows;
-  const int end = params.first_block(split + 1);
+  const Share share{first_token, first_feature, params.first_block(split), params.first_block(split + 1)};
   const int warp = warp_index();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
   WarpAcc<Tile> acc;
-#pragma unroll 1
-  for (int first = params.first_block(split); first < end; first += kWarps * Tile::kUnroll) {
-    Operands<Tile> blocks[Tile::kUnroll] = {};
-#pragma unroll
-    for (int i = 0; i < Tile::kUnroll; ++i) {
-      // Calls with few tokens have short splits of k, which must reach every warp. Otherwise a warp takes
-      // neighbouring blocks, to read whole cache lines.
-      const int block = first + (Tile::kAtoms == 1 ? i * kWarps + warp : warp * Tile::kUnroll + i);
-      if (block < end) load_block(params, first_token, first_feature, block, blocks[i]);
-    }
-    // Without this, ptxas saves registers by waiting for some loads before it issues the rest.
-    __syncwarp();
-#pragma unroll
-    for (const Operands<Tile>& block : blocks) acc.add(block);
+  auto& shared = ptx::shared_storage<Tile>();
+  if constexpr (Tile::kIsStaged) {
+    add_staged(params, share, shared, acc);
+  } else {
+    add_direct(params, share, acc);
   }
 
-  auto& shared = ptx::shared_storage<Tile>();
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < Tile::kAccs; ++i) shared.partial_sums[warp][i][lane] = acc.at(i);
@@ -160,7 +232,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, Tile::kAtoms > 1 ? 1 : 3)
 void launch_prenorm(const Stream& stream, size_t tile, const PrenormParams& params) {
   with_index<kTiles.size()>(tile, [&](auto index) {
     constexpr TileShape kShape = kTiles[decltype(index)::value];
-    using Chosen = Tile<kShape.atoms, kShape.groups, kShape.unroll>;
+    using Chosen = Tile<kShape.atoms, kShape.groups, kShape.unroll, kShape.is_staged>;
     const Grid grid{.blocks = kShape.blocks(params),
                     .threads = kWarps * kWarp,
                     .shared_bytes = sizeof(Chosen),

@@ -70,6 +70,12 @@ TEST_P(Prenorm, SplitsAddUp) {
   for (const int m : {3, 20, 37}) check({.m = m, .n = 24, .k = 1696, .splits = 3});
 }
 
+// Enough CTAs for the largest tile on any GPU. Each split wraps round its stages and ends inside one.
+LABELLED_TEST_P(Prenorm, TakesLongSplitsOfManyTokens, label::large()) {
+  check({.m = 1100, .n = 27, .k = 5 * 1184, .splits = 5}, 1);
+  check({.m = 1100, .n = 24, .k = 64, .splits = 9});
+}
+
 TEST_P(Prenorm, ZeroesSplitsThatHaveNoColumns) { check({.m = 2, .n = 24, .k = 64, .splits = 5}); }
 
 LABELLED_TEST_P(Prenorm, HonoursStrides, "values") { check({.m = 35, .n = 24, .k = 96, .splits = 2}, 3); }
