@@ -108,7 +108,7 @@ billfish_add_kernels(quantize PTX 80 89 90 SOURCES
 billfish_add_kernels(small PTX 80 90 SOURCES
   ops/gemm/combine.cu ops/gemm/packing/pack.cu ops/gemm/packing/unpack.cu
   ops/moe/sort.cu
-  ops/router/sm80.cu
+  ops/router/sm80.cu ops/router/sm80_staged.cu
   ops/topk/sm80.cu)
 billfish_add_kernels(row_major PTX 80 90 SOURCES
   ops/gemm/row_major/sm80/gemm.cu ops/gemm/row_major/sm80/widen_input.cu ops/gemm/row_major/zero_padding.cu

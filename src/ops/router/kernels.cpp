@@ -2,15 +2,35 @@
 #include "ops/router/op.hpp"
 
 namespace billfish::ops {
+namespace {
+
+std::optional<size_t> plan_route(const Device& device, const RouteParams& params) {
+  using namespace cuda::router;
+  const int64_t tokens = params.call.tokens;
+  const auto waves = [&](size_t tile) {
+    return ceil_div(
+        ceil_div(tokens, kTiles[tile].groups * 8) * ceil_div(params.router.experts, kTiles[tile].experts),
+        device.processors);
+  };
+  if (tokens <= kMaxFewTokens) return tokens <= 8 || waves(0) == 1 ? 0 : 1;
+  // The time of one CTA on each SM, in microseconds on an H200 for a hidden size of 4096. Only ratios matter.
+  constexpr size_t kFirst = 2;
+  constexpr std::array<int, kTiles.size() - kFirst> kWaveTimes{25, 30, 40, 66};
+  const auto time = [&](size_t tile) { return waves(tile) * kWaveTimes[tile - kFirst]; };
+  size_t best = kFirst;
+  for (size_t tile = kFirst + 1; tile < kTiles.size(); ++tile) {
+    if (time(tile) < time(best)) best = tile;
+  }
+  return best;
+}
+
+}  // namespace
 
 std::span<const select::Kernel<Route>> Route::kernels() {
   static constexpr select::Kernel<Route> kTable[] = {
       {.family = select::kSm80,
        .tiles = select::kTilesOf<Route, cuda::router::kTiles>,
-       .plan = [](const Device&, const Params& params) -> std::optional<size_t> {
-         if (params.call.tokens <= 8) return 0;
-         return params.call.tokens <= cuda::router::kMaxFewTokens ? 1 : 2;
-       },
+       .plan = plan_route,
        .workspace_bytes = [](const Params& params) -> size_t {  // the logits
          return round_up(params.call.tokens * params.router.experts * sizeof(float), kBufferAlignment);
        },

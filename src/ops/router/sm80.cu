@@ -1,9 +1,7 @@
 // The router, in two kernels. logits_kernel computes fp32 logits on mma.sync, straight from global memory.
 //
-// Tile:     4 to 64 experts (the MMA's M) by 8 or 32 tokens (its N). The order of k is free, so a lane loads
-//           eight neighbouring values of each operand at once, as two fragments.
-// Warps:    eight, each with the whole tile and every eighth block of 32 k. That split is the same for every
-//           tile, so a token's logits do not depend on the batch.
+// Tile:     4 to 64 experts by 8 or 32 tokens. Larger tiles are in sm80_staged.cu.
+// Warps:    eight, each with the whole tile and one of logits.cuh's parts of k.
 // Barriers: a __syncthreads() at the end, after which the warps' accumulators are added in a fixed order.
 //
 // choice_kernel turns logits into experts and weights. One CTA scores one token's experts. Its first warp
@@ -14,53 +12,29 @@
 #include "core/call.hpp"
 #include "core/host_device.hpp"
 #include "core/limits.hpp"
-#include "cuda/pipeline/arithmetic.cuh"
 #include "cuda/pipeline/dispatch.cuh"
 #include "cuda/pipeline/global.cuh"
 #include "cuda/pipeline/warp.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/router/op.hpp"
+#include "ops/router/logits.cuh"
 
 namespace billfish::cuda {
 namespace {
 
-struct LogitsArguments {
-  const uint16_t* weight;
-  const uint8_t* input;
-  int64_t input_stride;
-  int hidden;
-  int experts;
-  int tokens;
-  float* logits;  // [tokens, experts]
-};
+using router::LogitsArguments;
 
 template <size_t kTile>
 struct LogitsTile {
   static constexpr int kExperts = router::kTiles[kTile].experts;
   static constexpr int kAtoms = ceil_div(kExperts, 16);  // fewer than 16 experts are repeated to fill one
   static constexpr int kGroups = router::kTiles[kTile].groups;
-  static constexpr int kWarps = 8;
+  static constexpr int kWarps = router::kParts;
   static constexpr int kUnroll = router::kTiles[kTile].unroll;
   static constexpr int kAccs = kAtoms * kGroups * 4;
 
   float partial_sums[kWarps][kAccs][kWarp];
 };
-
-// Each block of 32 k starts from zero accumulators, so that its MMAs need not wait for the previous block's.
-template <DType kType>
-__device__ __forceinline__ void add_block(float (&acc)[4], const Vector<4>& top, const Vector<4>& bottom,
-                                          const Vector<4>& input) {
-  float products[4] = {};
-#pragma unroll
-  for (int word = 0; word < 4; word += 2) {
-    multiply_by_bf16<kType>(products,
-                            {top.word[word], bottom.word[word], top.word[word + 1], bottom.word[word + 1]},
-                            input.word[word], input.word[word + 1]);
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) acc[i] += products[i];
-}
 
 template <typename Tile, DType kType>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
@@ -71,6 +45,10 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
   const int warp = warp_index();
   const int lane = lane_index();
 
+  const int part = router::blocks_in_part(arguments.hidden);
+  const int blocks = min(part, arguments.hidden / 32 - warp * part);  // of this warp
+  const int first_vector = warp * part * 4 + lane % 4;
+
   // Rows past the last repeat it, and are never stored.
   const Vector<4>* weight_rows[Tile::kAtoms * 2];
   const Vector<4>* input_rows[Tile::kGroups];
@@ -79,13 +57,13 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
     const int64_t expert = min(first_expert + ((i * 8 % Tile::kExperts + lane / 4) & (Tile::kExperts - 1)),
                                arguments.experts - 1);
     weight_rows[i] =
-        reinterpret_cast<const Vector<4>*>(arguments.weight + expert * arguments.hidden) + lane % 4;
+        reinterpret_cast<const Vector<4>*>(arguments.weight + expert * arguments.hidden) + first_vector;
   }
 #pragma unroll
   for (int i = 0; i < Tile::kGroups; ++i) {
     const int token = min(first_token + i * 8 + lane / 4, arguments.tokens - 1);
     input_rows[i] =
-        reinterpret_cast<const Vector<4>*>(arguments.input + token * arguments.input_stride) + lane % 4;
+        reinterpret_cast<const Vector<4>*>(arguments.input + token * arguments.input_stride) + first_vector;
   }
   if (first_token == 0 && thread_index() == 0) {
     ptx::prefetch_to_l2(arguments.weight + int64_t{first_expert} * arguments.hidden,
@@ -95,13 +73,12 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
   ptx::pdl_fence_and_launch_dependents();
 
   float acc[Tile::kAtoms][Tile::kGroups][4] = {};
-  const int blocks = arguments.hidden / 32;
-  for (int first = 0; first < blocks; first += Tile::kWarps * Tile::kUnroll) {
+  for (int first = 0; first < part; first += Tile::kUnroll) {
     Vector<4> weights[Tile::kUnroll][Tile::kAtoms * 2] = {};
     Vector<4> inputs[Tile::kUnroll][Tile::kGroups] = {};
 #pragma unroll
     for (int u = 0; u < Tile::kUnroll; ++u) {
-      const int block = first + u * Tile::kWarps + warp;
+      const int block = first + u;
       if (block >= blocks) continue;
 #pragma unroll
       for (int i = 0; i < Tile::kAtoms * 2; ++i) weights[u][i] = weight_rows[i][block * 4];
@@ -110,14 +87,14 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
     }
     // Without this, ptxas saves registers by waiting for some loads before it issues the rest.
     if constexpr (Tile::kUnroll > 1) __syncthreads();
-    if (first + warp >= blocks) continue;
+    if (first >= blocks) continue;
 #pragma unroll
     for (int u = 0; u < Tile::kUnroll; ++u) {
 #pragma unroll
       for (int i = 0; i < Tile::kAtoms * Tile::kGroups; ++i) {
         const int atom = i / Tile::kGroups;
-        add_block<kType>(acc[atom][i % Tile::kGroups], weights[u][atom * 2], weights[u][atom * 2 + 1],
-                         inputs[u][i % Tile::kGroups]);
+        router::add_block<kType>(acc[atom][i % Tile::kGroups], weights[u][atom * 2], weights[u][atom * 2 + 1],
+                                 inputs[u][i % Tile::kGroups]);
       }
     }
   }
@@ -330,9 +307,13 @@ void router::launch_router(const Stream& stream, size_t tile, const RouteParams&
                                .experts = router.experts,
                                .tokens = static_cast<int>(call.tokens),
                                .logits = static_cast<float*>(call.workspace)};
-  with_index<kTiles.size()>(tile, [&](auto index) {
-    launch_logits<LogitsTile<decltype(index)::value>>(stream, params.router.dtype, logits);
-  });
+  if (tile >= kFirstStagedTile) {
+    launch_staged_logits(stream, tile, router.dtype, logits);
+  } else {
+    with_index<kFirstStagedTile>(tile, [&](auto index) {
+      launch_logits<LogitsTile<decltype(index)::value>>(stream, params.router.dtype, logits);
+    });
+  }
   const int threads = call.tokens <= kMaxFewTokens ? kMaxChoiceThreads : kWarp;
   launch<choice_kernel>(stream, {call.tokens, threads, choice_shared_bytes(router)},
                         ChoiceArguments{router, choice, logits.logits});

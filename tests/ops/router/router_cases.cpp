@@ -164,6 +164,11 @@ TEST_P(Routers, TakeAnyNumberOfTokens) {
   EXPECT_TRUE(run(router, {}).ids.empty());
 }
 
+// K ends inside a stage, and experts and tokens inside a tile.
+TEST_P(Routers, TakeManyExpertsInLongBatches) {
+  check(random_router({.dtype = BILLFISH_F16, .hidden = 96, .experts = 131, .top_k = 3}), 261);
+}
+
 TEST_P(Routers, KeepOnlyTheBestGroups) {
   for (const auto& [groups, kept] : {std::pair{8, 4}, {3, 1}, {48, 5}, {4, 4}}) {
     HostRouter router = random_router({.score = BILLFISH_SIGMOID,
@@ -287,6 +292,21 @@ TEST_P(Routers, KeepANanInItsTokenAndStillChooseRealExperts) {
 
 BILLFISH_RUN_ON(Routers, places());
 
+TEST(RouterPlan, TakesLargerTilesAsSmallerOnesOverfillTheGpu) {
+  const select::Kernel<ops::Route>& kernel = ops::Route::kernels().front();
+  const auto tile_for = [&](int64_t tokens) -> std::string {
+    const Device gpu{.kind = BILLFISH_CUDA, .architecture = 90, .processors = 132};
+    return kernel.tiles[kernel.plan(gpu, {{.hidden = 4096, .experts = 256}, {.tokens = tokens}}).value_or(0)]
+        .name;
+  };
+  EXPECT_EQ(tile_for(16), "sm80/one_group");
+  EXPECT_EQ(tile_for(17), "sm80/few_tokens");
+  EXPECT_EQ(tile_for(1024), "sm80/many_tokens");
+  EXPECT_EQ(tile_for(2048), "sm80/128x32");
+  EXPECT_EQ(tile_for(4096), "sm80/128x64");
+  EXPECT_EQ(tile_for(8192), "sm80/128x128");
+}
+
 class LargeRouters : public Routers {};
 
 TEST_P(LargeRouters, MatchTheOracleAtRealWidths) {
@@ -309,6 +329,21 @@ TEST_P(LargeRouters, GiveATokenTheSameBitsInAnyBatch) {
     const Chosen part = run(router, slice_rows(input, 1056, first, count));
     EXPECT_TRUE(std::equal(part.ids.begin(), part.ids.end(), &whole.ids[first * 6])) << count;
     EXPECT_TRUE(std::equal(part.weights.begin(), part.weights.end(), &whole.weights[first * 6])) << count;
+  }
+}
+
+// On a GPU, these batches reach every tile.
+TEST_P(LargeRouters, GiveATokenTheSameBitsInAPrefill) {
+  const int64_t tokens = device.kind == BILLFISH_CUDA ? 16000 : 600;
+  for (const DType dtype : kDtypes) {
+    const HostRouter router = random_router({.dtype = dtype, .hidden = 1120, .experts = 200, .top_k = 6});
+    const Bits input = reference::random_normal(tokens * 1120, dtype, 1);
+    const Chosen whole = run(router, input, {}, 8);
+    for (int64_t count = 7; count < tokens; count += count / 2) {
+      const Chosen part = run(router, slice_rows(input, 1120, tokens - count, count));
+      EXPECT_TRUE(std::equal(part.ids.rbegin(), part.ids.rend(), whole.ids.rbegin())) << count;
+      EXPECT_TRUE(std::equal(part.weights.rbegin(), part.weights.rend(), whole.weights.rbegin())) << count;
+    }
   }
 }
 
