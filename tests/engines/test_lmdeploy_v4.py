@@ -397,6 +397,7 @@ class Starting(plain.Case):
         """Speculation among them, which is failure kind 23: LMDeploy's rings have no room for drafts."""
         self.enterContext(mock.patch.dict(sys.modules, flash_mla=None))
         self.start(tp=2, quant_policy=QuantPolicy.FP8).check_env_func("cuda")
+        nvfp4 = random_model.V4_FLASH["quantization_config"] | {"moe_quant_algo": "NVFP4"}
         for words, options in {
             "speculative": {"speculation": object()},
             "--ep 2": {"ep": 2},
@@ -408,6 +409,7 @@ class Starting(plain.Case):
             "--role Prefill": {"role": EngineRole.Prefill},
             "--enable-return-routed-experts": {"enable_return_routed_experts": True},
             "n_shared_experts = 2": {"overrides": {"n_shared_experts": 2}},
+            "experts in NVFP4": {"overrides": {"quantization_config": nvfp4}},
             "hc_mult is 2": {"overrides": {"hc_mult": 2}},
         }.items():
             with self.subTest(words), self.assertRaisesRegex(billfish.UnsupportedError, words):

@@ -25,6 +25,7 @@ def checked_architecture(config: Any, dtype: torch.dtype, dist_config: Any) -> A
     architecture, ranks = Architecture.from_config(config.to_dict()), dist_config.attn_tp
     quantization = getattr(config, "quantization_config", None) or {}
     scheme = quantization.get("quant_method"), list(quantization.get("weight_block_size") or ())
+    recoded = quantization.get("moe_quant_algo")
     width, groups = config.moe_intermediate_size, config.o_groups
     sizes = {name: getattr(config, name) for name in ("hidden_size", "q_lora_rank", "o_lora_rank")}
     _refuse([
@@ -36,6 +37,8 @@ def checked_architecture(config: Any, dtype: torch.dtype, dist_config: Any) -> A
         (width % (32 * ranks), f"--tp {ranks}, which does not cut experts of {width} into multiples of 32"),
         (dtype != torch.bfloat16, f"{dtype} activations (pass --dtype bfloat16)"),
         (scheme != ("fp8", [SCALE_BLOCK] * 2), "a quantization_config other than fp8 in blocks of 128 x 128"),
+        # NVIDIA's conversions keep the publisher's quant_method and expert_dtype.
+        (recoded, f"experts in {recoded} (serve the publisher's checkpoint)"),
         (config.n_shared_experts != 1, f"n_shared_experts = {config.n_shared_experts}"),
         (config.scoring_func not in SCORES, f"scoring_func = {config.scoring_func}"),
         (config.hidden_act != "silu", f"hidden_act = {config.hidden_act}"),
