@@ -183,6 +183,18 @@ class Parts(Case):
             found = speed.time_streams(None, 2).summary
         self.assertEqual(numbers(found), [1024 / 5, 1024 / 8, 1024 / 4, 511 / 2, 0.75])
 
+    def test_the_versions_include_ray_and_both_builds_of_nccl(self):
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(sys, "path", [folder]):
+            for name, version in (
+                ("ray", "2.61"),
+                ("nvidia_nccl_cu12", "2.32"),
+                ("nvidia_nccl_cu13", "2.29"),
+            ):
+                (record := Path(folder, f"{name}-{version}.dist-info")).mkdir()
+                (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+            found = machine.versions()
+        self.assertIn("ray 2.61, nvidia-nccl-cu12 2.32, nvidia-nccl-cu13 2.29", found.summary)
+
     def test_doctor_runs_for_every_gpu_and_one_failure_shows(self):
         program = self.folder / "bin" / "billfish"
         program.parent.mkdir()

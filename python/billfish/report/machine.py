@@ -10,7 +10,10 @@ from pathlib import Path
 from .. import _native
 from .finding import Finding
 
-_PACKAGES = ("torch", "triton", "transformers", "lmdeploy", "vllm", "sglang", "lm-eval")
+_PACKAGES = (
+    *("torch", "triton", "transformers", "lmdeploy", "vllm", "sglang", "lm-eval"),
+    *("ray", "nvidia-nccl-cu12", "nvidia-nccl-cu13"),  # what joins the ranks
+)
 METHOD = "The versions and devices are those of the machine and the Python that made this report."
 
 
