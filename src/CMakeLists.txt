@@ -87,7 +87,7 @@ set(arm_sources ops/gemm/cpu/neon.cpp)
 set(tables_sources
   select/family.cpp
   ops/quantize/kernels.cpp
-  ops/gemm/kernels.cpp ops/gemm/row_major/kernels.cpp
+  ops/gemm/kernels.cpp ops/gemm/sm80/cost.cpp ops/gemm/row_major/kernels.cpp
   ops/router/kernels.cpp
   ops/prenorm/kernels.cpp
   ops/indexer/kernels.cpp
@@ -120,6 +120,7 @@ billfish_add_kernels(kv_cache PTX 80 90 SOURCES
   ops/kv_cache/sm80_compress.cu ops/kv_cache/sm80_rotate_queries.cu ops/kv_cache/sm80_store_keys.cu)
 billfish_add_kernels(attention PTX 80 90 SOURCES ops/attention/sm80/attention.cu)
 billfish_add_kernels(mma PTX 80 90 SOURCES
+  ops/gemm/sm80/add_splits.cu
   ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu)
 billfish_add_kernels(e4m3_mma PTX 89 90 SOURCES ops/gemm/sm89/gemm.cu)
 billfish_add_kernels(wgmma PTX 90a SOURCES

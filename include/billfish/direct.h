@@ -78,7 +78,9 @@ typedef struct billfish_gemm_call {
   size_t workspace_bytes;
 } billfish_gemm_call;
 
-/* It uses no pointer, so the operands need only their encodings. */
+/* It reads through no pointer, so the operands need only their encodings. For a GPU, and without a `layout`,
+ * it includes up to 32 MiB in which "sm80" may split k. A call that lacks them is slower, and adds in
+ * another order. */
 BILLFISH_API billfish_status billfish_gemm_workspace_bytes(const billfish_gemm_call* call,
                                                            const billfish_operand* input,
                                                            const billfish_operand* weights, size_t* bytes);

@@ -37,8 +37,8 @@ std::string gemm_choice(int architecture, const char* backend = nullptr,
 
 TEST(Steering, TakesTheFirstKernelThatCanRunTheCall) {
   EXPECT_EQ(gemm_choice(90), "sm90/32x64");
-  EXPECT_EQ(gemm_choice(80), "sm80/32x16k2");
-  EXPECT_EQ(gemm_choice(90, nullptr, BILLFISH_PLAIN_BF16), "sm80/32x16k2");
+  EXPECT_EQ(gemm_choice(80), "sm80/16x16k8");
+  EXPECT_EQ(gemm_choice(90, nullptr, BILLFISH_PLAIN_BF16), "sm80/16x16k8");
   EXPECT_EQ(gemm_choice(75),
             "this call cannot run on cuda:0: it needs wgmma, which only SM90 has, and this GPU is "
             "SM75; it needs SM80 or later, and this GPU is SM75");
@@ -46,7 +46,7 @@ TEST(Steering, TakesTheFirstKernelThatCanRunTheCall) {
 
 TEST(Steering, NeverReplacesWhatTheCallNames) {
   const ScopedVariable demand("BILLFISH_BACKEND", "sm90");
-  EXPECT_EQ(gemm_choice(90, "sm80"), "sm80/32x16k2");
+  EXPECT_EQ(gemm_choice(90, "sm80"), "sm80/16x16k8");
   EXPECT_EQ(gemm_choice(90, "sm80/128x64"), "sm80/128x64");
   EXPECT_EQ(gemm_choice(90, "sm90", BILLFISH_PLAIN_BF16), "call.backend is 'sm90', but the weights are bf16");
   EXPECT_EQ(gemm_choice(90, "sm80/1x1"), "call.backend is 'sm80/1x1', but this call has no such tile");
@@ -61,15 +61,15 @@ TEST(Steering, ReadsTheBackendOfLayersFromTheEnvironment) {
     return gemm_choice(architecture, nullptr, format);
   };
   for (const char* like_sm80 : {"sm80", "sm89", "sm120"})
-    EXPECT_EQ(with("BILLFISH_BACKEND", like_sm80, 90), "sm80/32x16k2");
+    EXPECT_EQ(with("BILLFISH_BACKEND", like_sm80, 90), "sm80/16x16k8");
   EXPECT_EQ(with("BILLFISH_BACKEND", "cpu-avx2", 90), "sm90/32x64");
-  EXPECT_EQ(with("BILLFISH_BACKEND", "sm90", 90, BILLFISH_PLAIN_BF16), "sm80/32x16k2");
+  EXPECT_EQ(with("BILLFISH_BACKEND", "sm90", 90, BILLFISH_PLAIN_BF16), "sm80/16x16k8");
   EXPECT_EQ(with("BILLFISH_BACKEND", "sm90", 80),
             "BILLFISH_BACKEND is 'sm90', but it needs wgmma, which only SM90 has, and this GPU is SM80");
   EXPECT_EQ(with("BILLFISH_BACKEND", "marlin", 90),
             "BILLFISH_BACKEND is 'marlin', but on a GPU it must be sm80 or sm90");
-  EXPECT_EQ(with("BILLFISH_DISABLE", "sm120, sm90", 90), "sm80/32x16k2");
-  EXPECT_EQ(with("BILLFISH_DISABLE", "sm80", 90, BILLFISH_PLAIN_BF16), "sm80/32x16k2");
+  EXPECT_EQ(with("BILLFISH_DISABLE", "sm120, sm90", 90), "sm80/16x16k8");
+  EXPECT_EQ(with("BILLFISH_DISABLE", "sm80", 90, BILLFISH_PLAIN_BF16), "sm80/16x16k8");
 }
 
 TEST(Steering, GivesTheFallbacksReasonWhenTheEnvironmentsBackendIsNotTheCause) {

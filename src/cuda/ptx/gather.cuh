@@ -34,4 +34,15 @@ __device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
   return result;
 }
 
+// cp_async_gather, unless `row` is negative. The test is inside, so that no register is kept for its result.
+__device__ __forceinline__ void cp_async_row(uint32_t to, const void* rows, int row, uint32_t stride,
+                                             bool present) {
+  asm volatile(
+      "{ .reg .pred absent, wanted; .reg .b64 from; setp.eq.u32 absent, %4, 0; setp.ge.s32 wanted, %2, 0;\n"
+      "mad.wide.u32 from, %2, %3, %1;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [from], 16, absent; }" ::"r"(to),
+      "l"(rows), "r"(row), "r"(stride), "r"(static_cast<uint32_t>(present))
+      : "memory");
+}
+
 }  // namespace billfish::cuda::ptx

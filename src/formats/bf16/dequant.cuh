@@ -5,12 +5,12 @@
 
 namespace billfish::cuda {
 
-// The fragments are bf16 even where the activations, of kDType, are not.
 template <DType kDType, int kAtoms>
 class Bf16Dequant {
  public:
   using Packed = PackedBf16;
   static constexpr DType kType = kDType;
+  static constexpr bool kGivesBf16 = true;  // even where the activations are fp16
   static constexpr bool kScalesAccumulators = false;
   static constexpr float kLastFactor = 1;
 

@@ -32,6 +32,7 @@ class Mxfp4Dequant {
   }
 
   __device__ __forceinline__ void load_block(int block) { block_ = block; }
+  __device__ __forceinline__ void load_factors(int /*block*/) const {}
 
   __device__ __forceinline__ void dequantize(int atom, Fragment (&fragments)[2]) const {
     const uint32_t multipliers = unpack_scales(scales_[atom], block_);

@@ -45,6 +45,20 @@ enum class TileSource {
   kUngrouped,  // tile i has the slots of slot i's expert, unless an earlier tile has them
 };
 
+// A dense GEMM with too few tiles to fill the GPU splits k among CTAs. Each split stores its fp32 sums, and a
+// second kernel adds them in order, so the bits are the same each time.
+struct Splits {
+  [[nodiscard]] BILLFISH_HOST_DEVICE float* at(int split, int token) const {
+    return sums + (int64_t{split} * tokens + token) * row_floats;
+  }
+
+  float* sums;
+  int count = 1;
+  int steps;  // of 64 k, in each but the last
+  int tokens;
+  int row_floats;  // a multiple of 4
+};
+
 struct GemmArguments {
   const uint8_t* weights;  // the first expert's
   size_t expert_bytes;
@@ -84,7 +98,14 @@ struct GemmArguments {
 
   Pdl pdl;
   Prefetch prefetch;
+
+  // Only for the mma.sync kernels.
+  Splits splits;
+  bool has_most_stages;
 };
+
+// Adds up the splits of k, and finishes the outputs. It follows the GEMM.
+void launch_add_splits(const Stream& stream, const GemmArguments& gemm);
 
 BILLFISH_HOST_DEVICE const HeaderPrefix& header_of(const GemmArguments& gemm, const uint8_t* expert_weights) {
   return *reinterpret_cast<const HeaderPrefix*>(expert_weights - gemm.header_distance);

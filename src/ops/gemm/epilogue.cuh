@@ -42,10 +42,20 @@ class RowFinisher {
     }
   }
 
-  __device__ __forceinline__ void store_gated(const float (&acc)[4], int slot) const {
+  __device__ __forceinline__ void store_gated(const float (&acc)[4], int slot, bool exists = true) const {
     const float first = apply_gating(gemm_.gating, value(acc, 0), value(acc, 1));
     const float second = apply_gating(gemm_.gating, value(acc, 2), value(acc, 3));
-    *reinterpret_cast<uint32_t*>(output_row(slot) + row_ / 2) = ptx::round_to_pair<kType>(first, second);
+    const uint32_t pair = ptx::round_to_pair<kType>(first, second);
+    auto* output = reinterpret_cast<uint32_t*>(output_row(slot) + row_ / 2);
+    if (exists) *output = pair;
+  }
+
+  // For the kernel that adds up the splits of k. Only the first split has the bias.
+  __device__ __forceinline__ void store_split(const float (&acc)[4], int split, int slot) const {
+    Words4 sums{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.word[i] = float_bits(value(acc, i, split == 0));
+    *reinterpret_cast<Words4*>(gemm_.splits.at(split, slot) + row_) = sums;
   }
 
   // Whether all four rows exist, and every slot's outputs can take one 8-byte store.
@@ -55,7 +65,8 @@ class RowFinisher {
   }
 
   template <bool kAligned>
-  __device__ __forceinline__ void store_plain(const float (&acc)[4], int slot, float weight) const {
+  __device__ __forceinline__ void store_plain(const float (&acc)[4], int slot, float weight,
+                                              bool exists = true) const {
     const uint64_t outputs = with_output_type<Dequant>(gemm_, [&](auto type) {
       constexpr DType kOutput = decltype(type)::value;
       return ptx::round_to_pair<kOutput>(value(acc, 0) * weight, value(acc, 1) * weight) |
@@ -63,8 +74,8 @@ class RowFinisher {
     });
     uint16_t* output = output_row(slot) + row_;
     if constexpr (kAligned) {
-      *reinterpret_cast<uint64_t*>(output) = outputs;
-    } else {
+      if (exists) *reinterpret_cast<uint64_t*>(output) = outputs;
+    } else if (exists) {
 #pragma unroll 1
       for (int i = 0; i < min(4, gemm_.layout.rows - row_); ++i)
         output[i] = static_cast<uint16_t>(outputs >> 16 * i);
@@ -81,9 +92,10 @@ class RowFinisher {
     if constexpr (Packed::kPacking == Packing::kInt8) return e8m0_to_float(shift) * 0.5F;
     return row_factor(shift, Packed::kFusedScales) * Dequant::kLastFactor;
   }
-  [[nodiscard]] __device__ __forceinline__ float value(const float (&acc)[4], int i) const {
+  [[nodiscard]] __device__ __forceinline__ float value(const float (&acc)[4], int i,
+                                                       bool biased = true) const {
     // A global scale may be any float, so merging the two factors could overflow.
-    return fmaf(kHasGlobalScale ? acc[i] * Dequant::kLastFactor : acc[i], factors_[i], bias_[i]);
+    return fmaf(kHasGlobalScale ? acc[i] * Dequant::kLastFactor : acc[i], factors_[i], biased ? bias_[i] : 0);
   }
   [[nodiscard]] __device__ __forceinline__ uint16_t* output_row(int slot) const {
     return reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);

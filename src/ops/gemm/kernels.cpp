@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/gemm/op.hpp"
-#include "ops/gemm/sm80/tiles.hpp"
+#include "ops/gemm/sm80/cost.hpp"
 #include "ops/gemm/sm90/dense/tiles.hpp"
 
 namespace billfish::cuda {
@@ -16,15 +16,45 @@ int64_t busy_expert_slots(const GemmParams& params) {
   return std::min(params.slots, static_cast<int64_t>(std::ceil(mean + 2.5 * std::sqrt(mean))));
 }
 
+int64_t rows_of(const Projection& projection) { return projection.features * (projection.gated ? 2 : 1); }
+
 // About how many thread blocks have work, if each takes these row blocks and tokens.
 int64_t count_blocks(const GemmParams& params, int row_blocks, int tokens) {
   const int64_t token_tiles =
       std::max(std::min<int64_t>(params.slots, params.experts), ceil_div(params.slots, tokens));
-  const int64_t rows = params.projection.features * (params.projection.gated ? 2 : 1);
-  return token_tiles * ceil_div(rows, kRowBlockRows * row_blocks);
+  return token_tiles * ceil_div(rows_of(params.projection), kRowBlockRows * row_blocks);
+}
+
+sm80::Work work_of(const Device& device, const GemmParams& params) {
+  const int64_t rows = rows_of(params.projection);
+  const int64_t groups = std::clamp<int64_t>(params.slots, 1, params.experts);
+  const bool is_int8 = params.packing == Packing::kInt8;
+  const auto [weight_bytes, dequant] = with_packed(
+      params.projection.encoding.format, params.packing, [&]<typename Packed>(std::type_identity<Packed>) {
+        const double bytes = static_cast<double>(sizeof(Packed)) / (kRowBlockRows * Packed::kK);
+        return std::pair{bytes, !Packed::kScaled ? 2.0 : (is_int8 ? 22.0 : (bytes < 1 ? 13.0 : 16.0))};
+      });
+  return {.rows = rows,
+          .k = params.projection.k,
+          .groups = groups,
+          .tokens = static_cast<double>(params.slots) / static_cast<double>(groups),
+          .varies = params.experts > 1,
+          .weight_bytes = weight_bytes,
+          .dequant = dequant,
+          .is_int8 = is_int8,
+          .most_splits = sm80::splits_within(split_bytes(device, params), params.slots, rows)};
 }
 
 }  // namespace
+
+size_t split_bytes(const Device& device, const GemmParams& params) {
+  if (!params.dense || params.is_a8() || params.batch_invariant) return 0;
+  return sm80::split_bytes(device.processors, params.slots, rows_of(params.projection));
+}
+
+Splits plan_splits(const Device& device, const GemmParams& params, const sm80::TileShape& shape) {
+  return sm80::plan_splits(device, shape, work_of(device, params));
+}
 
 namespace sm80 {
 
@@ -32,40 +62,40 @@ class Int8Dequant;
 
 namespace {
 
-enum TileIndex : size_t { kFourAlongK, kTwoAlongK, kEightTokens, kSixteenTokens, kFortyTokens, kWidest };
+enum TileIndex : size_t { kFourAlongK, kTwoAlongK, kEightTokens, kSixteenTokens };
 
 double blocks_per_sm(const Device& device, const GemmParams& params, const TileShape& shape) {
   return static_cast<double>(count_blocks(params, shape.row_blocks, shape.tokens)) / device.processors;
 }
 
-// Wide enough that few experts need a second tile, which would decode their weights again.
-size_t tile_for_load(const GemmParams& params) {
-  const int64_t tokens = busy_expert_slots(params);
-  if (tokens <= 8) return kEightTokens;
-  if (tokens <= 16) return kSixteenTokens;
-  return tokens <= 40 ? kFortyTokens : kWidest;
+// Memory bounds a GEMM whose experts have at most 16 tokens, and what counts is that all SMs keep loading.
+size_t small_tile(const Device& device, const GemmParams& params) {
+  if (busy_expert_slots(params) > kTokenGroup &&
+      blocks_per_sm(device, params, kSmallTiles[kSixteenTokens]) >= 0.9)
+    return kSixteenTokens;
+  // Splitting k changes the order of the sums.
+  if (params.batch_invariant) return kEightTokens;
+  const bool deep = params.projection.k >= 1024;
+  if (deep && blocks_per_sm(device, params, kSmallTiles[kFourAlongK]) <= 1.5) return kFourAlongK;
+  return blocks_per_sm(device, params, kSmallTiles[kTwoAlongK]) <= (deep ? 18 : 6) ? kTwoAlongK
+                                                                                   : kEightTokens;
 }
 
+template <billfish_format kFormat, DType kType>
 std::optional<size_t> plan_a16(const Device& device, const GemmParams& params) {
-  size_t tile = tile_for_load(params);
-  while (tile > kEightTokens && blocks_per_sm(device, params, kTiles[tile]) < 0.9) --tile;
-  // Splitting k changes the order of the sums.
-  if (tile > kEightTokens || params.batch_invariant) return tile;
-  const bool deep = params.projection.k >= 1024;
-  if (deep && blocks_per_sm(device, params, kTiles[kFourAlongK]) <= 1.5) return kFourAlongK;
-  return blocks_per_sm(device, params, kTiles[kTwoAlongK]) <= (deep ? 18 : 6) ? kTwoAlongK : kEightTokens;
+  // Each of plain bf16's first two tiles stands in for two of the others', and splits k only if they do.
+  constexpr size_t kStep = kFormat == BILLFISH_PLAIN_BF16 ? 2 : 1;
+  if (busy_expert_slots(params) <= (params.dense ? 8 : 16)) return small_tile(device, params) / kStep;
+  const size_t first = params.batch_invariant ? kEightTokens / kStep : 0;
+  return fastest_tile(device, kA16Tiles<kFormat, kType>, first, work_of(device, params));
 }
 
 // Where even the smallest tile of whole row blocks would leave SMs idle, and k has work for every warp.
 std::optional<size_t> plan_skinny(const Device& device, const GemmParams& params) {
   const bool deep = params.projection.k >= int64_t{kSkinnyShape.k_warps} * kStepDepth;
   if (params.batch_invariant || params.is_down || !deep) return std::nullopt;
-  return blocks_per_sm(device, params, kTiles[kFourAlongK]) <= 0.75 ? std::optional<size_t>(0) : std::nullopt;
-}
-
-// Each of its first three tiles stands in for two of those that dequantise, and splits k only if they do.
-std::optional<size_t> plan_plain(const Device& device, const GemmParams& params) {
-  return *plan_a16(device, params) / 2;
+  return blocks_per_sm(device, params, kSmallTiles[kFourAlongK]) <= 0.75 ? std::optional<size_t>(0)
+                                                                         : std::nullopt;
 }
 
 std::optional<size_t> plan_a8(const Device& device, const GemmParams& params) {
@@ -79,6 +109,11 @@ std::optional<size_t> plan_a8(const Device& device, const GemmParams& params) {
   while (tile > kSmallestInOrder && blocks_per_sm(device, params, kA8Tiles[tile]) < 0.9) --tile;
   if (tile > kSmallestInOrder || tokens > kTokenGroup || params.batch_invariant) return tile;
   return blocks_per_sm(device, params, kA8Tiles[0]) <= 64 ? 0 : tile;
+}
+
+std::optional<size_t> plan_int8(const Device& device, const GemmParams& params) {
+  if (busy_expert_slots(params) <= (params.dense ? kTokenGroup : 32)) return plan_a8(device, params);
+  return fastest_tile(device, kInt8Tiles, params.batch_invariant ? 1 : 0, work_of(device, params));
 }
 
 }  // namespace
@@ -180,33 +215,32 @@ namespace {
 using ops::Gemm;
 using Row = select::Kernel<Gemm>;
 
-constexpr Gemm::Tile named_tile(std::string_view prefix, int row_blocks, int tokens, bool can_sum,
-                                int k_warps = 1) {
+constexpr Gemm::Tile named_tile(const sm80::TileName& name, int tokens, bool can_sum, int k_warps = 1) {
   Gemm::Tile tile{.tokens = tokens, .k_warps = k_warps, .can_sum = can_sum};
-  char* end = std::ranges::copy(prefix, tile.name).out;
-  const auto append = [&](int number) {
-    for (int power = number < 10 ? 1 : (number < 100 ? 10 : 100); power > 0; power /= 10)
-      *end++ = static_cast<char>('0' + number / power % 10);
-  };
-  append(row_blocks * kRowBlockRows);
-  *end++ = 'x';
-  append(tokens);
-  if (k_warps == 1) return tile;
-  *end++ = 'k';
-  append(k_warps);
+  std::ranges::copy(name, tile.name);
   return tile;
 }
 
-constexpr Gemm::Tile gemm_tile(std::string_view prefix, const sm80::TileShape& shape) {
-  return named_tile(prefix, shape.row_blocks, shape.tokens, shape.can_sum(), shape.k_warps);
+template <const auto& kShapes>
+constexpr auto mma_tiles(std::string_view prefix) {
+  std::array<Gemm::Tile, sm80::count_with_splits(kShapes)> tiles{};
+  for (size_t tile = 0; tile < tiles.size(); ++tile) {
+    const sm80::TileShape& shape = kShapes[sm80::kernel_of_tile(kShapes, tile)];
+    tiles[tile] =
+        named_tile(sm80::tile_name(prefix, kShapes, tile), shape.tokens, shape.can_sum(), shape.k_warps);
+    if (tile >= kShapes.size()) tiles[tile].splitting = &shape;
+  }
+  return tiles;
 }
 
 constexpr Gemm::Tile gemm_tile(std::string_view prefix, const sm90::TileShape& shape) {
-  return named_tile(prefix, shape.row_blocks(), shape.tokens, shape.can_sum());
+  return named_tile(sm80::tile_name(prefix, shape.row_blocks() * kRowBlockRows, shape.tokens), shape.tokens,
+                    shape.can_sum());
 }
 
 constexpr Gemm::Tile gemm_tile(std::string_view prefix, const sm90::dense::Tile& tile) {
-  return named_tile(prefix, tile.shape.row_blocks, tile.shape.tokens(), false);
+  const int tokens = tile.shape.tokens();
+  return named_tile(sm80::tile_name(prefix, tile.shape.row_blocks * kRowBlockRows, tokens), tokens, false);
 }
 
 template <typename Shape, size_t kCount>
@@ -216,18 +250,19 @@ constexpr auto gemm_tiles(std::string_view prefix, const std::array<Shape, kCoun
   return tiles;
 }
 
-template <auto kLaunchWithShared = nullptr>
+template <billfish_format kFormat, DType kType>
 constexpr auto kSm80Tiles = [] {
-  auto tiles = gemm_tiles("sm80/", sm80::kTiles);
-  tiles[sm80::kJointTile].launch_with_shared = kLaunchWithShared;
+  auto tiles = mma_tiles<sm80::kA16Tiles<kFormat, kType>>("sm80/");
+  if constexpr (BILLFISH_MMA_BUILT && kType == BILLFISH_BF16 &&
+                (kFormat == BILLFISH_MXFP4 || kFormat == BILLFISH_NVFP4))
+    tiles[sm80::kJointTile].launch_with_shared = sm80::launch_with_shared<kFormat>;
   return tiles;
 }();
 constexpr Gemm::Tile kSkinnyTiles[]{
     {.name = "sm80/16x8k16", .tokens = sm80::kSkinnyShape.tokens, .k_warps = sm80::kSkinnyShape.k_warps}};
-constexpr auto kSm80PlainTiles = gemm_tiles("sm80/", sm80::kPlainTiles);
-constexpr auto kSm80A8Tiles = gemm_tiles("sm80/", sm80::kA8Tiles);
-constexpr auto kSm89Tiles = gemm_tiles("sm89/", sm80::kE4m3Tiles);
-constexpr auto kSm120Tiles = gemm_tiles("sm120/", sm80::kA8Tiles);
+constexpr auto kSm80Int8Tiles = mma_tiles<sm80::kInt8Tiles>("sm80/");
+constexpr auto kSm89Tiles = mma_tiles<sm80::kE4m3Tiles>("sm89/");
+constexpr auto kSm120Tiles = mma_tiles<sm80::kA8Tiles>("sm120/");
 constexpr auto kSm90Tiles = gemm_tiles("sm90/", sm90::kTiles);
 constexpr auto kSm90Mxfp4A8Tiles = gemm_tiles("sm90/", sm90::kMxfp4A8Tiles);
 constexpr auto kSm90Fp8Tiles = gemm_tiles("sm90/", sm90::kFp8Tiles);
@@ -246,8 +281,8 @@ const char* only_dense(const GemmParams& params) {
 
 // 16-bit activations on mma.sync.
 template <billfish_format kFormat, DType kType>
-constexpr Row a16_row(std::span<const Gemm::Tile> tiles = kSm80Tiles<>,
-                      decltype(Row::plan) plan = sm80::plan_a16) {
+constexpr Row a16_row(std::span<const Gemm::Tile> tiles = kSm80Tiles<kFormat, kType>,
+                      decltype(Row::plan) plan = sm80::plan_a16<kFormat, kType>) {
   return {.family = select::kSm80,
           .layout = {.format = kFormat, .joins_grid = kFormat == BILLFISH_FP8_BLOCK},
           .unsupported = only_dtype<kType>,
@@ -325,20 +360,18 @@ constexpr Row kGemmTable[] = {
 
     skinny_row<BILLFISH_MXFP4>(),
     skinny_row<BILLFISH_FP8_BLOCK>(),
-    a16_row<BILLFISH_MXFP4, BILLFISH_BF16>(
-        kSm80Tiles<BILLFISH_MMA_BUILT ? sm80::launch_with_shared<BILLFISH_MXFP4> : nullptr>),
+    a16_row<BILLFISH_MXFP4, BILLFISH_BF16>(),
     a16_row<BILLFISH_MXFP4, BILLFISH_F16>(),
-    a16_row<BILLFISH_NVFP4, BILLFISH_BF16>(
-        kSm80Tiles<BILLFISH_MMA_BUILT ? sm80::launch_with_shared<BILLFISH_NVFP4> : nullptr>),
+    a16_row<BILLFISH_NVFP4, BILLFISH_BF16>(),
     a16_row<BILLFISH_NVFP4, BILLFISH_F16>(),
     a16_row<BILLFISH_FP8_BLOCK, BILLFISH_BF16>(),
     a16_row<BILLFISH_FP8_BLOCK, BILLFISH_F16>(),
-    a16_row<BILLFISH_PLAIN_BF16, BILLFISH_BF16>(kSm80PlainTiles, sm80::plan_plain),
-    a16_row<BILLFISH_PLAIN_BF16, BILLFISH_F16>(kSm80PlainTiles, sm80::plan_plain),
+    a16_row<BILLFISH_PLAIN_BF16, BILLFISH_BF16>(),
+    a16_row<BILLFISH_PLAIN_BF16, BILLFISH_F16>(),
     {.family = select::kSm80,
      .layout = {BILLFISH_MXFP4, Packing::kInt8, Rounding::kInt8Groups},
-     .tiles = kSm80A8Tiles,
-     .plan = sm80::plan_a8,
+     .tiles = kSm80Int8Tiles,
+     .plan = sm80::plan_int8,
      .launch = BILLFISH_MMA_BUILT ? sm80::launch_a8_gemm<sm80::Int8Dequant> : nullptr},
 };
 

@@ -32,6 +32,19 @@ struct GemmParams {
   bool batch_invariant = false;
 };
 
+namespace cuda {
+
+namespace sm80 {
+struct TileShape;
+}
+
+// The workspace for a dense GEMM's splits of k, whichever tile it takes. It never shrinks as tokens grow.
+size_t split_bytes(const Device& device, const GemmParams& params);
+// Without their `sums`.
+Splits plan_splits(const Device& device, const GemmParams& params, const sm80::TileShape& shape);
+
+}  // namespace cuda
+
 namespace ops {
 
 // On a GPU, with prepared weights. A linear layer is one expert.
@@ -53,12 +66,13 @@ struct Gemm : select::Operation<GemmParams> {
   };
 
   struct Tile {
-    char name[24];  // "sm80/64x8k4" has 64 weight rows, 8 tokens and 4 warps along k
+    char name[24];  // see sm80::tile_name()
     int tokens;
     int k_warps;
     bool can_sum;  // over a token's experts, in the epilogue
     // If not null, it runs routed experts and one token's shared expert in one grid.
     void (*launch_with_shared)(const select::Stream&, const Arguments& routed, const Arguments& shared);
+    const cuda::sm80::TileShape* splitting;  // if not null, the tile splits k among CTAs
   };
 
   static constexpr const char* kName = "layers";

@@ -51,6 +51,18 @@ ActivationsParams cut_quantized(WorkspaceCutter& cutter, const ops::Gemm::Layout
               may_not_fuse && dtype == BILLFISH_F16 ? cutter.take<uint16_t>(rows * projection.k) : nullptr};
 }
 
+// Space for the sums of a dense GEMM that splits k.
+size_t split_floats(const GpuBackend& backend, const Target& target, const Projection& projection,
+                    int64_t tokens) {
+  return split_bytes(target.device, {.projection = projection,
+                                     .slots = tokens,
+                                     .experts = 1,
+                                     .dense = true,
+                                     .packing = backend.layout_for(target, projection.encoding).packing,
+                                     .batch_invariant = target.batch_invariant}) /
+         sizeof(float);
+}
+
 struct Scratch {
   int* work_counters;
   int* arrivals;
@@ -60,6 +72,7 @@ struct Scratch {
   uint16_t* slot_outputs;  // [slots, hidden]
   uint16_t* shared_gated;
   uint16_t* shared_outputs;
+  float* shared_splits;  // for each of its GEMMs in turn
   ActivationsParams quantized_input;
   ActivationsParams quantized_gated;
   ActivationsParams quantized_shared_input;
@@ -85,6 +98,9 @@ Scratch cut_scratch(void* workspace, const GpuBackend& backend, const Target& ta
   if (shape.shared_width > 0) {
     scratch.shared_gated = cutter.take<uint16_t>(tokens * shape.shared_width);
     scratch.shared_outputs = cutter.take<uint16_t>(tokens * shape.hidden);
+    scratch.shared_splits =
+        cutter.take<float>(std::max(split_floats(backend, target, shared_gate_up_of(shape), tokens),
+                                    split_floats(backend, target, shared_down_of(shape), tokens)));
     scratch.quantized_shared_input = quantized(shared_gate_up_of(shape), tokens, target.dtype);
     scratch.quantized_shared_gated = quantized(shared_down_of(shape), tokens, BILLFISH_BF16);
   }
@@ -218,6 +234,7 @@ void GpuBackend::run(const Target& target, const ExpertsShape& shape, const Prep
     shared = plan_feed_forward(*this, target, {shared_gate_up_of(shape), call.tokens, 1, true},
                                shared_down_of(shape), weights.shared_gate_up, weights.shared_down);
     shared->connect(shape, call, scratch.shared_gated, scratch.shared_outputs, row_bytes);
+    for (PlannedGemm* gemm : {&shared->gate_up, &shared->down}) gemm->keep_splits_in(scratch.shared_splits);
   }
   std::optional<SortArguments> sort =
       route_slots(routed, shape, weights.expert_bytes, routing, slots, scratch);
@@ -260,6 +277,7 @@ void GpuBackend::run(const Target& target, const ExpertsShape& shape, const Prep
 size_t GpuBackend::workspace_bytes(const Target& target, const LinearShape& shape, int64_t tokens) const {
   WorkspaceCutter cutter(nullptr);
   cut_quantized(cutter, layout_for(target, shape.encoding), projection_of(shape), tokens, target.dtype);
+  cutter.take<float>(split_floats(*this, target, projection_of(shape), tokens));
   return cutter.bytes();
 }
 
@@ -272,6 +290,7 @@ void GpuBackend::run(const Target& target, const LinearShape& shape, const uint8
   gemm.connect(call.input, call.input_stride, call.output, call.output_stride);
   const ActivationsParams params =
       cut_quantized(cutter, layout_for(target, shape.encoding), projection, call.tokens, target.dtype);
+  gemm.keep_splits_in(cutter.take<float>(split_floats(*this, target, projection, call.tokens)));
   Prefetch prefetch = gemm.early_weights(target.device);
   Stages stages;
   quantize(stream, target.dtype, gemm.read_quantized(params), {}, stages, prefetch);

@@ -32,6 +32,7 @@ class PlannedGemm {
              .source = TileSource::kDense,
              .slots = static_cast<int>(problem.slots),
              .tile_count = static_cast<int>(ceil_div(problem.slots, tile().tokens))};
+    if (tile().splitting != nullptr) gemm_.splits = plan_splits(target.device, problem, *tile().splitting);
   }
 
   // A linear layer's.
@@ -53,6 +54,9 @@ class PlannedGemm {
     gemm_.output = static_cast<uint8_t*>(output);
     gemm_.output_stride = output_stride;
   }
+
+  // A dense GEMM needs split_bytes() of workspace.
+  void keep_splits_in(float* sums) { gemm_.splits.sums = sums; }
 
   // Turns to the rows that `params` write, if any, and completes them with the rows that they have to read.
   [[nodiscard]] ActivationsParams read_quantized(ActivationsParams params) {

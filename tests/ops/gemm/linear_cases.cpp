@@ -50,6 +50,24 @@ TEST_P(Linear, TakesTokenCountsAroundTileEdges) {
   }
 }
 
+// Wide tiles have code of their own for nearly every number of groups.
+TEST_P(Linear, TakesEveryNumberOfTokenGroups) {
+  const OwnedMatrix weight = random_weight(8, 64);
+  const LinearRig rig = prepared(weight);
+  for (int64_t tokens = 53; tokens < 144; tokens += 8) {
+    const Bits input = random_rows(tokens, 64);
+    expect_close(rig.run(input), weight, input);
+  }
+}
+
+// Enough tokens and k for a tile that splits k among CTAs. The bias must be added once.
+LABELLED_TEST_P(Linear, AddsUpSplitsOfK, "racecheck-dense") {
+  for (const DType dtype : kDtypes) {
+    use(dtype);
+    check(random_weight(dtype == BILLFISH_BF16 ? 35 : 36, 416, true), random_rows(11, 416));
+  }
+}
+
 LABELLED_TEST_P(Linear, TakesAFullTileThroughADeepPipeline, "racecheck-tiles", "racecheck-dense") {
   check(random_weight(40, 608), random_rows(131, 608));
 }
@@ -256,6 +274,21 @@ TEST_P(BlockScales, NeedNotBePowersOfTwoOrAreRefused) {
   OwnedMatrix ones = matrix_of(kFp8Block, 128, 128, [](int64_t /*row*/, int64_t /*column*/) { return 1; });
   widen_scales(ones, 0.75F);
   expect_equal(prepared(ones).run(Bits(128, float_to_bf16(1))), std::vector(128, 96.0), 128);
+}
+
+// A kernel that rescales its accumulators from one block's scale to the next must get past each of these.
+TEST_P(BlockScales, MayBeZeroNegativeOrFarApart) {
+  if (!is_exact()) return;
+  constexpr std::array kScales{0.0F, 0.7F, -1.3F, 0.0F, 3e-41F, 0.7F, 300.5F, 1e-20F, 1e-3F};
+  for (const int block_k : {32, 128}) {
+    const int64_t k = block_k * std::ssize(kScales);
+    OwnedMatrix weight =
+        reference::random_matrix({{BILLFISH_FP8_BLOCK, 32, block_k}, 40, k}, 1, BILLFISH_F32);
+    for (size_t index = 0; index < 2 * kScales.size(); ++index)
+      store_float(weight.scales.data(), BILLFISH_F32, index,
+                  kScales[(index + index / kScales.size()) % kScales.size()]);
+    check(weight, random_rows(11, k));
+  }
 }
 
 TEST_P(BlockScales, GiveTheSameBitsInEitherType) {

@@ -110,9 +110,48 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
         ASSERT_EQ(tile_of(backend, target, problem)->k_warps,
                   tile_of(backend, target, {problem.projection, 1, problem.experts})->k_warps)
             << describe(target, problem);
+        ASSERT_EQ(tile_of(backend, target, problem)->splitting, nullptr) << describe(target, problem);
       }
     }
   }
+}
+
+std::string_view sm80_tile(const Device& device, const GemmParams& problem) {
+  const Backend* sm80 = *std::ranges::find(backends(), std::string_view("sm80"), &Backend::name);
+  return tile_of(sm80, {device}, problem)->name;
+}
+
+TEST(Plan, SplitsKOnlyWhereTilesWouldLeaveAGpuIdle) {
+  const Projection projection{{BILLFISH_FP8_BLOCK, 128, 128}, 1024, 8192};
+  for (const int architecture : {80, 86, 89, 90, 120}) {
+    Device device = typical_gpu(architecture);
+    SCOPED_TRACE(device.name);
+    EXPECT_TRUE(sm80_tile(device, {projection, 128, 1, true}).ends_with('s'));
+    EXPECT_FALSE(sm80_tile(device, {projection, 8192, 1, true}).ends_with('s'));
+    device.processors = 4;
+    EXPECT_FALSE(sm80_tile(device, {projection, 128, 1, true}).ends_with('s'));
+  }
+}
+
+TEST(Plan, KeepsSplitsWithinTheWorkspace) {
+  int split = 0;
+  for (const Device& device : {typical_gpu(80), typical_gpu(86), typical_gpu(120)}) {
+    for (const Backend* backend : forced_backends()) {
+      if (!std::string_view(backend->name()).ends_with('s')) continue;
+      for (const GemmParams& problem : problems()) {
+        const sm80::TileShape* shape = tile_of(backend, {device}, problem)->splitting;
+        if (shape == nullptr) continue;
+        const Splits splits = plan_splits(device, problem, *shape);
+        if (splits.count == 1) continue;
+        ASSERT_LE(sizeof(float) * splits.count * splits.tokens * splits.row_floats,
+                  split_bytes(device, problem));
+        // No split is empty.
+        ASSERT_EQ(splits.count, ceil_div(problem.projection.k, int64_t{splits.steps} * kStepDepth));
+        ++split;
+      }
+    }
+  }
+  EXPECT_GT(split, 0);
 }
 
 TEST(Plan, TellsBlockScaledLayoutsFromFusedOnes) {

@@ -114,8 +114,8 @@ std::optional<RowMajorParams> checked_params(const billfish_gemm_call& call, con
 
   const Region rows = check_operand("input", params.input, params, params.stacks(), params.m);
   const Region matrices = check_operand("weights", params.weights, params, params.groups, params.n);
-  const size_t needed = params.widened_bytes();
-  require_bytes("call.workspace_bytes", params.workspace_bytes, needed);
+  require_bytes("call.workspace_bytes", params.workspace_bytes, params.widened_bytes());
+  const size_t needed = std::min(params.workspace_bytes, params.widened_bytes() + params.split_bytes());
   if (needed > 0) require_aligned("call.workspace", params.workspace, 16);
   const Region workspace("call.workspace", needed > 0 ? params.workspace : nullptr, needed);
   output.require_apart({rows, matrices, workspace});
@@ -133,7 +133,7 @@ billfish_status billfish_gemm_workspace_bytes(const billfish_gemm_call* call, co
     require_pointer("bytes", bytes);
     const RowMajorParams params =
         gemm_shape(read_struct("call", call), read_struct("input", input), read_struct("weights", weights));
-    *bytes = params.widened_bytes();
+    *bytes = params.widened_bytes() + params.split_bytes();
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "ops/gemm/row_major/sm80/tiles.hpp"
 #include "ops/gemm/row_major/sm90/tiles.hpp"
+#include "ops/gemm/sm80/cost.hpp"
 
 namespace billfish::cuda::row_major {
 namespace {
@@ -11,9 +12,9 @@ namespace wgmma = sm90::row_major;
 
 // How many groups probably have rows, and how many rows the busier of them have.
 struct Load {
-  explicit Load(const RowMajorParams& params) : groups(params.groups), rows(params.m) {
+  explicit Load(const RowMajorParams& params) : groups(params.groups), usual(params.m), rows(params.m) {
     if (params.layout == nullptr) return;
-    int64_t usual = params.expected_rows > 0 ? params.expected_rows : params.m;
+    if (params.expected_rows > 0) usual = params.expected_rows;
     if (params.grouping != BILLFISH_GROUPS_STACKED) {
       // Callers pad each group to a multiple of 128 rows. Only empty groups show that the others are small.
       groups = std::min<int64_t>(groups, ceil_div(params.m, 128));
@@ -21,6 +22,7 @@ struct Load {
         usual = groups < params.groups * 9 / 10 ? 16 : std::max<int64_t>(params.m / groups - 64, 96);
     }
     rows = std::min(usual + usual / 4, params.m);
+    usual = std::min(usual, params.m);
   }
 
   [[nodiscard]] int64_t blocks(const RowMajorParams& params, int tile_rows, int tile_tokens) const {
@@ -28,17 +30,37 @@ struct Load {
   }
 
   int64_t groups;
+  int64_t usual;
   int64_t rows;
 };
 
+sm80::Work work_of(const RowMajorParams& params) {
+  const Load load(params);
+  const billfish_format format = params.weights.encoding.format;
+  const bool is_bf16 = format == BILLFISH_PLAIN_BF16;
+  const size_t spare = params.workspace_bytes - std::min(params.workspace_bytes, params.widened_bytes());
+  return {.rows = params.n,
+          .k = params.k,
+          .groups = load.groups,
+          .tokens = static_cast<double>(params.layout == nullptr ? load.rows : load.usual),
+          .varies = params.layout != nullptr,
+          .weight_bytes = is_bf16 ? 2 : (format == BILLFISH_MXFP4 ? 17.0 / 32 : 1),
+          .dequant = is_bf16 ? 2.0 : 21.0,
+          .most_splits = sm80::splits_within(std::min(spare, params.split_bytes()),
+                                             params.stacks() * params.m, params.n)};
+}
+
 std::optional<size_t> planned_mma_tile(const Device& device, const RowMajorParams& params) {
   const Load load(params);
-  size_t tile = 1;
-  while (tile + 1 < kTiles.size() && kTiles[tile].shape.tokens < load.rows) ++tile;
-  while (tile > 0 && load.blocks(params, kTiles[tile].shape.rows(), kTiles[tile].shape.tokens) <
-                         device.processors * 3 / 4)
-    --tile;
-  return tile;
+  // Its many CTAs keep the most loads in flight, and need no second kernel.
+  if (load.rows <= kTiles[0].tokens && load.blocks(params, 128, kTiles[0].tokens) < device.processors * 3 / 4)
+    return 0;
+  sm80::Work work = work_of(params);
+  // Groups that are each padded to 128 rows may have any number up to that.
+  if (params.grouping != BILLFISH_GROUPS_STACKED && params.expected_rows == 0 &&
+      params.m <= 128 * load.groups)
+    work.tokens = std::min(work.tokens, 48.0);
+  return sm80::fastest_tile(device, kTiles, 0, work);
 }
 
 std::optional<size_t> planned_fp8_tile(const Device& device, const RowMajorParams& params) {
@@ -115,13 +137,25 @@ void launch_on_wgmma(const Stream& stream, size_t tile, const RowMajorParams& pa
 void launch_on_mma(const Stream& stream, size_t tile, const RowMajorParams& params) {
   if constexpr (BILLFISH_ROW_MAJOR_BUILT) {
     if (params.widens_input() && params.k > 0) launch_widen_input(stream, params);
-    launch_gemm(stream, tile, params);
+    Splits splits{.steps = static_cast<int>(ceil_div(params.k, kStepDepth))};
+    if (tile >= kTiles.size()) {
+      splits = sm80::plan_splits(stream.device, kTiles[sm80::kernel_of_tile(kTiles, tile)], work_of(params));
+      splits.sums =
+          reinterpret_cast<float*>(static_cast<uint8_t*>(params.workspace) + params.widened_bytes());
+    }
+    launch_gemm(stream, tile, params, splits);
   }
 }
 
 size_t widened_bytes(const RowMajorParams& params) { return params.widened_bytes(); }
 
 using ops::RowMajorGemm;
+
+constexpr auto kMmaTiles = [] {
+  std::array<RowMajorGemm::Tile, kTileNames.size()> tiles{};
+  for (size_t tile = 0; tile < tiles.size(); ++tile) tiles[tile].name = kTileNames[tile].data();
+  return tiles;
+}();
 
 constexpr select::Kernel<RowMajorGemm> kRowMajorTable[] = {
     {.family = select::kSm90,
@@ -136,7 +170,7 @@ constexpr select::Kernel<RowMajorGemm> kRowMajorTable[] = {
      .workspace_bytes = widened_bytes,  // the rescaled input is smaller
      .launch = BILLFISH_WGMMA_BUILT ? launch_on_wgmma<wgmma::launch_mxfp4> : nullptr},
     {.family = select::kSm80,
-     .tiles = select::kTilesOf<RowMajorGemm, kTiles>,
+     .tiles = kMmaTiles,
      .plan = planned_mma_tile,
      .workspace_bytes = widened_bytes,
      .launch = BILLFISH_ROW_MAJOR_BUILT ? launch_on_mma : nullptr},
@@ -147,6 +181,14 @@ constexpr select::Kernel<RowMajorGemm> kRowMajorTable[] = {
 
 }  // namespace
 }  // namespace billfish::cuda::row_major
+
+size_t billfish::RowMajorParams::split_bytes() const {
+  // The size is asked for without touching a GPU, so it is that for the most multiprocessors.
+  constexpr int kProcessors = 192;
+  const bool is_dense = grouping == BILLFISH_GROUPS_STACKED && layout == nullptr;
+  if (device.kind != BILLFISH_CUDA || !is_dense) return 0;
+  return cuda::sm80::split_bytes(kProcessors, stacks() * m, n);
+}
 
 auto billfish::ops::RowMajorGemm::kernels() -> std::span<const select::Kernel<RowMajorGemm>> {
   return cuda::row_major::kRowMajorTable;

@@ -61,6 +61,8 @@ struct RowMajorParams : billfish_gemm_call {
 
   // The bf16 rows that are multiplied.
   [[nodiscard]] size_t widened_bytes() const { return widens_input() ? stacks() * m * k * 2 : 0; }
+  // What may follow them in the workspace, for the sums of splits of k. With less, k has fewer splits.
+  [[nodiscard]] size_t split_bytes() const;
   [[nodiscard]] BILLFISH_HOST_DEVICE uint16_t* widened_row(int64_t stack, int row) const {
     return static_cast<uint16_t*>(workspace) + (stack * m + row) * k;
   }

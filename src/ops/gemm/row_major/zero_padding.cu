@@ -9,10 +9,11 @@
 namespace billfish::cuda::row_major {
 namespace {
 
-constexpr int kZeroingWarps = kThreads / kWarp;
+constexpr int kZeroingWarps = 4;
+constexpr int kZeroingThreads = kZeroingWarps * kWarp;
 
 // A warp takes a row at a time, since memory is slow to write short runs.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kZeroingThreads)
     zero_padding_kernel(const __grid_constant__ RowMajorParams params) {
   constexpr int kVectorBytes = 16;
   ptx::pdl_wait();
@@ -43,7 +44,7 @@ void launch_zero_padding(const Stream& stream, const RowMajorParams& params) {
   constexpr int kBlocksPerProcessor = 4;  // few enough to start beside the GEMM's last CTAs
   const int64_t blocks = std::min<int64_t>(ceil_div(params.m, kZeroingWarps),
                                            int64_t{kBlocksPerProcessor} * stream.device.processors);
-  launch<zero_padding_kernel>(stream, {blocks, kThreads}, params);
+  launch<zero_padding_kernel>(stream, {blocks, kZeroingThreads}, params);
 }
 
 }  // namespace billfish::cuda::row_major

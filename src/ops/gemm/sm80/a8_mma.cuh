@@ -23,7 +23,7 @@ struct A8Dequant {
   // applied once at the end.
   static constexpr bool kHardwareScales = false;
 
-  static constexpr TileShape tile_shape(size_t tile) { return kA8Tiles[tile]; }
+  static constexpr const auto& kTiles = kA8Tiles;
 };
 
 // The B fragments of one group of tokens, for one k-block.
@@ -56,13 +56,14 @@ class A8Mma {
         scales_address_(
             ptx::opaque(ptx::shared_address(first_stage.token_scales[k_warp] + scaled_token(lane)))) {}
 
+  template <typename Copy>
   __device__ __forceinline__ void multiply(const GemmArguments& gemm, const Trailer& trailer, Acc& acc,
-                                           uint32_t stage_offset, int groups) {
+                                           uint32_t stage_offset, int groups, Copy copy) {
     if constexpr (Packed::kPacking != Packing::kInt8 && !Dequant::kHardwareScales) {
       if ((kIsE4m3<Packed> && gemm.fine_scales) || uniform(trailer.has_correlated_signs) != 0)
-        return multiply_groups<true>(acc, stage_offset, groups);
+        return multiply_groups<true>(acc, stage_offset, groups, copy);
     }
-    multiply_groups<false>(acc, stage_offset, groups);
+    multiply_groups<false>(acc, stage_offset, groups, copy);
   }
 
   __device__ __forceinline__ void finish(Acc& acc, uint32_t last_stage_offset) const {
@@ -81,26 +82,37 @@ class A8Mma {
   static_assert(kShape.warp_atoms == 2 && kShape.warp_k_blocks == 1);
 
   // Two groups at a time give the tensor core four independent MMA chains. With kPromoteEach, one has eight.
-  template <bool kPromoteEach>
-  __device__ __forceinline__ void multiply_groups(Acc& acc, uint32_t stage_offset, int groups) {
+  template <bool kPromoteEach, typename Copy>
+  __device__ __forceinline__ void multiply_groups(Acc& acc, uint32_t stage_offset, int groups, Copy copy) {
+    // Where there are registers for it, a group loads before the branch that may skip it.
+    constexpr bool kLoadsAhead = Packed::kPacking == Packing::kInt8 && kGroups > 8;
     dequant_.load(stage_offset);
+    TokenFragments next{};
+    if constexpr (kLoadsAhead) next = load_group(stage_offset, 0);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if ((kPromoteEach || group % 2 == 0) && group > 0 && group >= groups) break;
-      TokenFragments tokens{};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) tokens_.load(tokens.words[half], stage_offset, 0, group, half);
-      if constexpr (Dequant::kHardwareScales) {
-        uint32_t bits[1];
-        load_scales(bits, stage_offset, group);
-        tokens.scales[0] = bits[0] >> 23;
-      } else {
-        load_scales(tokens.scales, stage_offset, group);
-      }
+      const TokenFragments tokens = kLoadsAhead ? next : load_group(stage_offset, group);
+      if (kLoadsAhead && group + 1 < kGroups) next = load_group(stage_offset, group + 1);
 #pragma unroll
       for (int atom = 0; atom < 2; ++atom)
         dequant_.template multiply<kPromoteEach>(acc[atom][group], atom, tokens);
+      if (group == (kLoadsAhead ? 1 : 0)) copy();
     }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ TokenFragments load_group(uint32_t stage_offset, int group) const {
+    TokenFragments tokens{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) tokens_.load(tokens.words[half], stage_offset, 0, group, half);
+    if constexpr (Dequant::kHardwareScales) {
+      uint32_t bits[1];
+      load_scales(bits, stage_offset, group);
+      tokens.scales[0] = bits[0] >> 23;
+    } else {
+      load_scales(tokens.scales, stage_offset, group);
+    }
+    return tokens;
   }
 
   // The first token of a group whose scale a lane needs in the loop.

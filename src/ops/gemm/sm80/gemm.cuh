@@ -1,13 +1,8 @@
 // The grouped GEMM on mma.sync, for prepared weights. Weights are the MMA's A operand, dequantised in
 // registers (a16_mma.cuh, a8_mma.cuh); tokens are its N.
 //
-// Tile:     1 to 4 row blocks (64 weight rows each) of one expert by one tile of tokens, over all of k.
-// Warps:    no specialisation; every thread both copies and multiplies. A warp has 2 or 4 MMA atoms (16 rows
-//           each) and all the tokens. The smallest tiles also split each stage's k among warps, which add up
-//           through shared memory at the end, in a fixed order.
-// Barriers: a multistage cp.async pipeline (pipeline.cuh). Each iteration waits for its oldest copy group,
-//           and one __syncthreads() then both publishes that stage and frees the previous one for the next
-//           copies. Under Pdl::kInput, the first weights load before pdl_wait(), and the tokens after.
+// mainloop.cuh has the tile, the warp roles and the barriers. A CTA takes 1 to 4 row blocks (64 weight rows
+// each) of one expert. Under Pdl::kInput, the first weights load before pdl_wait(), and the tokens after.
 #pragma once
 
 #include "cuda/pipeline/global.cuh"
@@ -21,158 +16,121 @@
 
 namespace billfish::cuda::sm80 {
 
-// One warp's part of a tile.
 template <TileShape kShape, typename Dequant>
-class WarpTile {
- public:
+__device__ __forceinline__ void store_tile(const GemmArguments& gemm, const WarpAcc<kShape>& acc,
+                                           const SharedStorage<kShape, typename Dequant::Packed>& shared) {
+  const TilePlace place = shared.place;
+  const int first_row = place.first_row_block * kRowBlockRows;
+#pragma unroll
+  for (int atom = 0; atom < kShape.warp_atoms; atom += 2) {
+    const int row = row_block_row(kShape.first_atom(thread_index() / kWarp) + atom, lane_index() / 4, 0);
+    if (first_row + row >= gemm.layout.rows) continue;
+    const RowFinisher<Dequant> finisher(gemm, first_row + row, shared.shifts + row, shared.bias + row,
+                                        shared.trailer.global_factors, shared.header);
+    const auto store = [&](auto visit) { for_each_token<kShape, 2>(acc, atom, place.count, visit); };
+    if (kShape.can_split && gemm.splits.count > 1) {
+      store([&](const float(&sums)[4], int token, bool exists) {
+        if (exists) finisher.store_split(sums, place.split, shared.slots[token]);
+      });
+    } else if (gemm.gated) {
+      store([&](const float(&sums)[4], int token, bool exists) {
+        finisher.store_gated(sums, shared.slots[token], exists);
+      });
+    } else if (finisher.is_aligned()) {
+      store([&](const float(&sums)[4], int token, bool exists) {
+        finisher.template store_plain<true>(sums, shared.slots[token], shared.slot_weights[token], exists);
+      });
+    } else {
+      store([&](const float(&sums)[4], int token, bool exists) {
+        finisher.template store_plain<false>(sums, shared.slots[token], shared.slot_weights[token], exists);
+      });
+    }
+  }
+}
+
+// One warp's MMAs over the whole pipeline.
+template <TileShape kShape, typename Dequant, typename Shared, typename Load>
+__device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const typename Shared::Loop& loop,
+                                              const Shared& shared, int count, Load load,
+                                              WarpAcc<kShape>& acc) {
   using Packed = typename Dequant::Packed;
-  using Shared = SharedStorage<kShape, Packed>;
-
-  __device__ __forceinline__ WarpTile(const Stage<kShape, Packed>& first_stage, int warp, int lane)
-      : k_warp_(kShape.k_warps == 1 ? 0 : warp / kShape.row_warps()),
-        mma_(first_stage, first_atom(warp), k_warp_, lane) {}
-
-  __device__ __forceinline__ void multiply(const GemmArguments& gemm, const Trailer& trailer,
-                                           uint32_t stage_offset, int groups) {
-    mma_.multiply(gemm, trailer, acc_, stage_offset, groups);
+  const int warp = warp_index();
+  const int first_atom = kShape.first_atom(warp);
+  const int k_warp = kShape.k_warp(warp);
+  const int groups = uniform(ceil_div(count, kTokenGroup));
+  const Stage<kShape, Packed>& first = shared.stages[0];
+  if constexpr (kIsA8<Packed>) {
+    A8Mma<kShape, Dequant> mma(first, first_atom, k_warp, lane_index());
+    mma.finish(acc, loop.run(load, [&](uint32_t offset, auto copy) {
+      mma.multiply(gemm, shared.trailer, acc, offset, groups, copy);
+    }));
+  } else {
+    const Dequant dequant(ptx::shared_address(&first.weights[first_atom / kRowBlockAtoms][k_warp]),
+                          first_atom % kRowBlockAtoms, lane_index());
+    A16Mma<kShape, Dequant, sizeof(Packed)> mma(dequant, first.tokens[k_warp], lane_index(),
+                                                gemm.fine_scales);
+    loop.run(load, [&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
+    mma.finish(acc);
   }
-
-  __device__ __forceinline__ void finish(uint32_t last_stage_offset) { mma_.finish(acc_, last_stage_offset); }
-
-  // All threads call it. The warps with the first part of k get the totals, and return true.
-  __device__ __forceinline__ bool reduce_along_k(Shared& shared) {
-    if constexpr (kShape.k_warps > 1) {
-      __syncthreads();
-      if (k_warp_ > 0) for_each_acc([&](int i, float& sum) { shared.partial_sums[i][thread_index()] = sum; });
-      __syncthreads();
-      if (k_warp_ > 0) return false;
-#pragma unroll
-      for (int other = 1; other < kShape.k_warps; ++other) {
-        const int thread = thread_index() + other * kShape.row_warps() * kWarp;
-        for_each_acc([&](int i, float& sum) { sum += shared.partial_sums[i][thread]; });
-      }
-    }
-    return true;
-  }
-
-  __device__ __forceinline__ void store(const GemmArguments& gemm, const Shared& shared, int first_row,
-                                        int count) {
-#pragma unroll
-    for (int atom = 0; atom < kAtoms; atom += 2) {
-      const int row = row_block_row(first_atom(thread_index() / kWarp) + atom, lane_index() / 4, 0);
-      if (first_row + row >= gemm.layout.rows) continue;
-      const RowFinisher<Dequant> finisher(gemm, first_row + row, shared.shifts + row, shared.bias + row,
-                                          shared.trailer.global_factors, shared.header);
-      if (gemm.gated) {
-        for_each_token(atom, count, [&](const float(&acc)[4], int token) {
-          finisher.store_gated(acc, shared.slots[token]);
-        });
-      } else if (finisher.is_aligned()) {
-        for_each_token(atom, count, [&](const float(&acc)[4], int token) {
-          finisher.template store_plain<true>(acc, shared.slots[token], shared.slot_weights[token]);
-        });
-      } else {
-        for_each_token(atom, count, [&](const float(&acc)[4], int token) {
-          finisher.template store_plain<false>(acc, shared.slots[token], shared.slot_weights[token]);
-        });
-      }
-    }
-  }
-
- private:
-  static constexpr int kAtoms = kShape.warp_atoms;
-  static constexpr int kGroups = kShape.tokens / kTokenGroup;
-
-  static __device__ __forceinline__ int first_atom(int warp) { return warp % kShape.row_warps() * kAtoms; }
-
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_acc(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Shared::kThreadAccs; ++i) visit(i, acc_[i / (kGroups * 4)][i / 4 % kGroups][i % 4]);
-  }
-
-  // Visits this lane's tokens, each with its four accumulators in a pair of atoms, in row order.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_token(int atom, int count, Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < kGroups * 2; ++i) {
-      const int token = i / 2 * kTokenGroup + lane_index() % 4 * 2 + i % 2;
-      if (token >= count) return;
-      const float(&first)[4] = acc_[atom][i / 2];
-      const float(&second)[4] = acc_[atom + 1][i / 2];
-      const float acc[4] = {first[i % 2], first[i % 2 + 2], second[i % 2], second[i % 2 + 2]};
-      visit(acc, token);
-    }
-  }
-
-  WarpAcc<kShape> acc_ = {};
-  int k_warp_;
-  std::conditional_t<kIsA8<Packed>, A8Mma<kShape, Dequant>, A16Mma<kShape, Dequant>> mma_;
-};
+}
 
 template <TileShape kShape, typename Dequant>
 __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFinder& tile,
-                                         const uint8_t* weights, int first_row_block) {
+                                         const uint8_t* weights, int first_row_block, int split) {
   using Packed = typename Dequant::Packed;
   using Shared = SharedStorage<kShape, Packed>;
-  constexpr int kStagePacked = kPackedPerStage<kShape, Packed>;
-  constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Packed>);
-  static_assert(sizeof(Shared) <= kSharedLimit && Shared::kStages >= 2);
+  static_assert(Shared::bytes(false) <= kSharedLimit && Shared::bytes(true) <= kLargeSharedLimit);
   auto& shared = ptx::shared_storage<Shared>();
 
   const int count = tile.count();
-  WeightLoader<kShape, Packed> weight_loader(gemm.layout, weights, first_row_block, shared.stages[0],
-                                             tile.is_only());
-  const int slot = thread_index() < count ? tile.slot(thread_index()) : -1;
-#pragma unroll
-  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
-    const int packed_left = gemm.layout.steps - stage * kStagePacked;
-    if (packed_left > 0) weight_loader.load_next(stage * kStageBytes, packed_left);
-  }
+  const bool is_split = kShape.can_split && gemm.splits.count > 1;
+  const int first_step = is_split ? split * gemm.splits.steps : 0;
+  const int steps = is_split ? min(gemm.splits.steps, gemm.layout.steps - first_step) : gemm.layout.steps;
+  const typename Shared::Loop loop(steps, gemm.has_most_stages);
+  WeightLoader<kShape, Packed> weight_loader(gemm.layout, weights, first_row_block, first_step,
+                                             shared.stages[0], tile.is_only());
+  const auto load_weights = [&](uint32_t offset, int left) { weight_loader.load_next(offset, left); };
+  const auto slot_at = [&](int token) { return token < count ? tile.slot(token) : -1; };
+  const int slot = slot_at(thread_index());
+  const int second_slot = kShape.tokens > kShape.threads() ? slot_at(thread_index() + kShape.threads()) : -1;
+  static_assert(kShape.tokens <= 2 * kShape.threads());
+  const auto for_own_slots = [&](auto visit) {
+    if (slot >= 0) visit(thread_index(), slot);
+    if (second_slot >= 0) visit(thread_index() + kShape.threads(), second_slot);
+  };
+  loop.template fill<false>(load_weights);
   load_row_constants(gemm, weights, first_row_block, shared);
-  if (slot >= 0) shared.slots[thread_index()] = slot;
+  for_own_slots([&](int token, int own) { shared.slots[token] = own; });
+  if (thread_index() == 0) shared.place = {first_row_block, count, split};
   __syncthreads();
 
-  TokenLoader<kShape, Packed> token_loader(gemm, shared.slots, count, shared.stages[0]);
+  const int first_byte = first_step * kStepDepth * 2;
+  TokenLoader<kShape> token_loader(
+      kIsA8<Packed> ? gemm.quantized.values : gemm.input + first_byte,
+      kIsA8<Packed> ? gemm.quantized.stride : gemm.input_stride,
+      kIsA8<Packed> ? gemm.quantized.row_bytes : gemm.k * 2 - first_byte, count,
+      [&](int token) { return shared.slots[token] / gemm.slots_per_input_row; }, shared.stages[0].tokens);
   ScaleLoader<kShape, Packed> scale_loader(gemm, slot);
-  const auto load_tokens = [&](uint32_t stage_offset, int packed_left) {
-    token_loader.load_next(stage_offset);
-    scale_loader.load_next(gemm, shared.stages[0], stage_offset, packed_left);
+  const auto load_tokens = [&](uint32_t offset, int left) {
+    token_loader.load_next(offset);
+    scale_loader.load_next(gemm, shared.stages[0], offset, left);
   };
   if (gemm.pdl == Pdl::kInput) {
     ptx::pdl_wait();
     ptx::pdl_fence_and_launch_dependents();
   }
-#pragma unroll
-  for (int stage = 0; stage < Shared::kStages - 1; ++stage) {
-    const int packed_left = gemm.layout.steps - stage * kStagePacked;
-    if (packed_left > 0) load_tokens(stage * kStageBytes, packed_left);
-    ptx::cp_async_commit();
-  }
-  if (slot >= 0)
-    shared.slot_weights[thread_index()] = gemm.weighted ? weight_of_slot(gemm.routing, slot) : 1.0F;
+  loop.template fill<true>(load_tokens);
+  for_own_slots([&](int token, int own) {
+    shared.slot_weights[token] = gemm.weighted ? weight_of_slot(gemm.routing, own) : 1.0F;
+  });
 
-  WarpTile<kShape, Dequant> warp_tile(shared.stages[0], warp_index(), lane_index());
-  const int groups = ceil_div(count, kTokenGroup);
-  uint32_t read_offset = 0;
-  uint32_t write_offset = (Shared::kStages - 1) * kStageBytes;
-#pragma unroll 1
-  for (int packed_left = gemm.layout.steps; packed_left > 0; packed_left -= kStagePacked) {
-    ptx::cp_async_wait<Shared::kStages - 2>();
-    __syncthreads();
-    const int unloaded = packed_left - (Shared::kStages - 1) * kStagePacked;
-    if (unloaded > 0) {
-      weight_loader.load_next(write_offset, unloaded);
-      load_tokens(write_offset, unloaded);
-    }
-    ptx::cp_async_commit();
-    warp_tile.multiply(gemm, shared.trailer, read_offset, groups);
-    write_offset = read_offset;
-    read_offset = read_offset == (Shared::kStages - 1) * kStageBytes ? 0 : read_offset + kStageBytes;
-  }
-
-  warp_tile.finish(write_offset);
-  if (warp_tile.reduce_along_k(shared)) warp_tile.store(gemm, shared, first_row_block * kRowBlockRows, count);
+  WarpAcc<kShape> acc = {};
+  const auto load = [&](uint32_t offset, int left) {
+    load_weights(offset, left);
+    load_tokens(offset, left);
+  };
+  multiply_tile<kShape, Dequant>(gemm, loop, shared, count, load, acc);
+  if (reduce_along_k<kShape>(acc, shared.warp_sums)) store_tile<kShape, Dequant>(gemm, acc, shared);
   if constexpr (kShape.can_sum()) {
     if (gemm.arrivals == nullptr || gemm.gated) return;
     with_output_type<Dequant>(gemm, [&](auto type) {
@@ -193,10 +151,12 @@ template <typename Dequant>
 inline constexpr bool kMayBeUnfused = Dequant::Packed::kFusedScales;
 
 template <TileShape kShape, typename Dequant>
-inline constexpr size_t kBlockSharedBytes = std::max(sizeof(SharedStorage<kShape, typename Dequant::Packed>),
-                                                     kMayBeUnfused<Dequant>
-                                                         ? sizeof(SharedStorage<kShape, PackedMxfp4>)
-                                                         : 0);
+constexpr size_t block_shared_bytes(bool has_most_stages) {
+  const size_t bytes = SharedStorage<kShape, typename Dequant::Packed>::bytes(has_most_stages);
+  if constexpr (kMayBeUnfused<Dequant>)
+    return std::max(bytes, SharedStorage<kShape, PackedMxfp4>::bytes(has_most_stages));
+  return bytes;
+}
 
 template <TileShape kShape, typename Dequant>
 __device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) {
@@ -210,7 +170,9 @@ __device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) 
   // A token tile's CTAs are neighbours, and so are an expert's token tiles, so both operands hit in L2.
   const int blocks_per_tile = ceil_div(gemm.layout.row_blocks, kShape.row_blocks);
   const int first_row_block = block % blocks_per_tile * kShape.row_blocks;
-  const TileFinder tile(gemm, block / blocks_per_tile, kShape.tokens);
+  const int tile_and_split = block / blocks_per_tile;
+  const int split = kShape.can_split && gemm.splits.count > 1 ? tile_and_split / gemm.tile_count : 0;
+  const TileFinder tile(gemm, tile_and_split - split * gemm.tile_count, kShape.tokens);
   if (tile.count() == 0) {
     if (block != 0) return;
     ptx::pdl_wait();
@@ -219,46 +181,47 @@ __device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) 
 
   const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
   if (!kMayBeUnfused<Dequant> || trailer_of(gemm.layout, weights).packing != Packing::kExact) {
-    run_tile<kShape, Dequant>(gemm, tile, weights, first_row_block);
+    run_tile<kShape, Dequant>(gemm, tile, weights, first_row_block, split);
   } else if constexpr (kMayBeUnfused<Dequant>) {
-    run_tile<kShape, UnfusedDequant<kShape.warp_atoms>>(gemm, tile, weights, first_row_block);
+    run_tile<kShape, UnfusedDequant<kShape.warp_atoms>>(gemm, tile, weights, first_row_block, split);
   }
   if (gemm.pdl == Pdl::kNothing && block == 0) ptx::pdl_wait();
 }
 
-template <typename Dequant>
-constexpr TileShape shape_of(size_t tile) {
-  if constexpr (kIsA8<typename Dequant::Packed>) {
-    return Dequant::tile_shape(tile);
-  } else {
-    if (!Dequant::Packed::kScaled) return kPlainTiles[tile];
-    return kNeedsMoreRegisters<Dequant> ? kTiles[tile].with_fewer_atoms() : kTiles[tile];
-  }
-}
+// `Tiles` has the list, as kTiles.
+template <typename Tiles, size_t kTile>
+inline constexpr TileShape kShapeOf = Tiles::kTiles[kTile];
 
-template <size_t kTile, typename Dequant>
-inline constexpr TileShape kShapeOf = shape_of<Dequant>(kTile);
+template <billfish_format kFormat, DType kType>
+struct A16Tiles {
+  static constexpr const auto& kTiles = kA16Tiles<kFormat, kType>;
+};
 
-template <size_t kTile, typename Dequant>
-__global__ void __launch_bounds__(kShapeOf<kTile, Dequant>.threads(), kShapeOf<kTile, Dequant>.min_blocks)
+template <typename Tiles, size_t kTile, typename Dequant>
+__global__ void __launch_bounds__(kShapeOf<Tiles, kTile>.threads(), kShapeOf<Tiles, kTile>.min_blocks)
     gemm_kernel(const __grid_constant__ GemmArguments gemm) {
-  run_block<shape_of<Dequant>(kTile), Dequant>(gemm, block_index());
+  run_block<kShapeOf<Tiles, kTile>, Dequant>(gemm, block_index());
 }
 
-template <size_t kTile, typename Dequant>
-void launch_tile(const Stream& stream, const GemmArguments& gemm) {
-  constexpr TileShape kShape = kShapeOf<kTile, Dequant>;
-  const int64_t blocks = int64_t{gemm.tile_count} * ceil_div(gemm.layout.row_blocks, kShape.row_blocks);
-  launch<gemm_kernel<kTile, Dequant>>(stream, {blocks, kShape.threads(), kBlockSharedBytes<kShape, Dequant>},
-                                      gemm);
+template <typename Tiles, size_t kTile, typename Dequant>
+void launch_tile(const Stream& stream, GemmArguments gemm) {
+  constexpr TileShape kShape = kShapeOf<Tiles, kTile>;
+  gemm.has_most_stages = has_most_stages(stream.device);
+  const int64_t blocks =
+      int64_t{gemm.tile_count} * ceil_div(gemm.layout.row_blocks, kShape.row_blocks) * gemm.splits.count;
+  launch<gemm_kernel<Tiles, kTile, Dequant>>(
+      stream, {blocks, kShape.threads(), block_shared_bytes<kShape, Dequant>(gemm.has_most_stages)}, gemm);
+  if constexpr (kShape.can_split) {
+    if (gemm.splits.count > 1) launch_add_splits(stream, gemm);
+  }
 }
 
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
-  with_index<PackedFor<kFormat>::kScaled ? kTiles.size() : kPlainTiles.size()>(tile, [&](auto index) {
+  using Tiles = A16Tiles<kFormat, kType>;
+  with_index<Tiles::kTiles.size()>(kernel_of_tile(Tiles::kTiles, tile), [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
-    constexpr int kAtoms = kShapeOf<kTile, DequantFor<kFormat, kType, 2>>.warp_atoms;
-    launch_tile<kTile, DequantFor<kFormat, kType, kAtoms>>(stream, gemm);
+    launch_tile<Tiles, kTile, DequantFor<kFormat, kType, kShapeOf<Tiles, kTile>.warp_atoms>>(stream, gemm);
   });
 }
 
@@ -267,7 +230,7 @@ struct JointArguments {
   GemmArguments shared;
 };
 
-inline constexpr TileShape kJointShape = kTiles[kJointTile];
+inline constexpr TileShape kJointShape = kSmallTiles[kJointTile];
 
 // The routed experts and a block-FP8 shared expert in one grid. Both kinds of CTA have the same number of
 // stages, so memory serves them in proportion and they finish together.
@@ -295,8 +258,8 @@ void launch_with_shared(const Stream& stream, const GemmArguments& routed, const
 
 template <typename Dequant>
 void launch_a8_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
-  with_index<kA8Tiles.size()>(
-      tile, [&](auto index) { launch_tile<decltype(index)::value, Dequant>(stream, gemm); });
+  with_index<Dequant::kTiles.size()>(
+      tile, [&](auto index) { launch_tile<Dequant, decltype(index)::value, Dequant>(stream, gemm); });
 }
 
 }  // namespace billfish::cuda::sm80

@@ -29,6 +29,8 @@ class Int8Atom : public FusedAtom {
 
 class Int8Dequant : public A8Dequant<PackedMxfp4Int8>, public Mxfp4Fragments<Int8Atom> {
  public:
+  static constexpr const auto& kTiles = kInt8Tiles;
+
   using Mxfp4Fragments::Mxfp4Fragments;
 
   // The MMAs accumulate onto the bits of the float 1.5 * 2^23, where adding an integer below 2^22 adds its

@@ -1,9 +1,7 @@
-// The mma.sync kernel's shared memory, the cp.async loaders that fill its stages, and the ldmatrix reader.
+// The shared memory of the mma.sync kernel for prepared weights, and the cp.async loaders that fill it.
 #pragma once
 
-#include "cuda/pipeline/warp.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "ops/gemm/sm80/tiles.hpp"
+#include "ops/gemm/sm80/mainloop.cuh"
 
 namespace billfish::cuda::sm80 {
 
@@ -16,8 +14,7 @@ inline constexpr int kPackedPerStage = kShape.stage_k_blocks() * kPackedPerKBloc
 
 template <TileShape kShape, typename Packed>
 struct A16Stage {
-  // Token t's chunk c lies at c ^ t % 8, so that ldmatrix's eight rows fall in different banks.
-  alignas(128) Words4 tokens[kShape.stage_k_blocks()][kShape.tokens][kSwizzleChunks];
+  alignas(128) StageTokens<kShape> tokens;
   Packed weights[kShape.row_blocks][kPackedPerStage<kShape, Packed>];
 };
 
@@ -29,25 +26,36 @@ struct A8Stage : A16Stage<kShape, Packed> {
 template <TileShape kShape, typename Packed>
 using Stage = std::conditional_t<kIsA8<Packed>, A8Stage<kShape, Packed>, A16Stage<kShape, Packed>>;
 
+// What the epilogue needs, and the main loop has no registers for.
+struct TilePlace {
+  int first_row_block;
+  int count;  // of tokens
+  int split;
+};
+
 template <TileShape kShape, typename Packed>
 struct SharedStorage {
   static constexpr int kRows = kShape.row_blocks * kRowBlockRows;
-  // Block FP8's larger packed blocks may leave room for fewer stages.
-  static constexpr int kStages =
-      std::min<int>(kShape.stages, (kSharedLimit - 2560) / sizeof(Stage<kShape, Packed>));
-  static constexpr int kThreadAccs = kShape.warp_atoms * kShape.tokens / 2;
+  static constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Packed>);
+  static constexpr StageCounts kStages = kShape.stage_counts(kStageBytes, kRows * 5 + kShape.tokens * 8 + 64);
+  using Loop = MainLoop<kShape, kStageBytes, kPackedPerStage<kShape, Packed>, kStages.fewest, kStages.most>;
 
-  union {
-    Stage<kShape, Packed> stages[kStages];
-    float partial_sums[kShape.k_warps > 1 ? kThreadAccs : 1][kShape.threads()];
-  };
+  static constexpr size_t bytes(bool has_most_stages) {
+    return sizeof(SharedStorage) - (has_most_stages ? 0 : (kStages.most - kStages.fewest) * kStageBytes);
+  }
+
   alignas(16) float bias[kRows];
   alignas(16) uint8_t shifts[kRows];
   HeaderPrefix header;
   Trailer trailer;  // only its first 16 bytes are loaded
+  int arrived;
+  TilePlace place;
   int slots[kShape.tokens];
   float slot_weights[kShape.tokens];
-  int arrived;
+  union {
+    Stage<kShape, Packed> stages[kStages.most];
+    WarpSums<kShape> warp_sums;
+  };
 };
 
 // A row block's packed blocks are contiguous in memory, and its share of the threads copies them unchanged.
@@ -55,22 +63,28 @@ template <TileShape kShape, typename Packed>
 class WeightLoader {
  public:
   __device__ __forceinline__ WeightLoader(const PackedLayout& layout, const uint8_t* weights,
-                                          int first_row_block, Stage<kShape, Packed>& first_stage,
-                                          bool read_once)
+                                          int first_row_block, int first_step,
+                                          Stage<kShape, Packed>& first_stage, bool read_once)
       : policy_(kHasPolicy ? ptx::cache_policy(uniform(read_once) != 0) : 0) {
     const int row_block = thread_index() / kRowBlockThreads;
     const int offset = thread_index() % kRowBlockThreads * kChunkBytes;
     const int row_block_bytes = layout.steps * static_cast<int>(sizeof(Packed));
     // A row block past the last repeats it, and is never stored.
-    from_ =
-        weights + int64_t{min(first_row_block + row_block, layout.row_blocks - 1)} * row_block_bytes + offset;
+    from_ = weights + int64_t{min(first_row_block + row_block, layout.row_blocks - 1)} * row_block_bytes +
+            (first_step * static_cast<int>(sizeof(Packed)) + offset);
     to_ = ptx::opaque(ptx::shared_address(first_stage.weights[row_block]) + offset);
     offset_ = offset;
   }
 
   // `packed_left` packed blocks of each row block remain. If they do not fill the stage, the rest is zeroed.
   __device__ __forceinline__ void load_next(uint32_t stage_offset, int packed_left) {
-    if (kPackedPerStage<kShape, Packed> == 1 || packed_left >= kPackedPerStage<kShape, Packed>) {
+    if constexpr (kShape.copies == Copies::kMidway) {
+      const int left = packed_left * static_cast<int>(sizeof(Packed)) - offset_;
+      for_each_pass([&](int offset) {
+        ptx::cp_async_zfill(to_ + stage_offset + offset, from_ + offset,
+                            kPackedPerStage<kShape, Packed> == 1 ? packed_left > 0 : offset < left);
+      });
+    } else if (kPackedPerStage<kShape, Packed> == 1 || packed_left >= kPackedPerStage<kShape, Packed>) {
       for_each_pass([&](int offset) {
         if constexpr (kHasPolicy) {
           ptx::cp_async(to_ + stage_offset, offset, from_ + offset, policy_);
@@ -105,53 +119,6 @@ class WeightLoader {
   const uint8_t* from_;
   uint32_t to_;
   int offset_;
-};
-
-// Gathers the tile's input rows. Rows of the stage past the last token keep stale data: one column of an MMA
-// affects no other, and those columns are never stored.
-template <TileShape kShape, typename Packed>
-class TokenLoader {
- public:
-  __device__ __forceinline__ TokenLoader(const GemmArguments& gemm, const int* slots, int count,
-                                         Stage<kShape, Packed>& first_stage) {
-    const int chunk = thread_index() % kRowChunks;
-    const int first_token = thread_index() / kRowChunks;
-    from_ = (kIsA8<Packed> ? gemm.quantized.values : gemm.input) + chunk * kChunkBytes;
-    stride_ = kIsA8<Packed> ? gemm.quantized.stride : gemm.input_stride;
-    left_ = (kIsA8<Packed> ? gemm.quantized.row_bytes : gemm.k * 2) - chunk * kChunkBytes;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = first_token + pass * kPassTokens;
-      rows_[pass] = token < count ? slots[token] / gemm.slots_per_input_row : -1;
-      const int index = (chunk / kSwizzleChunks * kShape.tokens + token) * kSwizzleChunks +
-                        (chunk ^ token) % kSwizzleChunks;
-      to_[pass] = kPassTokens % 8 == 0 && pass > 0
-                      ? to_[0] + pass * kPassTokens * kSwizzleChunks * kChunkBytes
-                      : ptx::opaque(ptx::shared_address(first_stage.tokens) + index * kChunkBytes);
-    }
-  }
-
-  __device__ __forceinline__ void load_next(uint32_t stage_offset) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      // Zero-filled past the end of k, since the weights' zeros would not cancel a stale NaN.
-      const uint8_t* from = from_ + uint64_t{static_cast<uint32_t>(rows_[pass])} * stride_;
-      if (rows_[pass] >= 0) ptx::cp_async_zfill(to_[pass] + stage_offset, from, left_ > 0);
-    }
-    from_ += kRowChunks * kChunkBytes;
-    left_ -= kRowChunks * kChunkBytes;
-  }
-
- private:
-  static constexpr int kRowChunks = kShape.stage_k_blocks() * kSwizzleChunks;
-  static constexpr int kPassTokens = kShape.threads() / kRowChunks;
-  static constexpr int kPasses = ceil_div(kShape.tokens, kPassTokens);
-
-  const uint8_t* from_;
-  uint32_t stride_;
-  int left_;
-  int rows_[kPasses];
-  uint32_t to_[kPasses];
 };
 
 // Gathers A8's token scales, a thread for each token. Past the end of k they repeat the last, finite one.
@@ -205,34 +172,5 @@ __device__ __forceinline__ void load_row_constants(const GemmArguments& gemm, co
                   weights + layout.bias_offset + first_row * 4 + offset);
   }
 }
-
-// A lane's accumulators: [MMA atom][group of 8 tokens][fragment register].
-template <TileShape kShape>
-using WarpAcc = float[kShape.warp_atoms][kShape.tokens / kTokenGroup][4];
-
-// Reads the MMAs' B fragments from a stage.
-template <TileShape kShape>
-class TokenReader {
- public:
-  // `first_k_block` is the warp's own in stage 0.
-  __device__ __forceinline__ TokenReader(const Words4 (&first_k_block)[kShape.tokens][kSwizzleChunks],
-                                         int lane) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      addresses_[half] =
-          ptx::opaque(ptx::shared_address(&first_k_block[lane % 8][(half * 4 + lane / 8) ^ lane % 8]));
-    }
-  }
-
-  // Half of a k-block, which serves two MMAs.
-  __device__ __forceinline__ void load(uint32_t (&tokens)[4], uint32_t stage_offset, int k_block, int group,
-                                       int half) const {
-    const int row = k_block * kShape.tokens + group * kTokenGroup;
-    ptx::ldmatrix_x4(tokens, addresses_[half] + stage_offset + row * kSwizzleChunks * kChunkBytes);
-  }
-
- private:
-  uint32_t addresses_[2];
-};
 
 }  // namespace billfish::cuda::sm80

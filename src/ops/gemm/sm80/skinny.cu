@@ -171,6 +171,7 @@ __device__ __forceinline__ void multiply(const GemmArguments& gemm,
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       dequant.load_block(block);
+      dequant.load_factors(block);
       Fragment weights[2];
       dequant.dequantize(0, weights);
       uint32_t tokens[4];

@@ -7,7 +7,7 @@ namespace billfish::cuda::sm89 {
 // MXFP4, with its scales fused into e4m3.
 class Mxfp4Dequant : public sm80::A8Dequant<PackedMxfp4E4m3>, public sm80::Mxfp4Fragments<FusedDequant> {
  public:
-  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm80::kE4m3Tiles[tile]; }
+  static constexpr const auto& kTiles = sm80::kE4m3Tiles;
 
   using Mxfp4Fragments::Mxfp4Fragments;
 
@@ -30,7 +30,7 @@ class Mxfp4Dequant : public sm80::A8Dequant<PackedMxfp4E4m3>, public sm80::Mxfp4
 // Block FP8 with any scales, which are applied in fp32.
 class BlockDequant : public sm80::A8Dequant<PackedE4m3> {
  public:
-  static constexpr sm80::TileShape tile_shape(size_t tile) { return sm80::kE4m3Tiles[tile]; }
+  static constexpr const auto& kTiles = sm80::kE4m3Tiles;
 
   __device__ __forceinline__ BlockDequant(uint32_t packed, int first_atom, int lane)
       : weights_(packed, first_atom, lane) {}

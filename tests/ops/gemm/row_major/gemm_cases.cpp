@@ -725,7 +725,7 @@ std::vector<const char*> gemm_backends() {
   std::vector<const char*> names{"cpu", "sm80", "sm90"};
   for (const auto& tile : cuda::sm90::row_major::kFp8Tiles) names.push_back(tile.name);
   for (const auto& tile : cuda::sm90::row_major::kMxfp4Tiles) names.push_back(tile.name);
-  for (const auto& tile : cuda::row_major::kTiles) names.push_back(tile.name);
+  for (const auto& name : cuda::row_major::kTileNames) names.push_back(name.data());
   return names;
 }
 

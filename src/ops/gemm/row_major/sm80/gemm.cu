@@ -1,24 +1,28 @@
 // The grouped GEMM on mma.sync, for row-major weights. Weights are the MMA's A operand, dequantised to bf16
 // in registers; tokens are its N, in bf16 (widen_input.cu converts e4m3 ones first).
 //
-// Tile:     32 or 128 weight rows by a window of 16 to 128 consecutive tokens. A CTA multiplies each run of
-//           one group's tokens in its window in turn. Callers align groups, so one run is usual.
-// Warps:    four, with no specialisation. Each has 1 or 2 MMA atoms (16 rows each) and all the tokens. The
-//           smallest tile splits each stage's k between two warps, which add up at the end.
-// Barriers: a cp.async pipeline of 2 to 4 stages. Each iteration waits for its oldest copy group, and one
-//           __syncthreads() then both publishes that stage and frees the previous one for the next copies.
+// ops/gemm/sm80/mainloop.cuh has the tile, the warp roles and the barriers. A CTA has a window of consecutive
+// tokens, and multiplies each run of one group's tokens in it in turn. Callers align groups, so one run is
+// usual.
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/pipeline/dispatch.cuh"
-#include "cuda/pipeline/warp.cuh"
+#include "cuda/pipeline/global.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "ops/gemm/row_major/groups.cuh"
 #include "ops/gemm/row_major/sm80/dequant.cuh"
-#include "ops/gemm/row_major/sm80/tiles.hpp"
+#include "ops/gemm/sm80/a16_mma.cuh"
+#include "ops/gemm/sm80/mainloop.cuh"
+#include "ops/gemm/splits.cuh"
 
 namespace billfish::cuda::row_major {
 namespace {
+
+struct MmaArguments {
+  RowMajorParams params;
+  Splits splits;  // whose tokens are those of all the stacks
+  bool has_most_stages;
+};
 
 // A run of one group's tokens, and the first of the weight rows that the CTA multiplies it by.
 struct WorkTile {
@@ -27,289 +31,234 @@ struct WorkTile {
   int first_token;
   int tokens;
   int first_row;
+  int split;
 };
 
 template <TileShape kShape, typename Dequant>
 struct SharedStorage {
-  static constexpr bool kHasScales = !std::is_same_v<Dequant, Bf16RowDequant>;
-  static constexpr int kBlocks = kShape.stage_depth() / kDepthMultiple;
-  static constexpr int kWeightBytes = kBlocks * Dequant::kBlockBytes;
-  static constexpr int kTokenBytes = kShape.stage_depth() * 2;
-
-  // 16 bytes of padding put ldmatrix's eight rows in different banks.
-  struct alignas(16) Stage {
-    uint8_t weights[kShape.rows()][kWeightBytes + kChunkBytes];
-    uint8_t tokens[kShape.tokens][kTokenBytes + kChunkBytes];
-    uint32_t scales[kHasScales ? kBlocks : 1][kShape.rows()];  // as many words as the stage touches
+  struct Stage {
+    alignas(128) sm80::StageTokens<kShape> tokens;
+    typename Dequant::Block weights[kShape.stage_k_blocks()];
   };
-  static constexpr int kStages = std::min<int>(4, 98 * 1024 / sizeof(Stage));
-  static_assert(kStages >= 2);
+  static constexpr sm80::StageCounts kStages =
+      kShape.stage_counts(sizeof(Stage), kShape.tokens * sizeof(int) + sizeof(WorkTile));
+  using Loop = sm80::MainLoop<kShape, sizeof(Stage), kShape.stage_k_blocks(), kStages.fewest, kStages.most>;
 
-  union {
-    Stage stages[kStages];
-    float partial_sums[kShape.k_warps > 1 ? kShape.atoms* kShape.tokens / 2 : 1][kThreads];
-  };
+  static constexpr size_t bytes(bool has_most_stages) {
+    return sizeof(SharedStorage) - (has_most_stages ? 0 : (kStages.most - kStages.fewest) * sizeof(Stage));
+  }
+
   int groups[kShape.tokens];
+  WorkTile work;  // the main loop has no registers for it
+  union {
+    Stage stages[kStages.most];
+    sm80::WarpSums<kShape> warp_sums;
+  };
 };
 
-// The weight row at a row of the stage. The permutation gives a lane accumulators of consecutive rows.
-template <TileShape kShape>
-constexpr int row_at(int smem_row) {
-  constexpr int kWarpRows = 16 * kShape.atoms;
-  return smem_row / kWarpRows * kWarpRows + smem_row % 8 * 2 * kShape.atoms + smem_row % kWarpRows / 8;
-}
+// thread_index(), in a way that keeps what follows from it out of the registers of enclosing loops.
+__device__ __forceinline__ int fresh_thread_index() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
+
+// A stride as two 32-bit factors, so that a row's address takes one multiply-add.
+struct FactoredStride {
+  __device__ __forceinline__ explicit FactoredStride(int64_t stride)
+      : unit(stride >> 36 == 0 ? kChunkBytes : 2 * kChunkBytes),
+        units(static_cast<uint32_t>(stride >> (stride >> 36 == 0 ? 4 : 5))) {}
+
+  int unit;
+  uint32_t units;
+};
 
 // Past the last row the weights repeat it. Past the end of k values are zero, and scales repeat the last.
-// Rows of the stage past the last token keep stale data: one column of an MMA affects no other.
 template <TileShape kShape, typename Dequant>
-class StageLoader {
+class WeightLoader {
  public:
-  using Shared = SharedStorage<kShape, Dequant>;
-  using Stage = typename Shared::Stage;
+  using Block = typename Dequant::Block;
 
-  __device__ __forceinline__ StageLoader(const RowMajorParams& params, const WorkTile& work)
-      : params_(params),
-        weights_(params.weights.row(work.group, work.first_row)),
-        tokens_(params.bf16_row(work.stack, work.first_token)),
-        token_stride_(params.widens_input() ? params.k * 2 : params.input.stride),
-        last_row_(static_cast<int>(params.n) - 1 - work.first_row),
-        token_count_(work.tokens) {
-    if (Shared::kHasScales)
-      scales_ = params.weights.row_scales(work.group,
-                                          work.first_row + min(row_at<kShape>(thread_index()), last_row_));
+  __device__ __forceinline__ WeightLoader(const RowMajorParams& params, const WorkTile& work, int column,
+                                          uint32_t first_block, int thread)
+      : params_(params) {
+    const Operand& weights = params.weights;
+    const int last_row = static_cast<int>(params.n) - 1 - work.first_row;
+    const int chunk = thread % kRowChunks;
+    const int byte = column / kStepDepth * kBlockBytes + chunk * kChunkBytes;
+    from_ = weights.row(work.group, work.first_row) + byte;
+    left_ = static_cast<int>(params.k) / kDepthMultiple * (kBlockBytes / 2) - byte;
+    const FactoredStride stride(weights.stride);
+    stride_ = stride.units;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = thread / kRowChunks + pass * kPassRows;
+      rows_[pass] = min(row_at(row), last_row) * stride.unit;
+      to_[pass] = kPassRows % 8 == 0 && pass > 0
+                      ? to_[0] + pass * kPassRows * kBlockBytes
+                      : ptx::opaque(first_block + chunk / Block::kChunks * sizeof(Block) +
+                                    Block::offset_of(row, chunk % Block::kChunks));
+    }
+    if constexpr (Dequant::kScaleWords > 0) {
+      const int k_block = thread % kKBlocks;
+      column_ = column + k_block * kStepDepth;
+      scales_to_ =
+          ptx::opaque(first_block + k_block * sizeof(Block) + Block::scale_offset(0, thread / kKBlocks));
+#pragma unroll
+      for (int pass = 0; pass < kScalePasses; ++pass) {
+        const int row = thread / kKBlocks + pass * kScalePassRows;
+        scales_[pass] = weights.row_scales(work.group, work.first_row + min(row, last_row));
+      }
+    }
   }
 
-  __device__ __forceinline__ void load(uint32_t stage, int column) const {
-    const int blocks = (static_cast<int>(params_.k) - column) / kDepthMultiple;
-    for_each_chunk<kShape.rows(), Shared::kWeightBytes>([&](int smem_row, int byte) {
-      const uint8_t* row = weights_ + min(row_at<kShape>(smem_row), last_row_) * params_.weights.stride;
-      ptx::cp_async_zfill(stage + smem_row * sizeof(Stage::weights[0]) + byte,
-                          row + column / kDepthMultiple * Dequant::kBlockBytes + byte,
-                          byte < blocks * Dequant::kBlockBytes);
-    });
-    for_each_chunk<kShape.tokens, Shared::kTokenBytes>([&](int token, int byte) {
-      if (token >= token_count_) return;
-      ptx::cp_async_zfill(stage + offsetof(Stage, tokens) + token * sizeof(Stage::tokens[0]) + byte,
-                          tokens_ + token * token_stride_ + column * 2 + byte,
-                          byte < blocks * 2 * kDepthMultiple);
-    });
-    if (!Shared::kHasScales || thread_index() >= kShape.rows()) return;
-    const int shift = params_.weights.word_shift();
-    const int last_word = (static_cast<int>(params_.k) - 1) >> shift;
-#pragma unroll 1
-    for (int word = 0; word << shift < kShape.stage_depth(); ++word) {
-      ptx::cp_async_word(
-          stage + offsetof(Stage, scales) + (word * kShape.rows() + thread_index()) * sizeof(uint32_t),
-          scales_ + min((column >> shift) + word, last_word) * params_.weights.scales_word_stride);
+  __device__ __forceinline__ void load_next(uint32_t stage_offset) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      ptx::cp_async_gather(to_[pass] + stage_offset, from_, rows_[pass], stride_, left_ > 0, true);
+    from_ += kRowChunks * kChunkBytes;
+    left_ -= kRowChunks * kChunkBytes;
+    if constexpr (Dequant::kScaleWords > 0) {
+      load_scales(stage_offset, 0);
+      if (params_.weights.word_shift() == 5) load_scales(stage_offset, 1);
+      column_ += kKBlocks * kStepDepth;
     }
   }
 
  private:
-  template <int kRows, int kBytes, typename Copy>
-  static __device__ __forceinline__ void for_each_chunk(Copy copy) {
-    constexpr int kRowChunks = kBytes / kChunkBytes;
-    static_assert(kThreads % kRowChunks == 0 && kRows * kRowChunks % kThreads == 0);
+  static constexpr int kKBlocks = kShape.stage_k_blocks();
+  static constexpr int kBlockBytes = Block::kChunks * kChunkBytes;
+  static constexpr int kRowChunks = kKBlocks * Block::kChunks;
+  static constexpr int kPassRows = kShape.threads() / kRowChunks;
+  static constexpr int kPasses = kShape.rows() / kPassRows;
+  static constexpr int kScalePassRows = kShape.threads() / kKBlocks;
+  static constexpr int kScalePasses = ceil_div(kShape.rows(), kScalePassRows);
+  static_assert(kShape.threads() % kRowChunks == 0 && kShape.rows() % kPassRows == 0);
+
+  // The weight row at a row of the stage. The permutation gives a lane accumulators of consecutive rows.
+  static constexpr int row_at(int stage_row) {
+    constexpr int kWarpRows = 16 * kShape.warp_atoms;
+    return stage_row / kWarpRows * kWarpRows + stage_row % 8 * Dequant::kRows + stage_row % kWarpRows / 8;
+  }
+
+  __device__ __forceinline__ void load_scales(uint32_t stage_offset, int word) const {
+    if (kScalePassRows > kShape.rows() && thread_index() / kKBlocks >= kShape.rows()) return;
+    const int column = min(column_ + word * kDepthMultiple, static_cast<int>(params_.k) - 1);
 #pragma unroll
-    for (int row = 0; row < kRows; row += kThreads / kRowChunks)
-      copy(row + thread_index() / kRowChunks, thread_index() % kRowChunks * kChunkBytes);
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      ptx::cp_async_word(scales_to_ + stage_offset + (word * kShape.rows() + pass * kScalePassRows) * 4,
+                         params_.weights.word_of(scales_[pass], column));
+    }
   }
 
   const RowMajorParams& params_;
-  const uint8_t* weights_;
-  const uint8_t* tokens_;
-  const uint8_t* scales_ = nullptr;
-  int64_t token_stride_;
-  int last_row_;
-  int token_count_;
+  const uint8_t* from_;
+  uint32_t stride_;
+  int left_;
+  int rows_[kPasses];
+  uint32_t to_[kPasses];
+  const uint8_t* scales_[kScalePasses] = {};
+  uint32_t scales_to_ = 0;
+  int column_ = 0;
 };
 
-template <TileShape kShape, typename Dequant>
-class WarpTile {
- public:
-  using Shared = SharedStorage<kShape, Dequant>;
-  using Stage = typename Shared::Stage;
-
-  __device__ __forceinline__ WarpTile(const RowMajorParams& params, const WorkTile& work)
-      : params_(params),
-        work_(work),
-        first_smem_row_(thread_index() / kWarp % kShape.row_warps() * kAtoms * 16),
-        first_block_(thread_index() / kWarp / kShape.row_warps() * kBlocks) {}
-
-  // `column` is the stage's first k.
-  __device__ __forceinline__ void multiply(uint32_t stage, int column) {
-    const int lane = lane_index();
-    const uint32_t weights = stage + (first_smem_row_ + lane % 16) * sizeof(Stage::weights[0]) +
-                             lane / 16 * kChunkBytes + first_block_ * Dequant::kBlockBytes;
-    const uint32_t tokens = stage + offsetof(Stage, tokens) + lane % 8 * sizeof(Stage::tokens[0]) +
-                            lane / 8 * kChunkBytes + first_block_ * kTokenBlockBytes;
-    float scales[kBlocks][kAtoms][2] = {};
-    Fragments fragments[kBlocks][kAtoms];
+template <TileShape kShape>
+__device__ __forceinline__ void spread_nans(const E4m3RowDequant<kShape>& dequant,
+                                            sm80::WarpAcc<kShape>& acc) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+  for (int row = 0; row < 2 * kShape.warp_atoms; ++row) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, dequant.met_nan(row));
+    if (lanes == 0) continue;
+    const bool poisoned = (lanes >> lane_index() / 4 * 4 & 15) != 0;
 #pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom) {
-        if constexpr (Shared::kHasScales) load_scales(stage, column, block, atom, scales[block][atom]);
-        dequants_[atom].dequantize(weights + atom * 16 * sizeof(Stage::weights[0]), block,
-                                   scales[block][atom], fragments[block][atom]);
-      }
-    }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (group % kGroupsAtOnce == 0 && group * 8 >= work_.tokens) break;
-      multiply_group(acc_[group], fragments, scales, tokens + group * 8 * sizeof(Stage::tokens[0]));
+    for (int i = 0; i < kShape.tokens / 4; ++i) {
+      float& sum = acc[row / 2][i / 2][row % 2 * 2 + i % 2];
+      sum = poisoned ? NAN : sum;
     }
   }
+}
 
-  // All threads call it, when no copy is in flight.
-  __device__ __forceinline__ void finish(Shared& shared) {
-    if constexpr (kScalesAcc) spread_nans();
-    if constexpr (kShape.k_warps > 1) {
-      static_assert(kShape.k_warps == 2);
-      __syncthreads();
-      if (first_block_ > 0)
-        for_each_acc([&](int i, float& sum) { shared.partial_sums[i][thread_index()] = sum; });
-      __syncthreads();
-      if (first_block_ > 0) return;
-      for_each_acc([&](int i, float& sum) { sum += shared.partial_sums[i][thread_index() + kThreads / 2]; });
-    }
-    store();
-  }
-
- private:
-  static constexpr int kAtoms = kShape.atoms;
-  static constexpr int kBlocks = kShape.depth / kDepthMultiple;
-  static constexpr int kGroups = kShape.tokens / 8;
-  static constexpr int kGroupsAtOnce = kGroups > 2 ? 2 : 1;
-  static constexpr int kTokenBlockBytes = 2 * kDepthMultiple;
-  static constexpr bool kScalesAcc = std::is_same_v<Dequant, E4m3RowDequant>;
-  using GroupAcc = float[kAtoms][4];
-
-  __device__ __forceinline__ void load_scales(uint32_t stage, int column, int block, int atom,
-                                              float (&scales)[2]) const {
-    const int within = (first_block_ + block) * kDepthMultiple;
-    const int index = (within >> params_.weights.word_shift()) * kShape.rows() + first_smem_row_ + atom * 16 +
-                      lane_index() / 4;
-    // The bytes of a word that lie past the last block may be anything.
-    const int own_column = min(column + within, static_cast<int>(params_.k) - 1);
+template <TileShape kShape>
+__device__ __forceinline__ void store_run(const MmaArguments& arguments, const WorkTile& work,
+                                          const sm80::WarpAcc<kShape>& acc, int thread) {
+  constexpr int kAtoms = kShape.warp_atoms;
+  constexpr int kRows = 2 * kAtoms;
+  const RowMajorParams& params = arguments.params;
+  const int row = work.first_row + kShape.first_atom(thread / kWarp) * 16 + thread % kWarp / 4 * kRows;
+  const int rows = min(kRows, static_cast<int>(params.n) - row);
+  if (rows <= 0) return;
+  const auto store = [&](auto visit) { sm80::for_each_token<kShape, kAtoms>(acc, 0, work.tokens, visit); };
+  const auto alignment =
+      reinterpret_cast<uintptr_t>(params.output) | params.output_stride | params.output_group_stride;
+  if (kShape.can_split && arguments.splits.count > 1) {
+    const int first_token = work.stack * static_cast<int>(params.m) + work.first_token;
+    store([&](const float(&sums)[kRows], int token, bool exists) {
+      Vector<kRows> bits{};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t word[1];
-      ptx::load_shared(word, stage + offsetof(Stage, scales) + (index + half * 8) * sizeof word);
-      scales[half] = params_.weights.scale_in(word[0], own_column);
-    }
-  }
-
-  __device__ __forceinline__ void multiply_group(GroupAcc& acc, const Fragments (&fragments)[kBlocks][kAtoms],
-                                                 const float (&scales)[kBlocks][kAtoms][2],
-                                                 uint32_t address) const {
-    GroupAcc unscaled = {};
-    GroupAcc& target = kScalesAcc ? unscaled : acc;
+      for (int i = 0; i < kRows; ++i) bits.word[i] = float_bits(sums[i]);
+      if (exists)
+        bits.store(reinterpret_cast<uint8_t*>(arguments.splits.at(work.split, first_token + token) + row));
+    });
+  } else if (rows == kRows && params.output_dtype == BILLFISH_BF16 && params.addend == nullptr &&
+             alignment % sizeof(Vector<kAtoms>) == 0) {
+    uint8_t* output =
+        static_cast<uint8_t*>(params.output) + params.output_offset(work.stack, work.first_token) + row * 2;
+    store([&](const float(&sums)[kRows], int token, bool exists) {
+      Vector<kAtoms> pairs{};
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      uint32_t tokens[4];
-      ptx::ldmatrix_x4(tokens, address + block * kTokenBlockBytes);
-#pragma unroll
-      for (int i = 0; i < 2 * kAtoms; ++i) {
-        const int half = i / kAtoms;
-        ptx::mma<BILLFISH_BF16>(target[i % kAtoms], fragments[block][i % kAtoms][half], tokens[2 * half],
-                                tokens[2 * half + 1]);
-      }
-      if constexpr (kScalesAcc) {
-        if (block == kBlocks - 1 || params_.weights.encoding.block_k == kDepthMultiple)
-          promote(unscaled, scales[block], acc);
-      }
-    }
-  }
-
-  static __device__ __forceinline__ void promote(GroupAcc& unscaled, const float (&scales)[kAtoms][2],
-                                                 GroupAcc& acc) {
-#pragma unroll
-    for (int i = 0; i < 4 * kAtoms; ++i) {
-      acc[i / 4][i % 4] = fmaf(unscaled[i / 4][i % 4], scales[i / 4][i % 4 / 2], acc[i / 4][i % 4]);
-      unscaled[i / 4][i % 4] = 0;
-    }
-  }
-
-  __device__ __forceinline__ void spread_nans() {
-    bool poisoned[2 * kAtoms];
-#pragma unroll
-    for (int i = 0; i < 2 * kAtoms; ++i)
-      poisoned[i] =
-          (__ballot_sync(kAllLanes, dequants_[i / 2].met_nan(i % 2)) >> lane_index() / 4 * 4 & 15) != 0;
-    for_each_acc([&](int i, float& sum) { sum = poisoned[i / 2 % (2 * kAtoms)] ? NAN : sum; });
-  }
-
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_acc(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kGroups * kAtoms * 4; ++i) visit(i, acc_[i / 4 / kAtoms][i / 4 % kAtoms][i % 4]);
-  }
-
-  __device__ __forceinline__ void store() const {
-    const int row = work_.first_row + row_at<kShape>(first_smem_row_ + lane_index() / 4);
-    const int rows = min(2 * kAtoms, static_cast<int>(params_.n) - row);
-    const bool in_pairs =
-        rows == 2 * kAtoms && params_.output_dtype == BILLFISH_BF16 && params_.addend == nullptr &&
-        (reinterpret_cast<uintptr_t>(params_.output) | params_.output_stride | params_.output_group_stride) %
-                (4 * kAtoms) ==
-            0;
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      if (token >= work_.tokens) return;
-      const int64_t offset = params_.output_offset(work_.stack, work_.first_token + token);
-      const GroupAcc& acc = acc_[i / 2];
-      if (in_pairs) {
-        struct alignas(4 * kAtoms) Pairs {
-          uint32_t words[kAtoms];
-        } pairs;
-#pragma unroll
-        for (int atom = 0; atom < kAtoms; ++atom)
-          pairs.words[atom] = ptx::round_to_pair<BILLFISH_BF16>(acc[atom][i % 2], acc[atom][i % 2 + 2]);
-        *reinterpret_cast<Pairs*>(static_cast<uint8_t*>(params_.output) + offset + row * 2) = pairs;
-        continue;
-      }
+      for (int i = 0; i < kAtoms; ++i)
+        pairs.word[i] = ptx::round_to_pair<BILLFISH_BF16>(sums[2 * i], sums[2 * i + 1]);
+      if (exists) pairs.store(output + token * params.output_stride);
+    });
+  } else {
+    store([&](const float(&sums)[kRows], int token, bool exists) {
+      const int64_t offset = params.output_offset(work.stack, work.first_token + token);
 #pragma unroll 1
-      for (int own = 0; own < rows; ++own) {
-        const float upper = own < 2 ? acc[0][i % 2] : acc[kAtoms - 1][i % 2];
-        const float lower = own < 2 ? acc[0][i % 2 + 2] : acc[kAtoms - 1][i % 2 + 2];
-        params_.store(offset, row + own, own % 2 == 0 ? upper : lower);
+      for (int own = 0; exists && own < rows; ++own) {
+        const float even = own < 2 ? sums[0] : sums[kRows - 2];
+        const float odd = own < 2 ? sums[1] : sums[kRows - 1];
+        params.store(offset, row + own, own % 2 == 0 ? even : odd);
       }
-    }
+    });
   }
-
-  const RowMajorParams& params_;
-  const WorkTile& work_;
-  int first_smem_row_;
-  int first_block_;
-  Dequant dequants_[kAtoms];
-  GroupAcc acc_[kGroups] = {};
-};
+}
 
 template <TileShape kShape, typename Dequant>
-__device__ __forceinline__ void multiply_run(const RowMajorParams& params, const WorkTile& work,
+__device__ __forceinline__ void multiply_run(const MmaArguments& arguments, WorkTile& work,
                                              SharedStorage<kShape, Dequant>& shared) {
   using Shared = SharedStorage<kShape, Dequant>;
-  constexpr int kAhead = Shared::kStages - 1;
-  const StageLoader<kShape, Dequant> loader(params, work);
-  WarpTile<kShape, Dequant> tile(params, work);
-  const uint32_t stages = ptx::shared_address(shared.stages);
-  int read_stage = 1;
-  int write_stage = 0;
-#pragma unroll 1
-  for (int column = -kAhead * kShape.stage_depth(); column < params.k; column += kShape.stage_depth()) {
-    if (column >= 0) {
-      ptx::cp_async_wait<kAhead - 1>();
-      __syncthreads();
-    }
-    if (const int ahead = column + kAhead * kShape.stage_depth(); ahead < params.k)
-      loader.load(stages + write_stage * sizeof shared.stages[0], ahead);
-    ptx::cp_async_commit();
-    if (column >= 0) tile.multiply(stages + read_stage * sizeof shared.stages[0], column);
-    write_stage = read_stage;
-    read_stage = read_stage == kAhead ? 0 : read_stage + 1;
-  }
-  tile.finish(shared);
+  const RowMajorParams& params = arguments.params;
+  const int k = static_cast<int>(params.k);
+  const int column = work.split * arguments.splits.steps * kStepDepth;
+  const typename Shared::Loop loop(min(arguments.splits.steps, ceil_div(k - column, kStepDepth)),
+                                   arguments.has_most_stages);
+  typename Shared::Stage& first = shared.stages[0];
+  const int thread = fresh_thread_index();
+  WeightLoader<kShape, Dequant> weights(params, work, column, ptx::shared_address(first.weights), thread);
+  const FactoredStride stride(params.widens_input() ? params.k * 2 : params.input.stride);
+  sm80::TokenLoader<kShape> tokens(
+      params.bf16_row(work.stack, work.first_token) + column * 2, stride.units, (k - column) * 2, work.tokens,
+      [&](int token) { return token * stride.unit; }, first.tokens, thread);
+  const auto load = [&](uint32_t offset, int /*steps_left*/) {
+    weights.load_next(offset);
+    tokens.load_next(offset);
+  };
+  loop.template fill<true>(load);
+  if (thread_index() == 0) shared.work = work;
+  __syncthreads();
+
+  const int warp = uniform(thread / kWarp);
+  const int lane = thread & (kWarp - 1);
+  const int k_warp = kShape.k_warp(warp);
+  const Dequant dequant(params, ptx::shared_address(first.weights + k_warp), kShape.first_atom(warp),
+                        column + k_warp * kStepDepth, lane);
+  sm80::A16Mma<kShape, Dequant, sizeof(typename Dequant::Block)> mma(
+      dequant, first.tokens[k_warp], lane, params.weights.encoding.block_k == kDepthMultiple);
+  sm80::WarpAcc<kShape> acc = {};
+  const int groups = uniform(ceil_div(work.tokens, kTokenGroup));
+  loop.run(load, [&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
+  mma.finish(acc);
+  work = shared.work;
+  if constexpr (Dequant::kScalesAccumulators) spread_nans(mma.dequant(), acc);
+  const int storing_thread = fresh_thread_index();
+  if (sm80::reduce_along_k<kShape>(acc, shared.warp_sums))
+    store_run<kShape>(arguments, work, acc, storing_thread);
   __syncthreads();
 }
 
@@ -324,51 +273,88 @@ __device__ __forceinline__ void zero_run(const RowMajorParams& params, const Wor
 }
 
 template <size_t kTile>
-constexpr TileShape kShapeOf = kTiles[kTile].shape;
+constexpr TileShape kShapeOf = kTiles[kTile];
 
-template <size_t kTile, typename Dequant>
-__global__ void __launch_bounds__(kThreads, 2)
-    row_major_kernel(const __grid_constant__ RowMajorParams params) {
+// Block FP8's running scales leave no registers for a third CTA of a wide tile.
+template <TileShape kShape, typename Dequant>
+constexpr int kMinBlocks = std::min(kShape.min_blocks,
+                                    sm80::TakesMultipliers<Dequant>&& kShape.tokens >= 64 ? 2 : 3);
+
+template <size_t kTile, template <TileShape> typename Dequant>
+__global__ void __launch_bounds__(kShapeOf<kTile>.threads(),
+                                  kMinBlocks<kShapeOf<kTile>, Dequant<kShapeOf<kTile>>>)
+    row_major_kernel(const __grid_constant__ MmaArguments arguments) {
   constexpr TileShape kShape = kShapeOf<kTile>;
-  auto& shared = ptx::shared_storage<SharedStorage<kShape, Dequant>>();
+  using Shared = SharedStorage<kShape, Dequant<kShape>>;
+  static_assert(Shared::bytes(false) <= sm80::kSharedLimit && Shared::bytes(true) <= sm80::kLargeSharedLimit);
+  const RowMajorParams& params = arguments.params;
+  auto& shared = ptx::shared_storage<Shared>();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  const auto columns = ceil_div(static_cast<unsigned>(params.n), unsigned{kShape.rows()});
-  for_each_window<kShape.tokens>(params, columns, [&](int stack, int window, int column) {
-    if (thread_index() < kShape.tokens)
-      shared.groups[thread_index()] = params.group_of(stack, window + thread_index());
-    __syncthreads();
+  const auto columns = ceil_div(static_cast<int>(params.n), kShape.rows());
+  for_each_window<kShape.tokens>(params, columns * arguments.splits.count,
+                                 [&](int stack, int window, int part) {
+                                   if (const int thread = fresh_thread_index(); thread < kShape.tokens)
+                                     shared.groups[thread] = params.group_of(stack, window + thread);
+                                   __syncthreads();
+                                   const int split = kShape.can_split ? part / columns : 0;
+                                   WorkTile work{.stack = stack,
+                                                 .first_token = window,
+                                                 .first_row = (part - split * columns) * kShape.rows(),
+                                                 .split = split};
 #pragma unroll 1
-    for (int first = 0; first < kShape.tokens;) {
-      const WorkTile work{stack, shared.groups[first], window + first, run_length(shared.groups, first),
-                          column * kShape.rows()};
-      if (work.group >= 0) multiply_run(params, work, shared);
-      if (work.group == RowMajorParams::kZeroedGap) zero_run<kShape>(params, work);
-      first += work.tokens;
+                                   do {
+                                     const int first = work.first_token % kShape.tokens;
+                                     work.group = shared.groups[first];
+                                     work.tokens = run_length(shared.groups, first);
+                                     if (work.group == RowMajorParams::kZeroedGap)
+                                       zero_run<kShape>(params, work);
+                                     if (work.group >= 0) multiply_run(arguments, work, shared);
+                                     work.first_token += work.tokens;
+                                   } while (work.first_token % kShape.tokens != 0);
+                                   __syncthreads();
+                                 });
+}
+
+__global__ void __launch_bounds__(kSplitThreads)
+    add_row_major_splits_kernel(const __grid_constant__ MmaArguments arguments) {
+  const RowMajorParams& params = arguments.params;
+  add_splits(arguments.splits, [&](int token, int row, const float(&sums)[4]) {
+    const auto m = static_cast<int>(params.m);
+    const int64_t offset = params.output_offset(token / m, token % m);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (row + i < params.n) params.store(offset, row + i, sums[i]);
     }
-    __syncthreads();
   });
 }
 
-template <typename Dequant>
-void launch_tile(const Stream& stream, size_t tile, const RowMajorParams& params) {
-  const TileShape& shape = kTiles[tile].shape;
-  const int64_t blocks = window_blocks(stream.device, params, shape.tokens, ceil_div(params.n, shape.rows()));
-  with_index<kTiles.size()>(tile, [&](auto index) {
+template <template <TileShape> typename Dequant>
+void launch_tile(const Stream& stream, size_t tile, const MmaArguments& arguments) {
+  with_index<kTiles.size()>(sm80::kernel_of_tile(kTiles, tile), [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
+    constexpr TileShape kShape = kShapeOf<kTile>;
+    const int64_t columns = ceil_div(arguments.params.n, kShape.rows()) * arguments.splits.count;
     launch<row_major_kernel<kTile, Dequant>>(
-        stream, {blocks, kThreads, sizeof(SharedStorage<kShapeOf<kTile>, Dequant>)}, params);
+        stream,
+        {window_blocks(stream.device, arguments.params, kShape.tokens, columns), kShape.threads(),
+         SharedStorage<kShape, Dequant<kShape>>::bytes(arguments.has_most_stages)},
+        arguments);
   });
 }
 
 }  // namespace
 
-void launch_gemm(const Stream& stream, size_t tile, const RowMajorParams& params) {
-  if (params.weights.encoding.format == BILLFISH_MXFP4)
-    return launch_tile<E2m1RowDequant>(stream, tile, params);
-  if (params.weights.encoding.format == BILLFISH_FP8_BLOCK)
-    return launch_tile<E4m3RowDequant>(stream, tile, params);
-  launch_tile<Bf16RowDequant>(stream, tile, params);
+void launch_gemm(const Stream& stream, size_t tile, const RowMajorParams& params, const Splits& splits) {
+  const MmaArguments arguments{params, splits, sm80::has_most_stages(stream.device)};
+  if (params.weights.encoding.format == BILLFISH_MXFP4) {
+    launch_tile<E2m1RowDequant>(stream, tile, arguments);
+  } else if (params.weights.encoding.format == BILLFISH_FP8_BLOCK) {
+    launch_tile<E4m3RowDequant>(stream, tile, arguments);
+  } else {
+    launch_tile<Bf16RowDequant>(stream, tile, arguments);
+  }
+  if (splits.count > 1) launch<add_row_major_splits_kernel>(stream, grid_for(splits), arguments);
 }
 
 }  // namespace billfish::cuda::row_major

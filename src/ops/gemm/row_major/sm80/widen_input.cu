@@ -9,22 +9,31 @@
 namespace billfish::cuda::row_major {
 namespace {
 
-constexpr int kBlockRows = kThreads / kWarp;
+constexpr int kWideningThreads = 128;
+constexpr int kBlockRows = kWideningThreads / kWarp;
 
-// A warp takes the row, and a lane 32 values at a time.
-template <typename Dequant>
-__device__ __forceinline__ void widen_row(const RowMajorParams& params, int stack, int row) {
+// A warp takes a row, unless so few would leave the GPU waiting for their loads one after another.
+BILLFISH_HOST_DEVICE int row_parts(const RowMajorParams& params) {
+  constexpr int kFewRows = 1024;
+  return params.stacks() * params.m > kFewRows ? 1
+                                               : ceil_div(static_cast<int>(params.k), kWarp * kDepthMultiple);
+}
+
+// A lane takes 32 values at a time.
+template <typename Order>
+__device__ __forceinline__ void widen_row(const RowMajorParams& params, int stack, int row, int part) {
   const auto* from = reinterpret_cast<const Words4*>(params.input.row(stack, row));
   auto* to = reinterpret_cast<Words4*>(params.widened_row(stack, row));
 #pragma unroll 2
-  for (int block = lane_index(); block < params.k / kDepthMultiple; block += kWarp) {
+  for (int block = part * kWarp + lane_index(); block < params.k / kDepthMultiple;
+       block += row_parts(params) * kWarp) {
     const Words4 bytes[2] = {from[2 * block], from[2 * block + 1]};
     const float scale = params.input.scale(stack, row, block * kDepthMultiple);
     uint32_t halves[8][2];
 #pragma unroll
     for (int i = 0; i < 8; ++i) ptx::widen_e4m3_word(bytes[i / 4].word[i % 4], halves[i]);
     const auto value_at = [&](int position) {
-      const int column = Dequant::column_at(position);
+      const int column = Order::column_at(position);
       return ptx::widen_half<BILLFISH_F16>(halves[column / 4][column % 4 / 2], column % 2) * scale;
     };
 #pragma unroll
@@ -39,24 +48,24 @@ __device__ __forceinline__ void widen_row(const RowMajorParams& params, int stac
   }
 }
 
-template <typename Dequant>
-__global__ void __launch_bounds__(kThreads)
+template <typename Order>
+__global__ void __launch_bounds__(kWideningThreads)
     widen_input_kernel(const __grid_constant__ RowMajorParams params) {
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  for_each_window<kBlockRows>(params, 1, [&](int stack, int first_row, int /*column*/) {
+  for_each_window<kBlockRows>(params, row_parts(params), [&](int stack, int first_row, int part) {
     const int row = first_row + thread_index() / kWarp;
-    if (params.group_of(stack, row) >= 0) widen_row<Dequant>(params, stack, row);
+    if (params.group_of(stack, row) >= 0) widen_row<Order>(params, stack, row, part);
   });
 }
 
 }  // namespace
 
 void launch_widen_input(const Stream& stream, const RowMajorParams& params) {
-  const Grid grid{window_blocks(stream.device, params, kBlockRows, 1), kThreads};
+  const Grid grid{window_blocks(stream.device, params, kBlockRows, row_parts(params)), kWideningThreads};
   if (params.weights.encoding.format == BILLFISH_MXFP4)
-    return launch<widen_input_kernel<E2m1RowDequant>>(stream, grid, params);
-  launch<widen_input_kernel<E4m3RowDequant>>(stream, grid, params);
+    return launch<widen_input_kernel<E2m1Order>>(stream, grid, params);
+  launch<widen_input_kernel<E4m3Order>>(stream, grid, params);
 }
 
 }  // namespace billfish::cuda::row_major

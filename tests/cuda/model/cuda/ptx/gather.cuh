@@ -21,4 +21,8 @@ inline void ldmatrix_x4_trans(uint32_t (&fragments)[4], uint32_t row_address) {
   for (uint32_t& fragment : fragments) fragment = movmatrix(fragment);
 }
 
+inline void cp_async_row(uint32_t to, const void* rows, int row, uint32_t stride, bool present) {
+  cp_async_gather(to, rows, row, stride, present, row >= 0);
+}
+
 }  // namespace billfish::cuda::ptx

@@ -1,0 +1,94 @@
+#include "ops/gemm/sm80/cost.hpp"
+
+namespace billfish::cuda::sm80 {
+namespace {
+
+// What no data sheet gives, in microseconds. These follow a GPU's clock and its memory's latency, which
+// differ far less among GPUs than their rates do.
+constexpr double kInstruction = 0.8e-3;  // what one that is no MMA takes from its warp scheduler
+constexpr double kTileEnds = 2.5;        // finding a tile, filling the pipeline, and storing
+constexpr double kLaunch = 2;
+constexpr double kProcessorBytes = 40e3;  // that one SM takes in from L2 in a microsecond
+
+constexpr int kSchedulers = 4;
+
+// Over the groups that have tokens.
+struct TokenTiles {
+  double tiles = 0;
+  double token_groups = 0;
+};
+
+TokenTiles count_tiles(const Work& work, int tile_tokens) {
+  // The middles of the eighths of a normal distribution.
+  constexpr std::array kDeviations{-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+  const double share = static_cast<double>(work.groups) / kDeviations.size();
+  TokenTiles all;
+  for (const double deviation : kDeviations) {
+    const double tokens = std::max(work.tokens + (work.varies ? deviation * std::sqrt(work.tokens) : 0), 1.0);
+    all.tiles += share * std::ceil(tokens / tile_tokens);
+    all.token_groups += share * std::ceil(tokens / kTokenGroup);
+  }
+  return all;
+}
+
+// The larger, and a little more where they are close.
+double overlapped(double a, double b) {
+  return std::max(a, b) + 0.25 * std::min(a, b) * std::min(a, b) / std::max(a, b);
+}
+
+}  // namespace
+
+double microseconds(const Device& device, const TileShape& shape, const Work& work, int splits) {
+  const TokenTiles all = count_tiles(work, shape.tokens);
+  const double groups = all.token_groups / all.tiles;
+  const double blocks = all.tiles * static_cast<double>(ceil_div(work.rows, shape.rows())) * splits;
+  const double turns = std::ceil(blocks / device.processors);  // CTAs of the busiest SM
+  const int depth = work.is_int8 ? 2 * kStepDepth : kStepDepth;
+  const double k_blocks = static_cast<double>(std::max<int64_t>(ceil_div(work.k, depth), 1)) / splits;
+
+  const double rate =
+      work.is_int8 ? device.int8_operations_per_microsecond : device.mma_operations_per_microsecond;
+  const double mma = 2.0 * 16 * kTokenGroup * depth / 4 * kSchedulers * device.processors / rate;
+  const double fragments = 4.0 * shape.warp_atoms;
+  const double promotion = work.is_int8 ? 2 * fragments * groups : 0;
+  const double loop = 50.0 / shape.warp_k_blocks;
+  const double warp_k_block =
+      fragments * groups * mma + (fragments * work.dequant + 3 * groups + promotion + loop) * kInstruction;
+  const double k_block_bytes = shape.rows() * depth * work.weight_bytes + groups * kTokenGroup * 128;
+  const double stage_bytes =
+      shape.stage_k_blocks() * (shape.rows() * depth * work.weight_bytes + shape.tokens * 128);
+  const StageCounts stages = shape.stage_counts(static_cast<size_t>(stage_bytes), 0);
+  const double shared_bytes = stage_bytes * (has_most_stages(device) ? stages.most : stages.fewest);
+  const double resident = std::clamp<double>(
+      device.resident_blocks(shape.threads(), static_cast<size_t>(shared_bytes), shape.min_blocks), 1, turns);
+  // A scheduler with one warp idles whenever that waits.
+  const double warps = resident * shape.threads() / 32;
+  const double idling = 1 + 2.5 / warps * std::min(1.0, 8 / warps);
+  const double block = k_blocks * std::max(warp_k_block * shape.row_warps() / kSchedulers * idling,
+                                           k_block_bytes / kProcessorBytes);
+  const double busiest = turns * (block + kTileEnds / (resident * resident)) + kTileEnds * (1 - 1 / resident);
+
+  const double weights =
+      static_cast<double>(work.groups * work.rows) * static_cast<double>(work.k) * work.weight_bytes;
+  const double sums =
+      splits == 1 ? 0 : static_cast<double>(work.groups * work.rows) * work.tokens * splits * 4;
+  const double adding = splits == 1 ? 0 : kLaunch + 2 * sums / (kProcessorBytes * device.processors);
+  return overlapped(busiest, weights / device.bytes_per_microsecond) + adding;
+}
+
+size_t fastest_tile(const Device& device, std::span<const TileShape> shapes, size_t first, const Work& work) {
+  size_t fastest = first;
+  double least = INFINITY;
+  for (size_t tile = first; tile < (work.most_splits > 1 ? count_with_splits(shapes) : shapes.size());
+       ++tile) {
+    const TileShape& shape = shapes[kernel_of_tile(shapes, tile)];
+    const int splits = tile < shapes.size() ? 1 : plan_splits(device, shape, work).count;
+    if (const double time = microseconds(device, shape, work, splits); time < least) {
+      least = time;
+      fastest = tile;
+    }
+  }
+  return fastest;
+}
+
+}  // namespace billfish::cuda::sm80
