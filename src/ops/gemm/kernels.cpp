@@ -85,7 +85,7 @@ template <billfish_format kFormat, DType kType>
 std::optional<size_t> plan_a16(const Device& device, const GemmParams& params) {
   // Each of plain bf16's first two tiles stands in for two of the others', and splits k only if they do.
   constexpr size_t kStep = kFormat == BILLFISH_PLAIN_BF16 ? 2 : 1;
-  if (busy_expert_slots(params) <= (params.dense ? 8 : 16)) return small_tile(device, params) / kStep;
+  if (busy_expert_slots(params) <= 16) return small_tile(device, params) / kStep;
   const size_t first = params.batch_invariant ? kEightTokens / kStep : 0;
   return fastest_tile(device, kA16Tiles<kFormat, kType>, first, work_of(device, params));
 }
@@ -113,7 +113,8 @@ std::optional<size_t> plan_a8(const Device& device, const GemmParams& params) {
 
 std::optional<size_t> plan_int8(const Device& device, const GemmParams& params) {
   if (busy_expert_slots(params) <= (params.dense ? kTokenGroup : 32)) return plan_a8(device, params);
-  return fastest_tile(device, kInt8Tiles, params.batch_invariant ? 1 : 0, work_of(device, params));
+  return fastest_tile(device, kInt8Tiles, params.batch_invariant || params.slots > 16 ? 1 : 0,
+                      work_of(device, params));
 }
 
 }  // namespace

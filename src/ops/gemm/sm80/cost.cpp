@@ -5,8 +5,9 @@ namespace {
 
 // What no data sheet gives, in microseconds. These follow a GPU's clock and its memory's latency, which
 // differ far less among GPUs than their rates do.
-constexpr double kInstruction = 0.8e-3;  // what one that is no MMA takes from its warp scheduler
-constexpr double kTileEnds = 2.5;        // finding a tile, filling the pipeline, and storing
+constexpr double kInstruction = 0.8e-3;      // what one that is no MMA takes from its warp scheduler
+constexpr double kLoneInstruction = 1.9e-3;  // the same, where no other warp hides its latency
+constexpr double kTileEnds = 2.5;            // finding a tile, filling the pipeline, and storing
 constexpr double kLaunch = 2;
 constexpr double kProcessorBytes = 40e3;  // that one SM takes in from L2 in a microsecond
 
@@ -52,8 +53,9 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const double fragments = 4.0 * shape.warp_atoms;
   const double promotion = work.is_int8 ? 2 * fragments * groups : 0;
   const double loop = 50.0 / shape.warp_k_blocks;
-  const double warp_k_block =
-      fragments * groups * mma + (fragments * work.dequant + 3 * groups + promotion + loop) * kInstruction;
+  const double mmas = fragments * groups * mma;
+  const double instructions = fragments * work.dequant + 3 * groups + promotion + loop;
+  const double warp_k_block = mmas + instructions * kInstruction;
   const double k_block_bytes = shape.rows() * depth * work.weight_bytes + groups * kTokenGroup * 128;
   const double stage_bytes =
       shape.stage_k_blocks() * (shape.rows() * depth * work.weight_bytes + shape.tokens * 128);
@@ -61,12 +63,13 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const double shared_bytes = stage_bytes * (has_most_stages(device) ? stages.most : stages.fewest);
   const double resident = std::clamp<double>(
       device.resident_blocks(shape.threads(), static_cast<size_t>(shared_bytes), shape.min_blocks), 1, turns);
-  // A scheduler with one warp idles whenever that waits.
-  const double warps = resident * shape.threads() / 32;
-  const double idling = 1 + 2.5 / warps * std::min(1.0, 8 / warps);
+  // Warps hide each other's waits, but less so those of one CTA, which wait at the same barrier.
+  const double idling = (1 + 0.9 / (resident * shape.threads() / 32)) * (resident == 1 ? 1.15 : 1);
   const double block = k_blocks * std::max(warp_k_block * shape.row_warps() / kSchedulers * idling,
                                            k_block_bytes / kProcessorBytes);
-  const double busiest = turns * (block + kTileEnds / (resident * resident)) + kTileEnds * (1 - 1 / resident);
+  const double alone = k_blocks / shape.k_warps * (mmas + instructions * kLoneInstruction);
+  const double busiest = std::max(turns * block, std::ceil(turns / resident) * alone) +
+                         kTileEnds * (turns / (resident * resident) + 1 - 1 / resident);
 
   const double weights =
       static_cast<double>(work.groups * work.rows) * static_cast<double>(work.k) * work.weight_bytes;
@@ -83,7 +86,10 @@ size_t fastest_tile(const Device& device, std::span<const TileShape> shapes, siz
        ++tile) {
     const TileShape& shape = shapes[kernel_of_tile(shapes, tile)];
     const int splits = tile < shapes.size() ? 1 : plan_splits(device, shape, work).count;
-    if (const double time = microseconds(device, shape, work, splits); time < least) {
+    // Where experts need a second tile, a tie goes to the wider one, which does better if routing is skewed.
+    const bool wins_ties = work.varies && work.tokens > shapes[kernel_of_tile(shapes, fastest)].tokens;
+    if (const double time = microseconds(device, shape, work, splits);
+        time < least * (wins_ties ? 1.001 : 1)) {
       least = time;
       fastest = tile;
     }

@@ -188,15 +188,17 @@ inline constexpr auto kPlainBf16Tiles =
 
 template <billfish_format kFormat, DType kType>
 inline constexpr auto kA16Tiles = [] {
-  if constexpr (kFormat == BILLFISH_PLAIN_BF16 && kType == BILLFISH_BF16) {
+  using Packed = PackedFor<kFormat>;
+  constexpr size_t kWeights = size_t{kRowBlockRows} * kStepDepth;
+  if constexpr (!Packed::kScaled && kType == BILLFISH_BF16) {
     return kPlainBf16Tiles;
-  } else if constexpr (kFormat == BILLFISH_PLAIN_BF16) {
+  } else if constexpr (!Packed::kScaled) {
     return kPlainTiles;
   } else if constexpr (kType == BILLFISH_F16) {
     return kF16Tiles;
-  } else if constexpr (kFormat == BILLFISH_FP8_BLOCK) {
+  } else if constexpr (sizeof(Packed::codes) == kWeights) {
     return kFp8Tiles;
-  } else if constexpr (kFormat == BILLFISH_MXFP4) {
+  } else if constexpr (sizeof(Packed::scales) <= kWeights / kMxBlock) {
     return kMxfp4Tiles;
   } else {
     return kFourBitTiles;
