@@ -150,7 +150,9 @@ def main() -> int:
     problems = gaps(kernels, architectures)
     if "PTX file" in dump("--list-ptx"):
         problems.append("it holds PTX, which a driver would compile at run time")
-    listings = dict.fromkeys(kernels, "") | listings_by_target(Path(cuobjdump), library)
+    # cuobjdump names a family target's files without the "f".
+    listings = {target.removesuffix("f"): "" for target in kernels}
+    listings |= listings_by_target(Path(cuobjdump), library)
     problems += misencoded_copies(listings)
     if as_sm80:
         problems += [f"it has code for sm_{target}" for target in kernels if target != "90"]

@@ -16,7 +16,7 @@ from unittest import mock
 
 import sums
 from billfish import _native
-from billfish.report import machine, speed
+from billfish.report import machine, prompts, speed
 from billfish.report.__main__ import main
 from billfish.report.client import Client, Reply, ServerError, as_user
 from mock_server import MockServer
@@ -113,6 +113,15 @@ class Parts(Case):
             length, depth = (4096, 32768, 131072)[number // 3 % 3], (0.1, 0.5, 0.9)[number % 3]
             self.assertTrue(0.95 * length < len(text.split()) < length, (len(text.split()), length))
             self.assertAlmostEqual(text.index("safe is") / len(text), depth, delta=0.02)
+
+    def test_a_short_sample_tells_a_long_prompts_length_well_within_the_margin(self):
+        def word_length(characters):
+            text = " ".join(prompts._filler(characters))
+            return len(text) / len(text.split())
+
+        whole = word_length(300_000)
+        for _ in range(200):
+            self.assertAlmostEqual(word_length(3000) / whole, 1, delta=prompts.MARGIN / 2)
 
     def test_a_missed_needle_is_counted_and_quoted(self):
         class Forgetful(MockServer):

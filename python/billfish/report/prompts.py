@@ -3,6 +3,7 @@
 import functools
 import random
 import secrets
+from collections.abc import Iterator
 
 from .client import Client, DoesNotFit, Reply, ServerError, as_user
 
@@ -21,11 +22,18 @@ _PHRASES = [
 MARGIN = 0.02
 
 
+def _evenly(phrases: list[str], source: random.Random) -> Iterator[str]:
+    """Each comes once in a round, so a short text has as many characters in a token as a long one."""
+    while True:
+        yield from source.sample(phrases, len(phrases))
+
+
 def _filler(characters: int) -> list[str]:
     sentences: list[str] = []
     source = random.Random()  # lm-eval seeds the shared one
+    lines = [_evenly(phrases, source) for phrases in _PHRASES]
     while True:
-        sentence = " ".join(map(source.choice, _PHRASES)) + "."
+        sentence = " ".join(map(next, lines)) + "."
         if (characters := characters - len(sentence) - 1) < 0:
             return sentences
         sentences.append(sentence)
