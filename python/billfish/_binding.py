@@ -163,14 +163,18 @@ def bind(
     ) -> Any:
         given: list[Tensor] = []
         addresses, absent = [], 0
-        for tensor in tensors:
-            if tensor is None:
-                absent += 1 << 3 * len(given)  # an octal digit counts those before each tensor
-            else:
-                given.append(tensor)
-                addresses.append(tensor.data_ptr())
-        # A key only narrows the search, since hashing every shape would cost more than the match.
-        key = settings, absent, given[-1].numel()
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    absent += 1 << 3 * len(given)  # an octal digit counts those before each tensor
+                else:
+                    given.append(tensor)
+                    addresses.append(tensor.data_ptr())
+            # A key only narrows the search, since hashing every shape would cost more than the match.
+            key = settings, absent, given[-1].numel()
+        except (AttributeError, IndexError):
+            query(name, *tensors, *settings)  # which names the argument that is no tensor
+            raise
         for plan in (new,) if new else plans.get(key, ()):
             if new or plan.matches(*given):
                 break

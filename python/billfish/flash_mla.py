@@ -108,6 +108,8 @@ def flash_mla_sparse_fwd(
 
 def _require_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
     """A name in `shape` stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"{name} is of type {type(tensor).__name__}, but must be a tensor")
     if tensor.dim() != len(shape) or any(
         not isinstance(wanted, str) and size != wanted
         for size, wanted in zip(tensor.shape, shape, strict=True)

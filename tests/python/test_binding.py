@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import billfish
 import plain
 import torch
-from billfish import _binding, _formats, _spec, deep_gemm, ops
+from billfish import _binding, _formats, _spec, deep_gemm, flash_mla, ops
 
 
 class OnCpu(plain.ModuleCase):
@@ -152,6 +152,18 @@ class OnCpu(plain.ModuleCase):
         ):
             with self.subTest(words), self.assertRaisesRegex(billfish.InvalidArgumentError, words):
                 mistake()
+
+    def test_what_is_no_tensor_is_refused_by_name(self):
+        q, streams = self.rows(1, 8, 512), self.rows(1, 4, 64)
+        for bad in (None, 3, "text"):
+            for name, call, arguments in (
+                ("scores", ops.topk, (bad, 2)),
+                ("rotations", ops.rotate_queries, (q, bad)),
+                ("y", ops.hyper_merge, (streams, bad, q, q)),
+                ("kv", flash_mla.flash_mla_sparse_fwd, (q, bad, q, 1.0)),
+            ):
+                with self.assertRaisesRegex(billfish.InvalidArgumentError, f"^{name} is .* must be a tensor"):
+                    call(*arguments)
 
 
 class Formats(plain.Case):

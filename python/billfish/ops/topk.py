@@ -41,6 +41,6 @@ def topk(
     A row has the columns from its start to before its end. Its offset is added to each of them.
     """
     # Indices have no gradient to lose.
-    return _operator(
-        scores.detach() if scores.requires_grad else scores, k, starts, ends, offsets, from_start
-    )
+    if isinstance(scores, Tensor) and scores.requires_grad:
+        scores = scores.detach()
+    return _operator(scores, k, starts, ends, offsets, from_start)
