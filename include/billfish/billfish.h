@@ -60,8 +60,13 @@ BILLFISH_ENUM(billfish_activations) {
 
 /* With g = min(gate, limit) and u = clamp(up, -limit, limit): */
 BILLFISH_ENUM(billfish_gating) {
-  BILLFISH_SWIGLU = 0,        /* g * sigmoid(g) * u */
-  BILLFISH_SWIGLU_GPT_OSS = 1 /* g * sigmoid(1.702 * g) * (u + 1) */
+  BILLFISH_SWIGLU = 0,         /* g * sigmoid(g) * u */
+  BILLFISH_SWIGLU_GPT_OSS = 1, /* g * sigmoid(slope * g) * (u + 1) */
+  BILLFISH_SWIGLU_STEP = 2,    /* min(gate * sigmoid(gate), limit) * u */
+  BILLFISH_GEGLU = 3,          /* gelu(g) * u */
+  BILLFISH_GEGLU_TANH = 4,     /* the same, with GELU's tanh approximation */
+  BILLFISH_SITU = 5,           /* limit * tanh(gate / limit) * sigmoid(gate) * up_limit * tanh(up / up_limit) */
+  BILLFISH_RELU2 = 6           /* max(up, 0) squared. The experts have no gate. */
 };
 
 BILLFISH_ENUM(billfish_score) {
@@ -156,6 +161,22 @@ typedef struct billfish_experts_shape {
   float limit;          /* 0 turns the clamps off */
   int32_t gate_up_bias; /* non-zero if the routed experts' gate and up have biases */
   int32_t down_bias;
+  float slope;        /* SWIGLU_GPT_OSS only; 0 means 1.702 */
+  float up_limit;     /* SITU only */
+  float shared_limit; /* the shared expert's: 0 means `limit`, and INFINITY turns its clamps off */
+  /* Non-zero multiplies a routed expert's input by the routing weight, and not its output. */
+  int32_t weights_on_input;
+  /* Non-zero multiplies the shared expert's output by sigmoid(x . w), where w is BILLFISH_SHARED_GATE. */
+  int32_t shared_gate;
+  /* Non-zero gives the down projections these encodings, and not those of their gate and up. */
+  int32_t has_down_encodings;
+  billfish_encoding down_encoding;
+  billfish_encoding shared_down_encoding;
+  /* If not 0, the routed experts read and write this many columns. The two BILLFISH_LATENT projections take x
+   * there, and their weighted sum back. The shared expert reads x. */
+  int64_t latent;
+  billfish_encoding latent_in_encoding;
+  billfish_encoding latent_out_encoding;
 } billfish_experts_shape;
 
 /* output = x * transpose(weight) + bias */
@@ -271,11 +292,15 @@ typedef struct billfish_transfer {
   int32_t reserved;              /* must be 0 */
 } billfish_transfer;
 
+/* The parts of a layer that are not routed experts. */
 #define BILLFISH_SHARED_EXPERT (-1)
+#define BILLFISH_SHARED_GATE (-2) /* only `gate`: plain bf16, [1, hidden] */
+#define BILLFISH_LATENT (-3)      /* only `up`, [latent, hidden], and `down`, [hidden, latent] */
 
 /* Repacks `count` experts from number `first` on, in place of any earlier ones; the arrays have `count`
  * entries. No weight changes its value unless that is needed and options.lossy_changes allows it.
- * With `first` = BILLFISH_SHARED_EXPERT, `count` is 1. `transfer` may be NULL. */
+ * With one of the parts above as `first`, `count` is 1. A matrix that the part lacks is NULL, as `transfer`
+ * may be. */
 BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
                                                       const billfish_matrix* gate, const billfish_matrix* up,
                                                       const billfish_matrix* down,
@@ -386,13 +411,15 @@ typedef struct billfish_router {
   int32_t groups_kept;
   int32_t normalize;           /* non-zero divides the chosen weights by their sum + 1e-20 */
   float scale;                 /* then multiplies them; 0 means 1 */
-  const void* weight;          /* BF16 [experts, hidden], dense; 16-byte aligned on a GPU */
+  const void* weight;          /* [experts, hidden], dense; 16-byte aligned on a GPU */
   const float* logit_bias;     /* [experts] or NULL */
   const float* selection_bias; /* [experts] or NULL */
   /* [vocabulary, top_k] or NULL. A token's row replaces the choice. The CPU refuses a token id outside the
    * table, and a row with an entry that is no expert. A GPU gives such a slot expert 0 and a NaN weight. */
   const int32_t* hash_table;
   int64_t vocabulary;
+  billfish_dtype weight_dtype; /* BF16, the default, or F32 */
+  int32_t reserved;            /* must be 0 */
 } billfish_router;
 
 BILLFISH_API billfish_status billfish_route_workspace_bytes(const billfish_router* router, int64_t tokens,
@@ -448,6 +475,9 @@ typedef struct billfish_source {
   const billfish_matrix* weight;
   int32_t first_expert;        /* for routing.expert_offset */
   int32_t power_of_two_scales; /* for the options */
+  const billfish_matrix* shared_gate;
+  const billfish_matrix* latent_in;
+  const billfish_matrix* latent_out;
 } billfish_source;
 
 /* `share` may be NULL. */

@@ -39,6 +39,8 @@ struct MoeLayer {
   RouterWeights router;
   std::vector<ExpertMatrices> experts;
   std::optional<ExpertMatrices> shared;
+  std::optional<Matrix> shared_gate;
+  std::optional<ExpertMatrices> latent;  // `up` goes to the latent width, and `down` comes back
   // These two are for one rank's part of a layer.
   int first_expert = 0;
   std::vector<std::shared_ptr<const std::vector<uint8_t>>> copied_scales;
