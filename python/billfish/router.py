@@ -1,5 +1,6 @@
 """Chooses each token's experts."""
 
+import weakref
 from typing import Any, Literal, get_args
 
 import torch
@@ -21,7 +22,7 @@ class Router(torch.nn.Module):
 
     With `groups`, only the best `groups_kept` runs of experts compete. A `hash_table` of [vocabulary, top_k]
     replaces the choice. It takes the other modules' options, and under all of them is exact and batch
-    invariant.
+    invariant. The weight is kept in bfloat16 if that holds it exactly, and otherwise in float32.
     """
 
     weight: torch.Tensor
@@ -80,10 +81,10 @@ class Router(torch.nn.Module):
         experts, tensor = len(weight), tensor.detach()
         if name == "weight":
             require_shape(name, tensor, *weight.shape)
-            dtype = torch.bfloat16
-            if tensor.dtype != dtype and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor):
+            dtype = torch.bfloat16 if _holds(torch.bfloat16, tensor) else torch.float32
+            if not _holds(dtype, tensor):
                 raise InvalidArgumentError(
-                    f"the router's weight is {tensor.dtype}, and bfloat16 would round it"
+                    f"the router's weight is {tensor.dtype}, and float32 would round it"
                 )
         elif name == "hash_table":
             dtype = torch.int32
@@ -99,6 +100,11 @@ class Router(torch.nn.Module):
             if getattr(self, name) is not None and isinstance(state.get(prefix + name), torch.Tensor):
                 state[prefix + name] = self._converted(name, state[prefix + name], self.weight)
         with updating(self, "weight"):
+            old, new = self.weight, state.get(prefix + "weight")
+            if isinstance(new, torch.Tensor) and new.element_size() > old.element_size():
+                self.weight = new
+                # A captured graph still reads the old weight, and must not go on routing by it.
+                weakref.finalize(self, id, old.fill_(torch.nan)).atexit = False
             super()._load_from_state_dict(state, prefix, *rest)
 
     @with_memory_errors
@@ -109,6 +115,10 @@ class Router(torch.nn.Module):
             own = {id(getattr(self, name)) for name in _BUFFERS}
             super()._apply(lambda tensor: tensor.to(device) if id(tensor) in own else fn(tensor), recurse)
         return self
+
+
+def _holds(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
+    return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 def check_table(name: str, table: torch.Tensor, experts: int, top_k: int) -> None:

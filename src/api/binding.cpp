@@ -437,7 +437,8 @@ void describe_source(Arguments& arguments) {
                     {"normalize", router.normalize != 0},
                     {"scale", router.scale == 0 ? 1.0F : router.scale}};
   json["router_tensors"] = {
-      {"weight", view_of(router.weight, kBfloat16, {router.experts, router.hidden})},
+      {"weight", view_of(router.weight, router.weight_dtype == BILLFISH_F32 ? kFloat32 : kBfloat16,
+                         {router.experts, router.hidden})},
       {"logit_bias", view_of(router.logit_bias, kFloat32, {router.experts})},
       {"selection_bias", view_of(router.selection_bias, kFloat32, {router.experts})},
       {"hash_table", view_of(router.hash_table, kInt32, {router.vocabulary, router.top_k})}};

@@ -14,6 +14,22 @@ class OnCpu(plain.ModuleCase):
         chosen = scores.gather(-1, ids.cpu().long())
         self.assert_rows_close(weights, 2.5 * chosen / chosen.sum(-1, keepdim=True), 1e-4)
 
+    def test_a_float32_weight_is_not_rounded(self):
+        weight = torch.ones(2, 32, device=self.device)
+        rows = torch.eye(32, device=self.device, dtype=torch.bfloat16)[:1]
+        router = billfish.Router(weight, 1)
+        self.assertEqual((router.weight.dtype, router(rows)[0].item()), (torch.bfloat16, 0))
+        weight[1, 0] += 2**-23
+        captured = router.weight
+        router.load_state_dict({"weight": weight})
+        self.assertTrue(captured.isnan().all())
+        for each in (router, billfish.Router(weight, 1).half(), billfish.Router(weight.double(), 1)):
+            self.assertTrue(torch.equal(each.weight, weight))
+            self.assertEqual(each(rows)[0].item(), 1)
+        address = router.weight.data_ptr()
+        router.load_state_dict({"weight": weight.bfloat16()})
+        self.assertEqual((router.weight.data_ptr(), router(rows)[0].item()), (address, 0))
+
     def hashed(self):
         return billfish.Router(self.rows(4, 32), 2, hash_table=torch.tensor([[0, 3], [2, 1], [1, 0]]))
 
@@ -45,7 +61,7 @@ class OnCpu(plain.ModuleCase):
         before = {key: each.clone() for key, each in router.state_dict().items()}
         table = before["hash_table"].long()
         for name, tensor, words in (
-            ("weight", torch.randn(4, 32), "would round"),
+            ("weight", torch.randn(4, 32, dtype=torch.float64), "would round"),
             ("hash_table", table + 1, "token 0 expert 4"),
             ("hash_table", table - 1, "token 0 expert -1"),
             ("hash_table", table + 2**32, "expert 4294967296"),

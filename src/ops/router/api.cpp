@@ -44,7 +44,8 @@ Call checked_call(const Device& device, const Router& router, Call call, const R
   if (router.device.kind == BILLFISH_CUDA) require_aligned("router.weight", router.weight, kGpuLoadBytes);
   const std::initializer_list<Region> read = {
       check_input(call, router.hidden, router.device.kind),
-      check_array("router.weight", router.weight, router.experts * router.hidden, sizeof(uint16_t)),
+      check_array("router.weight", router.weight, router.experts * router.hidden,
+                  dtype_bytes(router.weight_dtype)),
       check_optional_array("router.logit_bias", router.logit_bias, router.experts, sizeof(float)),
       check_optional_array("router.selection_bias", router.selection_bias, router.experts, sizeof(float)),
       check_optional_array("router.hash_table", router.hash_table,
@@ -85,6 +86,9 @@ Router checked_router(Router router) {
   check_named_device("router.device", router.device);
   router.dtype = or_bf16(router.dtype);
   require_dtype("router.dtype", router.dtype, {BILLFISH_BF16, BILLFISH_F16});
+  router.weight_dtype = or_bf16(router.weight_dtype);
+  require_dtype("router.weight_dtype", router.weight_dtype, {BILLFISH_BF16, BILLFISH_F32});
+  require_range("router.reserved", router.reserved, 0, 0);
   require_range("router.score", router.score, BILLFISH_SOFTMAX, BILLFISH_SQRT_SOFTPLUS);
   check_depth("router.hidden", router.hidden);
   require_range("router.experts", router.experts, 1, kMaxExperts);

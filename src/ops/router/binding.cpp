@@ -13,6 +13,7 @@ void route(Arguments& arguments) {
   const Tensor hash_table = arguments.optional_tensor("hash_table");
   const Tensor token_ids = arguments.optional_tensor("token_ids");
   weight.require_rank(2);
+  weight.require_dtype({kBfloat16, kFloat32});
   require_range("the count of experts", weight.size(0), 1, kMaxExperts);
   const billfish_router router{.struct_size = sizeof router,
                                .device = arguments.device(),
@@ -29,8 +30,8 @@ void route(Arguments& arguments) {
                                .logit_bias = logit_bias.as<float>(),
                                .selection_bias = selection_bias.as<float>(),
                                .hash_table = hash_table.as<int32_t>(),
-                               .vocabulary = hash_table ? hash_table.size(0) : 0};
-  weight.require_dtype({kBfloat16});
+                               .vocabulary = hash_table ? hash_table.size(0) : 0,
+                               .weight_dtype = weight.code()};
   for (const Tensor* bias : {&logit_bias, &selection_bias}) {
     bias->require_dtype({kFloat32});
     bias->require_shape({router.experts});

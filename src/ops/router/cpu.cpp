@@ -49,14 +49,15 @@ RouterScratch cut_router_scratch(void* workspace, const Router& router, int64_t 
           .bytes = cutter.bytes()};
 }
 
+template <DType kWeight>
 float logit_of(const Router& router, int expert, const float* input) {
   const uint8_t* weights =
-      static_cast<const uint8_t*>(router.weight) + expert * router.hidden * sizeof(uint16_t);
+      static_cast<const uint8_t*>(router.weight) + expert * router.hidden * dtype_bytes(kWeight);
   std::array<float, kDepthMultiple> sums{};
   for (int64_t first = 0; first < router.hidden; first += kDepthMultiple) {
 #pragma omp simd
     for (int lane = 0; lane < kDepthMultiple; ++lane) {
-      sums[lane] += load_float(weights, BILLFISH_BF16, first + lane) * input[first + lane];
+      sums[lane] += load_float(weights, kWeight, first + lane) * input[first + lane];
     }
   }
   const float bias = router.logit_bias == nullptr ? 0 : router.logit_bias[expert];
@@ -144,8 +145,11 @@ void route(const Router& router, const Call& call, const RouterChoice& choice) {
       });
       thread_group.for_each(router.experts, [&](int64_t expert) {
         for (int64_t row = 0; row < rows; ++row) {
+          const float* input = scratch.inputs + row * router.hidden;
           scratch.logits[row * router.experts + expert] =
-              logit_of(router, static_cast<int>(expert), scratch.inputs + row * router.hidden);
+              router.weight_dtype == BILLFISH_F32
+                  ? logit_of<BILLFISH_F32>(router, static_cast<int>(expert), input)
+                  : logit_of<BILLFISH_BF16>(router, static_cast<int>(expert), input);
         }
       });
       thread_group.for_each(rows, [&](int64_t row) { choose(router, scratch, row, first + row, choice); });

@@ -29,6 +29,10 @@ std::optional<size_t> plan_route(const Device& device, const RouteParams& params
 std::span<const select::Kernel<Route>> Route::kernels() {
   static constexpr select::Kernel<Route> kTable[] = {
       {.family = select::kSm80,
+       .unsupported =
+           [](const Params& params) {
+             return params.router.weight_dtype == BILLFISH_F32 ? "the router's weight is F32" : nullptr;
+           },
        .tiles = select::kTilesOf<Route, cuda::router::kTiles>,
        .plan = plan_route,
        .workspace_bytes = [](const Params& params) -> size_t {  // the logits

@@ -11,6 +11,21 @@
 namespace billfish::reference {
 namespace {
 
+std::vector<double> logits_of(const Router& router, std::span<const double> input) {
+  const int64_t tokens = std::ssize(input) / router.hidden;
+  std::vector<double> logits(tokens * router.experts);
+  std::vector<double> row(router.hidden);
+  for (int expert = 0; expert < router.experts; ++expert) {
+    for (int64_t k = 0; k < router.hidden; ++k)
+      row[k] = element_value(router.weight, or_bf16(router.weight_dtype), expert * router.hidden + k);
+    for (int64_t token = 0; token < tokens; ++token) {
+      logits[token * router.experts + expert] =
+          std::inner_product(row.begin(), row.end(), &input[token * router.hidden], 0.0);
+    }
+  }
+  return logits;
+}
+
 std::vector<double> scores_of(const Router& router, std::span<const double> logits) {
   std::vector<double> scores(logits.begin(), logits.end());
   for (int expert = 0; router.logit_bias != nullptr && expert < router.experts; ++expert) {
@@ -93,11 +108,7 @@ std::vector<int32_t> hashed_experts(const Router& router, int64_t token_id) {
 }  // namespace
 
 Routed route(const Router& router, std::span<const double> input, std::span<const int64_t> token_ids) {
-  const Matrix weight{.features = router.experts,
-                      .k = router.hidden,
-                      .values = router.weight,
-                      .values_stride = router.hidden * 2};
-  const std::vector<double> logits = linear({BILLFISH_PLAIN_BF16}, weight, input);
+  const std::vector<double> logits = logits_of(router, input);
   Routed routed;
   for (int64_t token = 0; token < std::ssize(input) / router.hidden; ++token) {
     const std::vector<double> scores =
@@ -118,6 +129,13 @@ Routed route(const Router& router, std::span<const double> input, std::span<cons
   return routed;
 }
 
+std::vector<float> with_f32_precision(std::span<const uint16_t> bf16) {
+  std::vector<float> floats(bf16.size());
+  for (size_t i = 0; i < bf16.size(); ++i)
+    floats[i] = float_from_bits(uint32_t{bf16[i]} << 16 | static_cast<uint32_t>(i) * 0x9E3779B1U >> 16);
+  return floats;
+}
+
 }  // namespace billfish::reference
 
 void billfish::ops::Route::samples(select::Samples<Params>& samples) {
@@ -125,7 +143,11 @@ void billfish::ops::Route::samples(select::Samples<Params>& samples) {
   constexpr int kExperts = 24;
   constexpr int kTokens = 19;
   const auto weight = reference::random_normal(kExperts * kHidden, BILLFISH_BF16, 1, 1.0F / 16);
-  for (const DType dtype : {BILLFISH_BF16, BILLFISH_F16}) {
+  const auto f32_weight = reference::with_f32_precision(weight);
+  for (const int variant : {0, 1, 2, 3}) {
+    const DType dtype = variant % 2 == 0 ? BILLFISH_BF16 : BILLFISH_F16;
+    const bool is_f32 = variant >= 2;
+    if (is_f32 && samples.device().kind != BILLFISH_CPU) continue;
     const auto input = reference::random_normal(kTokens * kHidden, dtype, 2);
     Router router{.device = samples.device(), .dtype = dtype};
     router.hidden = kHidden;
@@ -135,9 +157,10 @@ void billfish::ops::Route::samples(select::Samples<Params>& samples) {
     router.score = dtype == BILLFISH_BF16 ? BILLFISH_SQRT_SOFTPLUS : BILLFISH_SOFTMAX;
     router.normalize = 1;
     router.scale = 1;
-    router.weight = weight.data();
+    router.weight_dtype = is_f32 ? BILLFISH_F32 : BILLFISH_BF16;
+    router.weight = is_f32 ? static_cast<const void*>(f32_weight.data()) : weight.data();
     const reference::Routed expected = reference::route(router, reference::widen(input, dtype));
-    router.weight = samples.input(weight);
+    router.weight = is_f32 ? static_cast<const void*>(samples.input(f32_weight)) : samples.input(weight);
     Params params{router,
                   {.tokens = kTokens, .input = samples.input(input), .input_stride = kHidden * 2},
                   {.ids = samples.exact_output("ids", expected.choice.ids),

@@ -15,4 +15,7 @@ struct Routed {
 // Ignores the router's device and dtype.
 Routed route(const Router& router, std::span<const double> input, std::span<const int64_t> token_ids = {});
 
+// The same values with varied low 16 bits, which BF16 cannot hold.
+std::vector<float> with_f32_precision(std::span<const uint16_t> bf16);
+
 }  // namespace billfish::reference

@@ -32,6 +32,7 @@ struct HostRouter {
   std::vector<float> logit_bias;
   std::vector<float> selection_bias;
   std::vector<int32_t> hash_table;
+  std::vector<float> f32_weight;  // replaces `weight`
 
   template <typename Locate>
   [[nodiscard]] Router with_arrays(Locate locate) const {
@@ -39,6 +40,10 @@ struct HostRouter {
     router.struct_size = sizeof(Router);
     router.dtype = or_bf16(router.dtype);
     router.weight = locate(weight);
+    if (!f32_weight.empty()) {
+      router.weight = locate(f32_weight);
+      router.weight_dtype = BILLFISH_F32;
+    }
     router.logit_bias = logit_bias.empty() ? nullptr : locate(logit_bias);
     router.selection_bias = selection_bias.empty() ? nullptr : locate(selection_bias);
     router.hash_table = hash_table.empty() ? nullptr : locate(hash_table);
@@ -49,8 +54,10 @@ struct HostRouter {
 
 HostRouter random_router(const Router& settings) {
   const float deviation = 1 / std::sqrt(static_cast<float>(settings.hidden));
-  return {settings,
-          reference::random_normal(settings.experts * settings.hidden, BILLFISH_BF16, 7, deviation)};
+  HostRouter router{
+      settings, reference::random_normal(settings.experts * settings.hidden, BILLFISH_BF16, 7, deviation)};
+  if (settings.weight_dtype == BILLFISH_F32) router.f32_weight = reference::with_f32_precision(router.weight);
+  return router;
 }
 
 std::vector<float> random_bias(int experts, float deviation) {
@@ -156,6 +163,37 @@ TEST_P(Routers, TakeAnyShape) {
   check(random_router({.hidden = 160, .experts = 5, .top_k = 5}), 9);
   check(random_router({.score = BILLFISH_SIGMOID, .hidden = 64, .experts = 385, .top_k = kMaxTopK}), 2);
   check(random_router({.score = BILLFISH_SIGMOID, .hidden = 32, .experts = kMaxExperts, .top_k = 10}), 2);
+}
+
+constexpr DType kWeightDtypes[] = {BILLFISH_BF16, BILLFISH_F32};
+
+TEST_P(Routers, ChooseManyOfManyExperts) {
+  for (const DType weight_dtype : kWeightDtypes) {
+    for (const auto& [top_k, experts] : {std::pair{22, 512}, {16, 896}}) {
+      HostRouter router = random_router({.score = BILLFISH_SIGMOID,
+                                         .hidden = 64,
+                                         .experts = experts,
+                                         .top_k = top_k,
+                                         .normalize = 1,
+                                         .scale = 5,
+                                         .weight_dtype = weight_dtype});
+      router.selection_bias = random_bias(experts, 0.1F);
+      check(router, 10);
+    }
+  }
+}
+
+// Each expert's logit is one weight, and the weights differ only in bits that one of three BF16 terms holds.
+TEST_P(Routers, UseEveryBitOfAnF32Weight) {
+  for (const DType dtype : kDtypes) {
+    HostRouter router{.settings = {.dtype = dtype, .hidden = 32, .experts = 4, .top_k = 4}};
+    for (const float weight : {1.0F, 1 + 0x1p-23F, 1 + 0x1p-8F, 1 + 0x1p-8F + 0x1p-23F})
+      router.f32_weight.insert(router.f32_weight.end(), 32, weight);
+    Bits input(32 * 32);
+    for (int token = 0; token < 32; ++token) store_float(input.data(), dtype, token * 33, 1);
+    const std::vector<int32_t> ids = run(router, input).ids;
+    for (int slot = 0; slot < 32 * 4; ++slot) ASSERT_EQ(ids[slot], 3 - slot % 4) << "in slot " << slot;
+  }
 }
 
 TEST_P(Routers, TakeAnyNumberOfTokens) {
