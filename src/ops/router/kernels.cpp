@@ -18,7 +18,7 @@ std::optional<size_t> plan_route(const Device& device, const RouteParams& params
   constexpr std::array<int, kTiles.size() - kFirst> kWaveTimes{25, 30, 40, 66};
   const auto time = [&](size_t tile) { return waves(tile) * kWaveTimes[tile - kFirst]; };
   size_t best = kFirst;
-  for (size_t tile = kFirst + 1; tile < kTiles.size(); ++tile) {
+  for (size_t tile = kFirst + 1; tile <= last_tile(params.router.weight_dtype); ++tile) {
     if (time(tile) < time(best)) best = tile;
   }
   return best;
@@ -29,10 +29,6 @@ std::optional<size_t> plan_route(const Device& device, const RouteParams& params
 std::span<const select::Kernel<Route>> Route::kernels() {
   static constexpr select::Kernel<Route> kTable[] = {
       {.family = select::kSm80,
-       .unsupported =
-           [](const Params& params) {
-             return params.router.weight_dtype == BILLFISH_F32 ? "the router's weight is F32" : nullptr;
-           },
        .tiles = select::kTilesOf<Route, cuda::router::kTiles>,
        .plan = plan_route,
        .workspace_bytes = [](const Params& params) -> size_t {  // the logits

@@ -53,6 +53,11 @@ inline constexpr std::array kTiles{
 // From this one on, tiles go through shared memory.
 inline constexpr size_t kFirstStagedTile = 3;
 
+// The last tile has no registers left for an F32 weight's terms, so the one before it takes its place.
+constexpr size_t last_tile(DType weight_dtype) {
+  return kTiles.size() - (weight_dtype == BILLFISH_F32 ? 2 : 1);
+}
+
 void launch_router(const Stream& stream, size_t tile, const RouteParams& params);
 
 }  // namespace cuda::router

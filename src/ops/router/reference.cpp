@@ -147,7 +147,6 @@ void billfish::ops::Route::samples(select::Samples<Params>& samples) {
   for (const int variant : {0, 1, 2, 3}) {
     const DType dtype = variant % 2 == 0 ? BILLFISH_BF16 : BILLFISH_F16;
     const bool is_f32 = variant >= 2;
-    if (is_f32 && samples.device().kind != BILLFISH_CPU) continue;
     const auto input = reference::random_normal(kTokens * kHidden, dtype, 2);
     Router router{.device = samples.device(), .dtype = dtype};
     router.hidden = kHidden;

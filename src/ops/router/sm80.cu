@@ -6,6 +6,7 @@
 //
 // choice_kernel turns logits into experts and weights. One CTA scores one token's experts. Its first warp
 // then selects the top k, with lane l owning experts l, l + 32, ...
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
@@ -24,13 +25,16 @@ namespace {
 
 using router::LogitsArguments;
 
-template <size_t kTile>
+template <size_t kTile, DType kWeight>
 struct LogitsTile {
+  using Weights = router::LaneWeights<kWeight>;
+  static constexpr int kHalves = dtype_bytes(kWeight) / 2;  // 16-bit units in a weight
   static constexpr int kExperts = router::kTiles[kTile].experts;
   static constexpr int kAtoms = ceil_div(kExperts, 16);  // fewer than 16 experts are repeated to fill one
   static constexpr int kGroups = router::kTiles[kTile].groups;
   static constexpr int kWarps = router::kParts;
-  static constexpr int kUnroll = router::kTiles[kTile].unroll;
+  static constexpr int kUnroll =
+      std::min(router::kTiles[kTile].unroll, kHalves == 1 ? 16 : 4);  // or F32 spills
   static constexpr int kAccs = kAtoms * kGroups * 4;
 
   float partial_sums[kWarps][kAccs][kWarp];
@@ -50,14 +54,16 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
   const int first_vector = warp * part * 4 + lane % 4;
 
   // Rows past the last repeat it, and are never stored.
-  const Vector<4>* weight_rows[Tile::kAtoms * 2];
+  using Weights = typename Tile::Weights;
+  const Weights* weight_rows[Tile::kAtoms * 2];
   const Vector<4>* input_rows[Tile::kGroups];
 #pragma unroll
   for (int i = 0; i < Tile::kAtoms * 2; ++i) {
     const int64_t expert = min(first_expert + ((i * 8 % Tile::kExperts + lane / 4) & (Tile::kExperts - 1)),
                                arguments.experts - 1);
     weight_rows[i] =
-        reinterpret_cast<const Vector<4>*>(arguments.weight + expert * arguments.hidden) + first_vector;
+        reinterpret_cast<const Weights*>(arguments.weight + expert * arguments.hidden * Tile::kHalves) +
+        first_vector;
   }
 #pragma unroll
   for (int i = 0; i < Tile::kGroups; ++i) {
@@ -66,15 +72,16 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, 1)
         reinterpret_cast<const Vector<4>*>(arguments.input + token * arguments.input_stride) + first_vector;
   }
   if (first_token == 0 && thread_index() == 0) {
-    ptx::prefetch_to_l2(arguments.weight + int64_t{first_expert} * arguments.hidden,
-                        min(Tile::kExperts, arguments.experts - first_expert) * arguments.hidden * 2);
+    ptx::prefetch_to_l2(
+        arguments.weight + int64_t{first_expert} * arguments.hidden * Tile::kHalves,
+        min(Tile::kExperts, arguments.experts - first_expert) * arguments.hidden * 2 * Tile::kHalves);
   }
   ptx::pdl_wait();
   ptx::pdl_fence_and_launch_dependents();
 
   float acc[Tile::kAtoms][Tile::kGroups][4] = {};
   for (int first = 0; first < part; first += Tile::kUnroll) {
-    Vector<4> weights[Tile::kUnroll][Tile::kAtoms * 2] = {};
+    Weights weights[Tile::kUnroll][Tile::kAtoms * 2] = {};
     Vector<4> inputs[Tile::kUnroll][Tile::kGroups] = {};
 #pragma unroll
     for (int u = 0; u < Tile::kUnroll; ++u) {
@@ -287,13 +294,12 @@ __global__ void __launch_bounds__(kMaxChoiceThreads)
   }
 }
 
-template <typename Tile>
-void launch_logits(const Stream& stream, DType dtype, const LogitsArguments& arguments) {
+template <typename Tile, DType kType>
+void launch_logits(const Stream& stream, const LogitsArguments& arguments) {
   const Grid grid{
       int64_t{ceil_div(arguments.experts, Tile::kExperts)} * ceil_div(arguments.tokens, Tile::kGroups * 8),
       Tile::kWarps * kWarp, sizeof(Tile)};
-  if (dtype == BILLFISH_BF16) return launch<logits_kernel<Tile, BILLFISH_BF16>>(stream, grid, arguments);
-  launch<logits_kernel<Tile, BILLFISH_F16>>(stream, grid, arguments);
+  launch<logits_kernel<Tile, kType>>(stream, grid, arguments);
 }
 
 }  // namespace
@@ -308,10 +314,12 @@ void router::launch_router(const Stream& stream, size_t tile, const RouteParams&
                                .tokens = static_cast<int>(call.tokens),
                                .logits = static_cast<float*>(call.workspace)};
   if (tile >= kFirstStagedTile) {
-    launch_staged_logits(stream, tile, router.dtype, logits);
+    launch_staged_logits(stream, tile, router, logits);
   } else {
-    with_index<kFirstStagedTile>(tile, [&](auto index) {
-      launch_logits<LogitsTile<decltype(index)::value>>(stream, params.router.dtype, logits);
+    with_dtypes(router, [&]<DType kType, DType kWeight>() {
+      with_index<kFirstStagedTile>(tile, [&](auto index) {
+        launch_logits<LogitsTile<decltype(index)::value, kWeight>, kType>(stream, logits);
+      });
     });
   }
   const int threads = call.tokens <= kMaxFewTokens ? kMaxChoiceThreads : kWarp;

@@ -3,6 +3,8 @@
 // Tile:     128 experts by 32 to 128 tokens. A stage is 64 k of each.
 // Warps:    eight, each with 32 experts and half of the tokens. All of them copy.
 // Barriers: a __syncthreads() for each stage, after which it is full and the one before it can be refilled.
+#include <algorithm>
+
 #include "cuda/pipeline/dispatch.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "ops/router/logits.cuh"
@@ -12,16 +14,21 @@ namespace {
 
 constexpr int kStagedThreads = 256;
 
-template <size_t kTile>
+template <size_t kTile, DType kWeight>
 struct StagedTile {
+  using Weights = LaneWeights<kWeight>;
+  static constexpr bool kIsF32 = kWeight == BILLFISH_F32;
   static constexpr int kExperts = kTiles[kTile].experts;
   static constexpr int kTokens = kTiles[kTile].groups * 8;
-  static constexpr int kStages = kTiles[kTile].unroll / 2 + 1;
+  // Two F32 stages fill SM86's shared memory, and each has three times the MMAs to hide a copy behind.
+  static constexpr int kStages = kIsF32 ? 2 : kTiles[kTile].unroll / 2 + 1;
+  static constexpr int kWeightRows = kIsF32 ? 2 * kExperts : kExperts;
   static constexpr int kAtoms = kExperts / 16 / 4;  // of a warp
   static constexpr int kGroups = kTokens / 8 / 2;
 
-  // The experts' rows, then the tokens'. Odd rows swap their two blocks, against bank conflicts.
-  Vector<4> stages[kStages][kExperts + kTokens][kSwizzleChunks];
+  // The experts' rows, then the tokens'. Odd rows swap their two blocks, against bank conflicts. An F32
+  // block fills a row, so the second block's rows follow the first's, and odd rows swap neighbouring vectors.
+  Vector<4> stages[kStages][kWeightRows + kTokens][kSwizzleChunks];
 };
 
 // Copies kRows rows of a matrix, eight threads to a cache line. What lies outside the matrix is zero.
@@ -66,16 +73,24 @@ __global__ void __launch_bounds__(kStagedThreads, 1)
   const int warp_expert = warp_index() % 4 * kAtoms * 16;
   const int warp_token = warp_index() / 4 * kGroups * 8;
   auto& shared = ptx::shared_storage<Tile>();
-  const RowCopier<Tile::kExperts> experts(arguments.weight, int64_t{arguments.hidden} * 2, first_expert,
-                                          arguments.experts, arguments.hidden);
+  const int row_halves = Tile::kIsF32 ? arguments.hidden * 2 : arguments.hidden;
+  const RowCopier<Tile::kExperts> experts(arguments.weight, int64_t{row_halves} * 2, first_expert,
+                                          arguments.experts, row_halves);
   const RowCopier<Tile::kTokens> tokens(arguments.input, arguments.input_stride, first_token,
                                         arguments.tokens, arguments.hidden);
   const auto copy = [&](int step, int stage) {
     const unsigned row = threadIdx.x / kSwizzleChunks;
     const uint32_t to =
         ptx::shared_address(&shared.stages[stage][row][threadIdx.x % kSwizzleChunks ^ row % 2 * 4]);
-    experts.copy(step, to);
-    tokens.copy(step, to + Tile::kExperts * kSwizzleBytes);
+    if constexpr (Tile::kIsF32) {
+      const uint32_t f32_to =
+          ptx::shared_address(&shared.stages[stage][row][threadIdx.x % kSwizzleChunks ^ row % 2]);
+      experts.copy(step * 2, f32_to);
+      experts.copy(step * 2 + 1, f32_to + Tile::kExperts * kSwizzleBytes);
+    } else {
+      experts.copy(step, to);
+    }
+    tokens.copy(step, to + Tile::kWeightRows * kSwizzleBytes);
     ptx::cp_async_commit();
   };
   ptx::pdl_wait();
@@ -98,19 +113,26 @@ __global__ void __launch_bounds__(kStagedThreads, 1)
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         const auto load = [&](int row) { return shared.stages[stage][row + lane / 4][lane % 8 ^ block * 4]; };
-        Vector<4> weights[kAtoms * 2];
+        typename Tile::Weights weights[kAtoms * 2];
 #pragma unroll
         for (int i = 0; i < kAtoms * 2; ++i) {
-          weights[i] = load(warp_expert + i * 8);
-          // A fragment interleaves two loads. Unless that takes an instruction, ptxas moves it for every MMA.
+          if constexpr (Tile::kIsF32) {
+            const auto& row = shared.stages[stage][block * Tile::kExperts + warp_expert + i * 8 + lane / 4];
+            const int first = lane % 4 * 2 + lane / 4 % 2;
+            weights[i] = {{row[first], row[first ^ 1]}};
+          } else {
+            weights[i] = load(warp_expert + i * 8);
+            // A fragment interleaves two loads. Unless that takes an instruction, ptxas moves it for every
+            // MMA.
 #pragma unroll
-          for (uint32_t& word : weights[i].word) word = ptx::permute_bytes(word, 0, same_order);
+            for (uint32_t& word : weights[i].word) word = ptx::permute_bytes(word, 0, same_order);
+          }
         }
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           // The branch also stops ptxas from starting so many MMAs at once that their products spill.
           if (group == 4 && first_token + warp_token + group * 8 >= arguments.tokens) break;
-          const Vector<4> input = load(Tile::kExperts + warp_token + group * 8);
+          const Vector<4> input = load(Tile::kWeightRows + warp_token + group * 8);
 #pragma unroll
           for (int atom = 0; atom < kAtoms; ++atom)
             add_block<kType>(part[atom * kGroups + group], weights[atom * 2], weights[atom * 2 + 1], input);
@@ -134,15 +156,17 @@ __global__ void __launch_bounds__(kStagedThreads, 1)
 
 }  // namespace
 
-void launch_staged_logits(const Stream& stream, size_t tile, DType dtype, const LogitsArguments& arguments) {
-  with_index<kTiles.size() - kFirstStagedTile>(tile - kFirstStagedTile, [&](auto index) {
-    using Tile = StagedTile<kFirstStagedTile + decltype(index)::value>;
-    const Grid grid{
-        int64_t{ceil_div(arguments.experts, Tile::kExperts)} * ceil_div(arguments.tokens, Tile::kTokens),
-        kStagedThreads, sizeof(Tile)};
-    if (dtype == BILLFISH_BF16)
-      return launch<staged_logits_kernel<Tile, BILLFISH_BF16>>(stream, grid, arguments);
-    launch<staged_logits_kernel<Tile, BILLFISH_F16>>(stream, grid, arguments);
+void launch_staged_logits(const Stream& stream, size_t tile, const Router& router,
+                          const LogitsArguments& arguments) {
+  with_dtypes(router, [&]<DType kType, DType kWeight>() {
+    with_index<kTiles.size() - kFirstStagedTile>(tile - kFirstStagedTile, [&](auto index) {
+      using Tile =
+          StagedTile<std::min(kFirstStagedTile + decltype(index)::value, last_tile(kWeight)), kWeight>;
+      const Grid grid{
+          int64_t{ceil_div(arguments.experts, Tile::kExperts)} * ceil_div(arguments.tokens, Tile::kTokens),
+          kStagedThreads, sizeof(Tile)};
+      launch<staged_logits_kernel<Tile, kType>>(stream, grid, arguments);
+    });
   });
 }
 

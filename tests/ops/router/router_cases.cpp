@@ -6,6 +6,7 @@
 #include "core/error.hpp"
 #include "ops/router/op.hpp"
 #include "ops/router/reference.hpp"
+#include "select/scoped_variable.hpp"
 #include "support/harness.hpp"
 #include "support/real_data.hpp"
 
@@ -205,6 +206,22 @@ TEST_P(Routers, TakeAnyNumberOfTokens) {
 // K ends inside a stage, and experts and tokens inside a tile.
 TEST_P(Routers, TakeManyExpertsInLongBatches) {
   check(random_router({.dtype = BILLFISH_F16, .hidden = 96, .experts = 131, .top_k = 3}), 261);
+}
+
+// Only a GPU has tiles. K ends inside a stage, and experts and tokens inside a tile.
+TEST_P(Routers, GiveTheSameBitsOnEveryTileWithF32Weights) {
+  const HostRouter router =
+      random_router({.hidden = 160, .experts = 131, .top_k = 3, .weight_dtype = BILLFISH_F32});
+  check(router, 11);
+  if (device.kind != BILLFISH_CUDA) return;
+  const Bits input = reference::random_normal(11 * 160, BILLFISH_BF16, 1);
+  const Chosen planned = run(router, input);
+  for (const cuda::router::TileShape& tile : cuda::router::kTiles) {
+    const ScopedVariable steering("BILLFISH_BACKEND", tile.name);
+    const Chosen chosen = run(router, input);
+    EXPECT_EQ(chosen.ids, planned.ids) << tile.name;
+    EXPECT_EQ(chosen.weights, planned.weights) << tile.name;
+  }
 }
 
 TEST_P(Routers, KeepOnlyTheBestGroups) {
