@@ -49,7 +49,10 @@ BILLFISH_ENUM(billfish_format) {
   BILLFISH_MXFP4 = 0,     /* e2m1, low nibble first, with one e8m0 scale for each 32 values of a row */
   BILLFISH_FP8_BLOCK = 1, /* e4m3, with one scale for each block; the scale multiplies */
   BILLFISH_NVFP4 = 2,     /* e2m1 as above, with one e4m3 scale for each 16 values and one for the matrix */
-  BILLFISH_PLAIN_BF16 = 3 /* no scales */
+  BILLFISH_PLAIN_BF16 = 3, /* no scales */
+  BILLFISH_INT4 = 4,      /* a nibble less 8, low nibble first, with a float scale for each block_k of a row */
+  BILLFISH_FP8_ROW = 5,   /* e4m3, with one float scale for each row */
+  BILLFISH_MXFP8 = 6      /* e4m3, with one e8m0 scale for each 32 values of a row */
 };
 
 BILLFISH_ENUM(billfish_activations) {
@@ -104,8 +107,8 @@ typedef struct billfish_device {
 
 typedef struct billfish_encoding {
   billfish_format format;
-  int32_t block_rows; /* block FP8 only: the rows and columns that share a scale */
-  int32_t block_k;
+  int32_t block_rows; /* block FP8 only: the rows that share a scale */
+  int32_t block_k;    /* block FP8 and INT4 only: the columns that do. It may exceed a matrix's k */
 } billfish_encoding;
 
 /* "major.minor.patch" */

@@ -18,7 +18,7 @@ from ._tensors import ACTIVATION_DTYPES, aligned_bytes, dtype_named, resolved, w
 from ._updates import lock_of, updating
 from .errors import InvalidArgumentError
 from .selection import Candidate
-from .weight import Weight, encoding_of, transfer
+from .weight import Weight, encoding_of, has_encoding, transfer
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 # A unit is what is prepared as a whole: an expert, or a linear layer's one weight.
@@ -156,7 +156,7 @@ class PreparedModule(torch.nn.Module):
             plain = parse(self.spec)._replace(encoding=_WIDENED, shared_encoding=_WIDENED)
             encoding, handle = _WIDENED, Handle(plain, self.storage.device, self._dtype)
         for weight in weights:
-            if encoding_of(weight) != encoding:
+            if not has_encoding(weight, encoding):
                 raise InvalidArgumentError(
                     f"{weight.name} is {encoding_of(weight)}, but the layer takes {encoding}"
                 )

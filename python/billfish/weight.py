@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ._binding import query
-from ._formats import FORMATS, VALUES_PER_ENTRY, Encoding, encoding_with
+from ._formats import FORMATS, VALUES_PER_ENTRY, WHOLE_ROW, Encoding, encoding_with
 from ._spec import Handle, Spec
 from .errors import InvalidArgumentError
 
@@ -16,7 +16,7 @@ TENSORS = ("values", "scales", "global_scale", "bias")
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix of [features, k], or a stack of them. The tensors' dtypes tell the format."""
+    """A matrix of [features, k], or a stack of them. The tensors' dtypes and shapes tell the format."""
 
     values: torch.Tensor
     scales: torch.Tensor | None = None
@@ -95,8 +95,32 @@ def encoding_of(weight: Weight) -> Encoding:
         )
     # Engines keep e8m0 as plain bytes. Scales that no format takes are left for the library to refuse.
     scales = torch.float8_e8m0fnu if scales == torch.uint8 else scales
-    format = next((each for each in formats if scales in each.scales_dtypes), formats[0])
-    return encoding_with(format.name, weight.block)
+    formats = [each for each in formats if scales in each.scales_dtypes] or formats[:1]
+    encodings = [encoding_with(each.name, weight.block) for each in formats]
+    if weight.scales is None or min(weight.values.ndim, weight.scales.ndim) < 2:
+        return encodings[0]
+    grid, k = tuple(weight.scales.shape[-2:]), weight.k
+    if formats[0].variable == (False, True) and grid[1] > 0 and k % grid[1] == 0:
+        # The scales' shape gives the size of a row's groups. A last group that is cut short needs `block`.
+        even = encodings[0]._replace(block_k=k // grid[1] if grid[1] > 1 else WHOLE_ROW)
+        is_plain = (
+            tuple(weight.block) == Weight.block and grid[1] > 1 and even.block_k % even.info.k_multiple == 0
+        )
+        encodings.insert(0 if is_plain else 1, even)
+    # Block FP8 in blocks of one row is a format of its own, if there is one with that block.
+    fitting = [
+        each for each in encodings if min(each.block) > 0 and each.scales_shape(weight.features, k) == grid
+    ]
+    named = [each for each in fitting if not any(each.info.variable) and each.block == tuple(weight.block)]
+    return (named or fitting or encodings)[0]
+
+
+def has_encoding(weight: Weight, encoding: Encoding) -> bool:
+    """Blocks that reach past the matrix are all alike."""
+    own, sides = encoding_of(weight), (weight.features, weight.k)
+    return own == encoding or (
+        own.format == encoding.format and [*map(min, own.block, sides)] == [*map(min, encoding.block, sides)]
+    )
 
 
 def spec_of(weights: Sequence[Weight], experts: int = 0) -> Spec:

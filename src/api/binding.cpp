@@ -20,12 +20,12 @@ int64_t address_of(const void* pointer) { return reinterpret_cast<intptr_t>(poin
 // The dtypes that a tensor of a format's values may have, the usual one first.
 std::vector<std::string_view> values_dtypes(const FormatInfo& format) {
   if (format.element == kE2m1) return {kUint8, kInt8, kFloat4Pairs};
-  if (format.element.bits < 8) return {kUint8, kInt8};
+  if (format.element.bits < 8) return {kUint8, kInt8, kInt32};
   if (format.element == kE4m3) return {kFloat8};
   return {format.element.bits == 8 ? kInt8 : kBfloat16};
 }
 
-// How many values one entry of such a tensor holds.
+// How many values one entry of the usual dtype holds.
 int values_per_entry(const FormatInfo& format) { return std::max(8 / format.element.bits, 1); }
 
 // "auto" is Python's own: int8 on a CPU, and exact on a GPU.
@@ -167,7 +167,7 @@ Matrix read_matrix(Arguments& arguments, std::string_view& device) {
   const Encoding encoding = arguments.encoding();
   values.require_rank(2);
   const int64_t features = values.size(0);
-  const int64_t k = values.size(1) * values_per_entry(format_info(encoding));
+  const int64_t k = values.size(1) * values.element_bytes * 8 / format_info(encoding).element.bits;
   require_range({name, ".block[0]"}, block_rows(encoding), 1, INT32_MAX);
   require_range({name, ".block[1]"}, block_k(encoding), 1, INT32_MAX);
   scales.require_shape({scale_rows(encoding, features), scale_columns(encoding, k)});

@@ -19,7 +19,10 @@ struct FormatNames {
 inline constexpr auto kFormatNames = std::to_array<FormatNames>({
     {BILLFISH_NVFP4, {"nvfp4", "modelopt_fp4"}, {"I8", "U8", "F4"}},
     {BILLFISH_MXFP4, {"fp4"}, {"I8", "U8", "F4"}},
+    {BILLFISH_INT4, {}, {}},
+    {BILLFISH_MXFP8, {"mxfp8"}, {"F8_E4M3"}},
     {BILLFISH_FP8_BLOCK, {"fp8", "float-quantized"}, {"F8_E4M3"}},
+    {BILLFISH_FP8_ROW, {}, {"F8_E4M3"}},
     {BILLFISH_PLAIN_BF16, {"bf16", "bfloat16"}, {"BF16"}},
 });
 

@@ -47,12 +47,6 @@ BILLFISH_HOST_DEVICE constexpr uint32_t pack_e2m1(const uint32_t (&bytes)[4]) {
          rotate_right(place_e2m1_pair(bytes[2]), 29) | (spare & 0x00030003U) | (spare & 0x000C000CU) << 1;
 }
 
-// From scale bytes [k][half], rotated so that the first two lie in the exponents of a bf16 pair.
-BILLFISH_HOST_DEVICE constexpr uint32_t pack_scales(const uint32_t (&exponents)[2][2]) {
-  return rotate_right(exponents[0][0] | exponents[1][0] << 8 | exponents[0][1] << 16 | exponents[1][1] << 24,
-                      25);
-}
-
 // A lane's four fragments of one atom.
 BILLFISH_HOST_DEVICE Words4 pack_codes(const LaneSource& source, int64_t first_column, int lane) {
   Words4 codes{};

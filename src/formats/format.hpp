@@ -45,6 +45,10 @@ struct Element {
 };
 inline constexpr Element kE2m1{"e2m1", 4};
 inline constexpr Element kE4m3{"e4m3", 8};
+inline constexpr Element kInt4{"int4", 4};
+inline constexpr int kInt4Zero = 8;  // the code that means 0
+
+inline constexpr int kWholeRow = kMaxDimension;  // a block_k that gives any row one scale
 
 struct FormatInfo {
   billfish_format id;
@@ -91,7 +95,7 @@ struct FormatInfo {
 
 // Why a row of a matrix is refused.
 struct WeightFault {
-  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread, kGlobalScale, kScaleSigned };
+  enum Kind : int { kNone, kScaleNotFinite, kValueNan, kScaleSpread, kGlobalScale, kScaleSigned, kScaleWide };
   Kind kind = kNone;
   int64_t column = 0;  // of the values for kValueNan, otherwise of the scale grid
 };

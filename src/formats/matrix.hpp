@@ -20,6 +20,16 @@ BILLFISH_HOST_DEVICE const uint8_t* scale_row(const Matrix& matrix, int64_t row)
   return static_cast<const uint8_t*>(matrix.scales) + row * matrix.scales_stride;
 }
 
+// Of an MX format whose codes have kBits, the top one being the sign.
+template <int kBits>
+BILLFISH_HOST_DEVICE bool is_zero_block(const Matrix& matrix, int64_t row, int64_t block) {
+  constexpr int kBytes = kMxBlock * kBits / 8;
+  for (int byte = 0; byte < kBytes; ++byte) {
+    if ((value_row(matrix, row)[block * kBytes + byte] & (kBits == 4 ? 0x77 : 0x7F)) != 0) return false;
+  }
+  return true;
+}
+
 BILLFISH_HOST_DEVICE float bias_at(const Matrix& matrix, int64_t row) {
   if (matrix.bias == nullptr) return 0;
   return load_float(static_cast<const uint8_t*>(matrix.bias) + row * matrix.bias_stride, matrix.bias_dtype);

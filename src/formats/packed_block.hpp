@@ -44,7 +44,7 @@ enum class Packing : uint8_t {
 
 // A layout derives from this, and overrides the properties in which it differs. It adds pack() and its exact
 // inverse unpack(), which every lane of every atom calls. A format's exact layout also names its Dequant, and
-// has validate(matrix, row) if there are scales that it cannot hold.
+// has validate(encoding, matrix, row) if there are scales that it cannot hold.
 template <typename ExactLayout, Packing kFor = Packing::kExact>
 // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): layouts are aggregates
 struct PackedBlock {
@@ -54,6 +54,8 @@ struct PackedBlock {
   static constexpr int kKMultiple = kDepthMultiple;  // of a matrix's k, and so of an expert's width
   static constexpr bool kScaled = true;              // it holds scales
   static constexpr bool kGlobalScale = false;  // rows take the trailer's global factors, and have no shifts
+  static constexpr bool kRowScales = false;    // each row has an fp32 factor, which includes its shift
+  static constexpr bool kTypedScales = false;  // the trailer has the type of its scales, from kept_type()
   static constexpr bool kFusedScales = false;  // the dequant fuses the scales into 8-bit weights
   static constexpr bool kRawE4m3 = false;      // FP8 tensor cores read it as it lies, with no dequant
   static constexpr float kRebias = 1;          // the dequant gives weights this much too small
@@ -108,9 +110,9 @@ struct LaneRow {
     return static_cast<uint8_t*>(to.scales) + feature / block_rows * to.scales_stride;
   }
 
-  // The lane that holds a block's first value gives back its scale.
+  // A block's scale is given back with its first row and column.
   BILLFISH_HOST_DEVICE void store_block_scale(const Encoding& encoding, int column, float scale) const {
-    if (feature % encoding.block_rows != 0 || column % encoding.block_k != 0) return;
+    if (column >= to.k || feature % encoding.block_rows != 0 || column % encoding.block_k != 0) return;
     restore_float(scales(encoding.block_rows), to.scales_dtype, column / encoding.block_k, scale);
   }
 

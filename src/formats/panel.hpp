@@ -43,6 +43,7 @@ struct PanelStep {
   static constexpr int kColumns = kStepColumns;
   static constexpr int kPlacesAtOnce = 1;  // that one call of decode_weights gives
   static constexpr float kUnit = 1;        // its decoder gives weights this much too small
+  static constexpr float kInt8Unit = 1;    // and its int8 products, besides. 1 where weights are doubled
   // With int8 activations, scales are left shifts from the row's base, so a whole group is summed in
   // integers.
   static constexpr bool kShiftScales = false;

@@ -26,9 +26,11 @@
 // A format's cpu.hpp overloads two functions for its Step. Both serve the rows of one vector of the panel:
 //   decode_weights<Isa>(step, run, place, vector, to)   kPlacesAtOnce places of a run, not yet scaled
 //   decode_scales<Isa>(step, vector)                    their scales
+// and, if it takes int8 inputs, decode_integers<Isa>(step, codes), which gives what dot() multiplies.
 #pragma once
 
 #include "formats/e2m1.hpp"
+#include "formats/e4m3.hpp"
 
 #define BILLFISH_UNROLL _Pragma("GCC unroll 32")
 #define BILLFISH_INLINE [[gnu::always_inline]] inline
@@ -93,6 +95,26 @@ template <typename Isa, int kBlock>
 BILLFISH_INLINE void decode_weights(const E2m1Step<kBlock>& step, int run, int place, int vector,
                                     typename Isa::Floats* to) {
   Isa::e2m1(load<typename Isa::Words>(&step.codes[run][vector * kLanes<Isa>]), place / 4, to);
+}
+
+template <typename Isa, int kBlock>
+BILLFISH_INLINE typename Isa::Bytes decode_integers(const E2m1Step<kBlock>& /*step*/,
+                                                    typename Isa::Bytes codes) {
+  return Isa::doubled(codes);
+}
+
+template <typename Isa>
+BILLFISH_INLINE void decode_weights(const E4m3Step& step, int run, int place, int vector,
+                                    typename Isa::Floats* to) {
+  *to = Isa::e4m3(&step.codes[run * kRunColumns + column_at(place)][vector * kLanes<Isa>]);
+}
+
+template <typename Isa>
+BILLFISH_INLINE typename Isa::Floats decode_e8m0(const uint8_t* bytes) {
+  using Ints = typename Isa::Ints;
+  const auto bits = as<Ints>(Isa::widen(bytes) << 23);
+  const auto smallest = splat<Ints>(1 << 22);  // byte 0 is a subnormal
+  return as<typename Isa::Floats>(bits > smallest ? bits : smallest);
 }
 
 // The hardware's prefetchers stop at the end of a page, and fall behind a loop that has work to do.

@@ -7,7 +7,8 @@ namespace billfish {
 // What table.hpp's geometry assumes.
 static_assert(std::ranges::all_of(kFormats, [](const FormatInfo& info) {
   return &info == &kFormats[info.id] && (info.k_multiple == 16 || info.k_multiple == 32) &&
-         (info.variable_rows || info.block_rows == 1) && (info.variable_k || info.block_k == info.k_multiple);
+         (info.variable_rows || info.block_rows == 1) &&
+         (info.variable_k || info.block_k == info.k_multiple || info.block_k == kWholeRow);
 }));
 
 void refuse_unknown_format(billfish_format id) {

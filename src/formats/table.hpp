@@ -3,12 +3,15 @@
 
 #include "formats/bf16/format.hpp"
 #include "formats/fp8_block/format.hpp"
+#include "formats/fp8_row/format.hpp"
+#include "formats/int4/format.hpp"
 #include "formats/mxfp4/format.hpp"
+#include "formats/mxfp8/format.hpp"
 #include "formats/nvfp4/format.hpp"
 
 namespace billfish {
 
-using Formats = List<Mxfp4, Fp8Block, Nvfp4, PlainBf16>;  // in the order of their ids
+using Formats = List<Mxfp4, Fp8Block, Nvfp4, PlainBf16, Int4, Fp8Row, Mxfp8>;  // in the order of their ids
 
 // Calls `body` with a value of each format's type.
 template <typename Body>
@@ -71,6 +74,10 @@ BILLFISH_HOST_DEVICE constexpr bool has_scales(const Encoding& encoding) {
 BILLFISH_HOST_DEVICE constexpr bool has_global_scale(const Encoding& encoding) {
   return format_has(encoding, [](auto format) { return format.kInfo.global_scale; });
 }
+// One scale for each row, whatever the encoding's block. GEMMs apply it to the finished sums.
+BILLFISH_HOST_DEVICE constexpr bool has_row_scales(const Encoding& encoding) {
+  return format_has(encoding, [](auto format) { return format.kInfo.block_k == kWholeRow; });
+}
 BILLFISH_HOST_DEVICE constexpr int k_multiple(const Encoding& encoding) {
   return format_has(encoding, [](auto format) { return format.kInfo.k_multiple == kLeastKMultiple; })
              ? kLeastKMultiple
@@ -87,6 +94,7 @@ BILLFISH_HOST_DEVICE constexpr int block_rows(const Encoding& encoding) {
                                                                                       : 1;
 }
 BILLFISH_HOST_DEVICE constexpr int block_k(const Encoding& encoding) {
+  if (has_row_scales(encoding)) return kWholeRow;
   return format_has(encoding, [](auto format) { return format.kInfo.variable_k; }) ? encoding.block_k
                                                                                    : k_multiple(encoding);
 }

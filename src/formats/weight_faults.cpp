@@ -26,6 +26,13 @@ void report_fault(const Encoding& encoding, const Matrix& matrix, int64_t row, W
          "CPU backends take any scale",
          matrix.scales_name, row, fault.column);
   }
+  if (fault.kind == WeightFault::kScaleWide) {
+    fail(
+        BILLFISH_UNSUPPORTED,
+        "{}: the scale at row {}, column {} needs more than 16 bits, which this backend has room for only in "
+        "groups of a multiple of 64; the CPU backends take any scale",
+        matrix.scales_name, row, fault.column);
+  }
   fail(BILLFISH_BAD_DATA, "{}: the scale at row {}, column {} is {}", matrix.scales_name,
        row / block_rows(encoding), fault.column,
        matrix.scales_dtype == BILLFISH_E8M0 ? "NaN (byte 0xFF)" : "NaN or infinite");

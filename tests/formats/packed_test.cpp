@@ -60,16 +60,23 @@ TEST(PackedBlocks, KeepFourMultipliersApart) {
   }
 }
 
-TEST(PackedBlocks, ApplyEveryAcceptedScaleExactly) {
+template <typename Multipliers>
+void expect_exact_multipliers(double placed_unit) {
   for (int largest = 0; largest < kE8m0Nan; ++largest) {
-    const int shift = row_shift(largest);
-    for (int scale = shift == 0 ? 0 : largest - kMaxShiftedSpread; scale <= largest; ++scale) {
-      const uint32_t exponent = multiplier_exponent(scale, shift);
+    const int shift = Multipliers::row_shift(largest);
+    for (int scale = shift == 0 ? 0 : largest - Multipliers::kMaxShiftedSpread; scale <= largest; ++scale) {
+      const uint32_t exponent = Multipliers::exponent(scale, shift);
       ASSERT_LT(exponent, 255) << scale << " under " << largest;
-      ASSERT_EQ(0x1p-126 * bf16_value(exponent << 7) * row_factor(shift, false), reference::e8m0_value(scale))
+      ASSERT_EQ(placed_unit * bf16_value(exponent << 7) * row_factor(shift, false),
+                reference::e8m0_value(scale))
           << scale << " under " << largest;
     }
   }
+}
+
+TEST(PackedBlocks, ApplyEveryAcceptedScaleExactly) {
+  expect_exact_multipliers<PackedMxfp4::Multipliers>(0x1p-126);
+  expect_exact_multipliers<PackedMxfp8::Multipliers>(0x1p-120);
 }
 
 TEST(PackedBlocks, FuseIntoNormalE4m3AndBackExactly) {
@@ -110,8 +117,8 @@ TEST(PackedBlocks, PutActivationsWhereTheirFusedWeightsAre) {
 }
 
 TEST(PackedBlocks, LayoutsHoldEveryPartAlignedAndApart) {
-  for (const Encoding encoding :
-       {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}, {BILLFISH_NVFP4}, {BILLFISH_PLAIN_BF16}}) {
+  for (const FormatInfo& format : kFormats) {
+    const Encoding encoding = format.usual_encoding();
     for (const auto& [features, k] : {std::pair<int64_t, int64_t>{1, 32}, {33, 96}, {1 << 20, 1 << 20}}) {
       for (const bool gated_with_bias : {false, true}) {
         const PackedLayout layout = packed_layout({encoding, features, k, gated_with_bias, gated_with_bias});

@@ -27,13 +27,17 @@ std::vector<std::string> runnable_backends() {
 
 Encoding draw_encoding() {
   const auto format =
-      draw_one("format", {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16});
+      draw_one("format", {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16,
+                          BILLFISH_INT4, BILLFISH_FP8_ROW, BILLFISH_MXFP8});
+  if (format == BILLFISH_INT4) return {format, 0, draw_one("block k", {32, 64, 96, 128, kWholeRow})};
   if (format != BILLFISH_FP8_BLOCK) return {format};
   return {format, draw_one("block rows", {128, 32, 64, 96, 1 << 20}),
           draw_one("block k", {128, 32, 64, 96, 256})};
 }
 
-DType draw_scales_dtype() { return draw_one("scales' dtype", {BILLFISH_E8M0, BILLFISH_F32, BILLFISH_BF16}); }
+DType draw_scales_dtype() {
+  return draw_one("scales' dtype", {BILLFISH_E8M0, BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16});
+}
 
 int64_t draw_depth(const char* name, const Encoding& encoding, int64_t most) {
   return k_multiple(encoding) * draw(name, 1, most / k_multiple(encoding));

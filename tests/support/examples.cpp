@@ -10,16 +10,16 @@
 namespace billfish::testing {
 namespace {
 
-constexpr uint8_t kE4m3One = 0x38;
-
 uint16_t code_of(const Encoding& encoding, double value) {
   if (!has_scales(encoding) && reference::round_to_bf16(value) == value)
     return float_to_bf16(static_cast<float>(value));
-  const bool e2m1 = is_e2m1(encoding);
-  for (int code = 0; code < (e2m1 ? 16 : 256); ++code) {
-    if ((e2m1 ? reference::e2m1_value(code) : reference::e4m3_value(code)) == value) return code;
-  }
-  throw std::invalid_argument("the format has no code for " + std::to_string(value));
+  return with_format(encoding.format, [value]<typename Format>(Format) {
+    const std::vector<double>& values = reference::values_by_code<Format>();
+    const auto found = std::ranges::find(values, value);
+    if (found == values.end())
+      throw std::invalid_argument("the format has no code for " + std::to_string(value));
+    return static_cast<uint16_t>(found - values.begin());
+  });
 }
 
 // The standard shuffle differs between libraries.
@@ -58,14 +58,16 @@ void add_outlier_channels(Bits& rows, int64_t columns, DType dtype) {
 }
 
 OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, const Pattern& pattern) {
-  const bool nvfp4 = encoding.format == BILLFISH_NVFP4;
-  OwnedMatrix matrix{encoding, features, k, nvfp4 ? BILLFISH_E4M3 : BILLFISH_E8M0};
-  if (nvfp4) matrix.global_scale = {1};
+  const FormatInfo& format = format_info(encoding);
+  OwnedMatrix matrix{encoding, features, k, format.has_scales() ? format.scales[0] : BILLFISH_E8M0};
+  if (format.global_scale) matrix.global_scale = {1};
   matrix.values.resize(features * value_row_bytes(encoding, k));
-  matrix.scales.assign(scale_rows(encoding, features) * scale_columns(encoding, k), nvfp4 ? kE4m3One : 127);
+  matrix.scales.resize(scale_rows(encoding, features) * scale_columns(encoding, k) *
+                       dtype_bytes(matrix.scales_dtype));
+  set_scales(matrix, [](int64_t /*row*/, int64_t /*column*/) { return 1; });
   for (int64_t index = 0; index < features * k; ++index) {
     const uint16_t code = code_of(encoding, pattern(index / k, index % k));
-    if (is_e2m1(encoding)) {
+    if (format.element.bits == 4) {
       matrix.values[index / 2] |= code << index % 2 * 4;
     } else if (has_scales(encoding)) {
       matrix.values[index] = code;
@@ -74,6 +76,18 @@ OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, con
     }
   }
   return matrix;
+}
+
+void set_scales(OwnedMatrix& matrix, const Pattern& pattern) {
+  const int64_t columns = scale_columns(matrix.encoding, matrix.k);
+  for (int64_t index = 0; index < scale_rows(matrix.encoding, matrix.features) * columns; ++index) {
+    const auto scale = static_cast<float>(pattern(index / columns, index % columns));
+    if (matrix.scales_dtype == BILLFISH_E4M3) {
+      matrix.scales[index] = float_to_e4m3(scale);
+    } else {
+      restore_float(matrix.scales.data(), matrix.scales_dtype, index, scale);
+    }
+  }
 }
 
 void widen_scales(OwnedMatrix& matrix, float factor) {

@@ -31,7 +31,9 @@ void add_outlier_channels(Bits& rows, int64_t columns, DType dtype);
 
 // All scales are 1. Throws unless the format has each value.
 OwnedMatrix matrix_of(const Encoding& encoding, int64_t features, int64_t k, const Pattern& pattern);
-// Stores a block-FP8 matrix's scales as F32, each multiplied by `factor`.
+// The pattern is over the grid of scales. What their type cannot hold is cut or rounded.
+void set_scales(OwnedMatrix& matrix, const Pattern& pattern);
+// Stores a matrix's scales as F32, each multiplied by `factor`.
 void widen_scales(OwnedMatrix& matrix, float factor = 1);
 // Of block FP8, keeping their type.
 void round_scales_to_powers_of_two(OwnedMatrix& matrix);

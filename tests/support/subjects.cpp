@@ -9,7 +9,7 @@ namespace billfish::testing {
 namespace {
 
 constexpr std::array kActivationNames{"exact", "fp8", "int8"};
-constexpr std::array kFormatNames{"mxfp4", "block", "nvfp4", "bf16"};
+constexpr std::array kFormatNames{"mxfp4", "block", "nvfp4", "bf16", "int4", "rows", "mxfp8"};
 
 // Such as sm90, for sm90/256x64.
 std::string family_of(const Subject& subject) {
@@ -30,10 +30,8 @@ bool is_offered(const Subject& subject) {
 
 // These formats run as with exact activations, whatever is asked.
 bool stays_exact(const Subject& subject) {
-  if (subject.activations == BILLFISH_ACTIVATIONS_EXACT || subject.format == BILLFISH_MXFP4) return false;
-  if (subject.format == BILLFISH_FP8_BLOCK) return subject.activations == BILLFISH_ACTIVATIONS_INT8;
-  return subject.kind == BILLFISH_CUDA || subject.format == BILLFISH_PLAIN_BF16 ||
-         subject.activations == BILLFISH_ACTIVATIONS_FP8;
+  return subject.activations != BILLFISH_ACTIVATIONS_EXACT &&
+         !format_info(subject.format).meets(subject.activations, subject.kind);
 }
 
 bool has_its_tile(const Subject& subject) {
@@ -58,8 +56,8 @@ void add_subjects(std::span<const Backend* const> backends, billfish_device_kind
     const size_t before = subjects.size();
     for (const auto activations :
          {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
-      for (const auto format : {BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16}) {
-        Subject subject{backend, kind, activations, format, forced};
+      for (const FormatInfo& format : kFormats) {
+        Subject subject{backend, kind, activations, format.id, forced};
         subject.repeats = repeats_another(subject);
         if (is_offered(subject) && (!forced || has_its_tile(subject))) subjects.push_back(subject);
       }
@@ -154,8 +152,8 @@ bool needs_powers_of_two(const Subject& subject, const Target& target) {
 }
 
 Projection plain_projection(const Subject& subject) {
-  const int block = subject.format == BILLFISH_FP8_BLOCK ? subject.block : 0;
-  return {{subject.format, block, block}, 256, 256, false, false};
+  if (subject.format != BILLFISH_FP8_BLOCK) return {format_info(subject.format).usual_encoding(), 256, 256};
+  return {{subject.format, subject.block, subject.block}, 256, 256};
 }
 
 }  // namespace billfish::testing

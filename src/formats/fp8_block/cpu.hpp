@@ -1,16 +1,10 @@
-// Block FP8's CPU decoder.
+// Block FP8's CPU decoder. simd.hpp decodes its e4m3 codes.
 #pragma once
 
 #include "formats/fp8_block/format.hpp"
 #include "formats/simd.hpp"
 
 namespace billfish::cpu {
-
-template <typename Isa>
-BILLFISH_INLINE void decode_weights(const Fp8Block::Step& step, int run, int place, int vector,
-                                    typename Isa::Floats* to) {
-  *to = Isa::e4m3(&step.codes[run * kRunColumns + column_at(place)][vector * kLanes<Isa>]);
-}
 
 template <typename Isa>
 BILLFISH_INLINE typename Isa::Floats decode_scales(const Fp8Block::Step& step, int vector) {

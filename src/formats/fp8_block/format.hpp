@@ -2,13 +2,12 @@
 // fp8_code in quantizing.hpp, which activations use too.
 #pragma once
 
+#include "formats/e4m3.hpp"
 #include "formats/fp8_block/packed.hpp"
-#include "formats/panel.hpp"
-#include "formats/reference.hpp"
 
 namespace billfish {
 
-struct Fp8Block {
+struct Fp8Block : E4m3Codes {
   static constexpr FormatInfo kInfo{.id = BILLFISH_FP8_BLOCK,
                                     .name = "fp8_block",
                                     .title = "block FP8",
@@ -23,24 +22,9 @@ struct Fp8Block {
                                     .can_quantize = true,
                                     .can_requantize = true};
 
-  static double value(int code) { return reference::e4m3_value(code); }
-  static uint32_t nearest_code(float value) { return float_to_e4m3(value); }
-  BILLFISH_HOST_DEVICE static bool is_finite_at(const uint8_t* row, int64_t k) {
-    return !e4m3_is_nan(row[k]);
-  }
-
-  static constexpr double kRms = 99.7;
-  // Only a byte whose low seven bits are all set carries into its top bit. It loses an exponent bit.
-  static uint64_t without_nans(uint64_t codes) {
-    constexpr uint64_t kEachByte = 0x0101010101010101;
-    return codes ^ ((((codes & 0x7F * kEachByte) + kEachByte) & 0x80 * kEachByte) >> 1);
-  }
-
   using Layouts = List<cuda::PackedFp8, cuda::PackedE4m3>;
 
-  struct Step : cpu::PanelStep<kDepthMultiple> {
-    static constexpr float kUnit = cpu::kE4m3Unit;
-
+  struct Step : cpu::E4m3Step {
     // A block's scales are looked at with its first row.
     static cpu::RowSurvey survey(const Encoding& encoding, const Matrix& matrix, int64_t row) {
       const uint8_t* grid_row = scale_row(matrix, row / encoding.block_rows);
@@ -52,7 +36,6 @@ struct Fp8Block {
       return {{.fuses_to_bf16 = true}};
     }
 
-    uint8_t codes[kColumns][cpu::kPanelRows];
     float scales[2];  // half a panel never crosses a block's edge
   };
 };

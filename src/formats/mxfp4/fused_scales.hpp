@@ -11,13 +11,6 @@ inline constexpr int kMaxFusedOffset = 11;
 // Twice an e2m1 value is an integer up to 12, which int8 holds with this shift.
 inline constexpr int kMaxInt8Offset = 3;
 
-BILLFISH_HOST_DEVICE bool is_zero_block(const Matrix& matrix, int64_t row, int64_t block) {
-  for (int byte = 0; byte < kMxBlock / 2; ++byte) {
-    if ((value_row(matrix, row)[block * (kMxBlock / 2) + byte] & 0x77) != 0) return false;
-  }
-  return true;
-}
-
 struct ScaleRange {
   int smallest = 255;
   int largest = 0;
@@ -35,7 +28,7 @@ BILLFISH_HOST_DEVICE ScaleRange scale_range(const Matrix& matrix, int64_t row,
   for (int pass = 0; pass < 2; ++pass) {
     range = {};
     for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
-      if (pass == 1 && is_zero_block(matrix, row, block)) continue;
+      if (pass == 1 && is_zero_block<4>(matrix, row, block)) continue;
       range.smallest = scales[block] < range.smallest ? scales[block] : range.smallest;
       range.largest = scales[block] > range.largest ? scales[block] : range.largest;
     }

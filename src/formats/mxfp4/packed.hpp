@@ -2,42 +2,10 @@
 #pragma once
 
 #include "formats/e2m1_packed.hpp"
+#include "formats/e8m0_packed.hpp"
 #include "formats/mxfp4/fused_scales.hpp"
 
 namespace billfish::cuda {
-
-// One bf16 multiplier both undoes unpack_e2m1's 2^-126 and applies the scale, which works for scale bytes up
-// to 128. A row with larger ones is shifted down as a whole, and the shift is put back in fp32.
-inline constexpr int kLargestUnshiftedScale = 128;
-// In a shifted row, a block further below the largest than this could underflow, and is refused.
-inline constexpr int kMaxShiftedSpread = 100;
-
-BILLFISH_HOST_DEVICE constexpr int row_shift(int largest_scale) {
-  return largest_scale > kLargestUnshiftedScale ? largest_scale - kLargestUnshiftedScale : 0;
-}
-
-// No shift exceeds 126, so this fits a byte for any scale, and can be undone.
-BILLFISH_HOST_DEVICE constexpr uint32_t multiplier_exponent(int scale, int shift) {
-  return scale + 126 - shift;
-}
-
-BILLFISH_HOST_DEVICE constexpr uint8_t scale_of_exponent(uint32_t exponent, int shift) {
-  return static_cast<uint8_t>(exponent + shift - 126);
-}
-
-// The multipliers of a lane's two rows for one block of 32 k, as a bf16 pair.
-BILLFISH_HOST_DEVICE constexpr uint32_t unpack_scales(uint32_t word, int block) {
-  return (block == 0 ? word : rotate_right(word, 8)) & 0x7F807F80U;
-}
-
-BILLFISH_HOST_DEVICE int largest_scale(const Matrix& matrix, int64_t row) {
-  const uint8_t* scales = scale_row(matrix, row);
-  int largest = 0;
-  for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
-    largest = scales[block] > largest ? scales[block] : largest;
-  }
-  return largest;
-}
 
 template <DType, int>
 class Mxfp4Dequant;
@@ -45,44 +13,29 @@ class Mxfp4Dequant;
 struct PackedMxfp4 : PackedBlock<PackedMxfp4> {
   template <DType kType, int kAtoms>
   using Dequant = Mxfp4Dequant<kType, kAtoms>;
+  using Multipliers = E8m0Multipliers<4, 126>;  // unpack_e2m1 gives values times 2^-126
 
-  BILLFISH_HOST_DEVICE static WeightFault validate(const Matrix& matrix, int64_t row) {
-    const int largest = largest_scale(matrix, row);
-    if (row_shift(largest) == 0) return {};
-    for (int64_t block = 0; block < matrix.k / kMxBlock; ++block) {
-      if (scale_row(matrix, row)[block] + kMaxShiftedSpread >= largest) continue;
-      if (!is_zero_block(matrix, row, block)) return {WeightFault::kScaleSpread, block};
-    }
-    return {};
+  BILLFISH_HOST_DEVICE static WeightFault validate(const Encoding& /*encoding*/, const Matrix& matrix,
+                                                   int64_t row) {
+    return Multipliers::validate(matrix, row);
   }
 
   BILLFISH_HOST_DEVICE static int shift_of(const Matrix& matrix, int64_t row, Packing /*packing*/) {
-    return row_shift(largest_scale(matrix, row));
+    return Multipliers::shift_of(matrix, row);
   }
 
   BILLFISH_HOST_DEVICE void pack(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
                                  int atom, int lane) {
     codes[atom][lane] = pack_codes(source, first_column, lane);
     if (lane % 4 != 0) return;
-    uint32_t exponents[2][2] = {};
-    BILLFISH_CUDA_UNROLL()
-    for (int i = 0; i < 4; ++i) {
-      const int half = i % 2;
-      const int64_t column = first_column + i / 2 * kMxBlock;
-      if (!source.holds(half, column)) continue;
-      exponents[i / 2][half] =
-          multiplier_exponent(source.scales(half)[column / kMxBlock], source.shifts[half]);
-    }
-    scales[lane / 4][atom] = pack_scales(exponents);
+    scales[lane / 4][atom] = Multipliers::pack(source, first_column, [&](int half, int64_t column) {
+      return source.scales(half)[column / kMxBlock];
+    });
   }
 
   BILLFISH_HOST_DEVICE void unpack(const Encoding& /*encoding*/, const LaneRow& row, int first_column) const {
     unpack_codes(row, first_column, codes[row.atom][row.lane]);
-    const int block = row.lane % 4;
-    const int column = first_column + block * kMxBlock;
-    if (block >= 2 || column >= row.to.k) return;
-    const uint32_t multipliers = unpack_scales(scales[row.lane / 4][row.atom], block);
-    row.scales()[column / kMxBlock] = scale_of_exponent(multipliers >> (16 * row.half + 7) & 0xFF, row.shift);
+    Multipliers::unpack(row, first_column, scales[row.lane / 4][row.atom]);
   }
 
   Words4 codes[kRowBlockAtoms][32];    // [atom][lane]: one word for each 16 k, see pack_e2m1

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/e2m1_packed.hpp"
+#include "formats/e8m0_packed.hpp"
 
 namespace billfish::cuda {
 
@@ -39,7 +40,8 @@ struct PackedNvfp4 : PackedBlock<PackedNvfp4> {
   static constexpr bool kGlobalScale = true;
   static constexpr float kRebias = kNvfp4Rebias;
 
-  BILLFISH_HOST_DEVICE static WeightFault validate(const Matrix& matrix, int64_t row) {
+  BILLFISH_HOST_DEVICE static WeightFault validate(const Encoding& /*encoding*/, const Matrix& matrix,
+                                                   int64_t row) {
     for (int64_t block = 0; block < matrix.k / kNvBlock; ++block) {
       if (scale_row(matrix, row)[block] >= 0x80) return {WeightFault::kScaleSigned, block};
     }

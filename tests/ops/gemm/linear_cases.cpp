@@ -120,10 +120,7 @@ TEST_P(Linear, KeepsRowsAndColumnsApart) {
 TEST_P(Linear, IsExactOnSmallIntegers) {
   OwnedMatrix weight = matrix_of(encoding(), 136, 160,
                                  [](int64_t row, int64_t column) { return scramble(row, column) % 5 - 2.0; });
-  const int doubling = weight.scales_dtype == BILLFISH_E4M3 ? 8 : 1;
-  for (size_t index = 0; index < weight.scales.size(); ++index) {
-    weight.scales[index] += scramble(0, index) % 2 * doubling;
-  }
+  set_scales(weight, [](int64_t row, int64_t column) { return 1 + scramble(column, row) % 2; });
   weight.bias =
       rows_of(1, 136, BILLFISH_BF16, [](int64_t /*row*/, int64_t column) { return column % 7 - 3; });
   for (const DType dtype : kDtypes) {
@@ -141,7 +138,7 @@ TEST_P(Linear, DecodesEveryCodeInEveryColumn) {
   for (int64_t index = 0; index < std::ssize(weight.values); ++index) {
     const auto byte = static_cast<uint8_t>(index / row_bytes + scramble(0, index % row_bytes));
     // Of e4m3 that is a NaN, and of bf16 the upper byte of whatever is not finite.
-    weight.values[index] = !is_e2m1(encoding()) && e4m3_is_nan(byte) ? 0 : byte;
+    weight.values[index] = format_info(encoding()).element.bits > 4 && e4m3_is_nan(byte) ? 0 : byte;
   }
   for (const DType dtype : kDtypes) {
     use(dtype);

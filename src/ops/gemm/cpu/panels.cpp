@@ -213,6 +213,7 @@ void pack_panels(const PanelLayout& layout, const PackParams& params, billfish_a
   const Published published{rows_of(projection.encoding, params.first),
                             rows_of(projection.encoding, projection.gated ? params.second : params.first)};
   const auto survey_row = with_step_type(layout.format(), []<typename Step>() { return &Step::survey; });
+  const bool by_rows = has_row_scales(projection.encoding);
   std::atomic<bool> int8 = activations == BILLFISH_ACTIVATIONS_INT8;
   std::atomic<bool> to_bytes = true;
   std::atomic<bool> to_bf16 = true;
@@ -223,6 +224,7 @@ void pack_panels(const PanelLayout& layout, const PackParams& params, billfish_a
       PanelRows(layout, published, index).write_steps(0, layout.steps, panel);
     }
     PanelFooter footer{};
+    PanelValues row_scales{};
     for_each_row(layout, params, index, [&](const Matrix& matrix, int64_t row, int lane) {
       const RowSurvey survey = survey_row(projection.encoding, matrix, row);
       if (int8 && !survey.shortcuts.int8) int8 = false;
@@ -230,9 +232,11 @@ void pack_panels(const PanelLayout& layout, const PackParams& params, billfish_a
       if (to_bf16 && !survey.shortcuts.fuses_to_bf16) to_bf16 = false;
       footer.bases[lane] = survey.base;
       footer.biases[lane] = bias_at(matrix, row);
+      if (by_rows) row_scales[lane] = load_float(scale_row(matrix, row), matrix.scales_dtype);
     });
     std::memset(panel + layout.footer_offset, 0, layout.panel_bytes - layout.footer_offset);
     std::memcpy(panel + layout.footer_offset, &footer, sizeof footer);
+    if (by_rows) std::memcpy(panel + layout.row_scales_offset, &row_scales, sizeof row_scales);
   });
   PanelTrailer trailer = trailer_of(projection, params);
   trailer.shortcuts = {int8, to_bytes, to_bf16};
@@ -248,8 +252,11 @@ void unpack_panels(const PanelLayout& layout, const UnpackParams& params) {
   const Projection& projection = layout.projection;
   parallel_for(threads_for(projection.features * projection.k), layout.panels, [&](int64_t index) {
     with_step_type(layout.format(), [&]<typename Step>() { unpack_steps<Step>(layout, params, index); });
-    if (!projection.bias) return;
+    const PanelValues factors = layout.factors(params.prepared, index);
     for_each_row(layout, params, index, [&](const Destination& to, int64_t row, int lane) {
+      if (has_row_scales(projection.encoding))
+        restore_float(row_at(to.scales, to.scales_stride, row), to.scales_dtype, 0, factors[lane]);
+      if (!projection.bias) return;
       restore_float(row_at(to.bias, to.bias_stride, row), to.bias_dtype, 0,
                     layout.footer(params.prepared, index).biases[lane]);
     });

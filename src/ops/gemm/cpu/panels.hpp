@@ -1,5 +1,6 @@
 // A projection's prepared weights on a CPU: panels, each its steps (formats/panel.hpp) and then a footer, and
-// a trailer after the last. In a gated projection a panel is 16 gate rows and the same 16 up rows.
+// a trailer after the last. Under has_row_scales, each footer is followed by its rows' scales.
+// In a gated projection a panel is 16 gate rows and the same 16 up rows.
 #pragma once
 
 #include <array>
@@ -70,7 +71,9 @@ struct PanelLayout {
         step_bytes(with_step_type(format(), []<typename Step>() { return sizeof(Step); })),
         steps(projection.k / step_columns),
         footer_offset(placement == Placement::kCopied ? steps * step_bytes : 0),
-        panel_bytes(round_up(footer_offset + sizeof(PanelFooter), kLineBytes)),
+        row_scales_offset(footer_offset + sizeof(PanelFooter)),
+        panel_bytes(round_up(
+            row_scales_offset + (has_row_scales(projection.encoding) ? sizeof(PanelValues) : 0), kLineBytes)),
         trailer_offset(panels * panel_bytes) {}
 
   [[nodiscard]] billfish_format format() const { return projection.encoding.format; }
@@ -84,6 +87,11 @@ struct PanelLayout {
   [[nodiscard]] const PanelTrailer& trailer(const uint8_t* prepared) const {
     return *reinterpret_cast<const PanelTrailer*>(prepared + trailer_offset);
   }
+  // What multiplies a panel's finished sums: its rows' scales, a global scale, or ones.
+  [[nodiscard]] PanelValues factors(const uint8_t* prepared, int64_t panel) const {
+    if (!has_row_scales(projection.encoding)) return trailer(prepared).factors;
+    return load_unaligned<PanelValues>(prepared + panel * panel_bytes + row_scales_offset);
+  }
   [[nodiscard]] Published published(const uint8_t* prepared) const {
     return load_unaligned<Published>(prepared + published_offset());
   }
@@ -96,6 +104,7 @@ struct PanelLayout {
   size_t step_bytes;
   int64_t steps;
   size_t footer_offset;
+  size_t row_scales_offset;
   size_t panel_bytes;
   size_t trailer_offset;
 };

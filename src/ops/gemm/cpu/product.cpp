@@ -169,7 +169,7 @@ void TileProduct::add_in_place(int64_t panel, StepRange range, TileSums& acc) co
 PanelValues TileProduct::units(const PanelFooter& footer) const {
   PanelValues values;
   with_step_type(layout_->format(), [&]<typename Step>() {
-    values.fill(Step::kUnit);
+    values.fill(Step::kUnit * (operand_ == Operand::kInt8 ? Step::kInt8Unit : 1));
     if (Step::kShiftScales && operand_ == Operand::kInt8)
       std::ranges::transform(footer.bases, values.begin(), e8m0_to_float);
   });
@@ -193,7 +193,7 @@ void TileProduct::multiply(int64_t panel, TileSums& acc) const {
 
   // Applied one after the other, since the decoder's unit times a global scale could overflow.
   const PanelValues row_units = units(footer);
-  const PanelValues factors = trailer.factors;
+  const PanelValues factors = layout_->factors(weights_, panel);
   const PanelValues biases = footer.biases;
   for (PanelValues& sum : std::span(acc).first(inputs())) {
     for (int row = 0; row < kPanelRows; ++row)

@@ -18,7 +18,7 @@ BILLFISH_HOST_DEVICE WeightFault validate_layout(const Encoding& encoding, const
                                                  int64_t row) {
   constexpr auto kLast = static_cast<billfish_format>(kCount - 1);
   if constexpr (requires { &PackedFor<kLast>::validate; }) {
-    if (kCount == 1 || encoding.format == kLast) return PackedFor<kLast>::validate(matrix, row);
+    if (kCount == 1 || encoding.format == kLast) return PackedFor<kLast>::validate(encoding, matrix, row);
   }
   if constexpr (kCount > 1) return validate_layout<kCount - 1>(encoding, matrix, row);
   return {};
@@ -45,7 +45,7 @@ using FaultKey = unsigned long long;
 inline constexpr FaultKey kNoFault = ~FaultKey{0};
 inline constexpr int kFaultIndexBits = 20;
 inline constexpr int kFaultKindBits = 3;
-static_assert(kMaxDimension <= 1 << kFaultIndexBits && WeightFault::kScaleSigned < 1 << kFaultKindBits);
+static_assert(kMaxDimension <= 1 << kFaultIndexBits && WeightFault::kScaleWide < 1 << kFaultKindBits);
 
 // Lowers `*first_fault` to the batch's first fault. Its projections are numbered from `first_index`.
 void launch_find_faults(const Stream& stream, const Projection& projection, std::span<const PackParams> batch,

@@ -17,6 +17,9 @@ constexpr Encoding kMx{BILLFISH_MXFP4};
 constexpr Encoding kNv{BILLFISH_NVFP4};
 constexpr Encoding kBlock{BILLFISH_FP8_BLOCK, 128, 128};
 constexpr Encoding kPlain{BILLFISH_PLAIN_BF16};
+constexpr Encoding kGroups{BILLFISH_INT4, 0, 32};
+constexpr Encoding kRows{BILLFISH_FP8_ROW};
+constexpr Encoding kMx8{BILLFISH_MXFP8};
 constexpr auto kExact = BILLFISH_ACTIVATIONS_EXACT;
 constexpr auto kFp8 = BILLFISH_ACTIVATIONS_FP8;
 constexpr auto kInt8 = BILLFISH_ACTIVATIONS_INT8;
@@ -106,6 +109,10 @@ TEST_P(CpuBackends, GiveALinearLayerTheSameBitsOnAnyThreadsAndInAnyBatch) {
                                               {kBlock, kExact},
                                               {kNv, kExact},
                                               {kPlain, kExact},
+                                              {kGroups, kExact},
+                                              {kRows, kExact},
+                                              {kMx8, kExact},
+                                              {kGroups, kInt8},
                                               {kMx, kInt8},
                                               {kNv, kInt8}}) {
     target.activations = activations;
@@ -128,10 +135,11 @@ TEST_P(CpuBackends, GiveBf16TokensTheSameBitsOnAnyThreadsAndOnRequestInAnyBatch)
 }
 
 // Batches of bf16 tokens multiply the codes alone, where the scales could not be fused into them exactly.
-TEST_P(CpuBackends, ScaleEachBlockOfFp8InABatchOfBf16Tokens) {
+TEST_P(CpuBackends, ScaleEachBlockInABatchOfBf16Tokens) {
   target.dtype = BILLFISH_BF16;
   for (const Encoding& encoding :
-       {kBlock, Encoding{BILLFISH_FP8_BLOCK, 32, 96}, Encoding{BILLFISH_FP8_BLOCK, 64, 640}}) {
+       {kBlock, Encoding{BILLFISH_FP8_BLOCK, 32, 96}, Encoding{BILLFISH_FP8_BLOCK, 64, 640}, kGroups,
+        Encoding{BILLFISH_INT4, 0, 384}, kRows, kMx8}) {
     constexpr int64_t kFeatures = 150;
     constexpr int64_t kDepth = 1312;
     const OwnedMatrix weight = reference::random_matrix({encoding, kFeatures, kDepth}, 5, BILLFISH_F32);
@@ -187,6 +195,11 @@ LABELLED_TEST_P(CpuBackends, SumTheLargestInt8ProductsExactly, "amx-loops", "vnn
   weight.scales.assign(weight.scales.size(), float_to_e4m3(448));
   weight.global_scale = {1};
   expect_exact(weight, input);
+  weight = reference::random_matrix({kGroups, 34, 288}, 1);
+  for (size_t byte = 0; byte < weight.values.size(); ++byte)
+    weight.values[byte] = byte / 144 % 2 == 0 ? 0x00 : 0xFF;
+  for (int index = 0; index < 34 * 9; ++index) store_float(weight.scales.data(), BILLFISH_BF16, index, 3);
+  expect_exact(weight, input);
 }
 
 LABELLED_TEST_P(CpuBackends, KeepInt8ForRowsOfZerosAndLeaveItOnePastTheWidestSpread, "amx-loops",
@@ -204,7 +217,7 @@ LABELLED_TEST_P(CpuBackends, KeepInt8ForRowsOfZerosAndLeaveItOnePastTheWidestSpr
 LABELLED_TEST_P(CpuBackends, HoldInt8ToTheErrorOfDeepSeekV4WithLoneOutliersAtDepth, "amx-loops",
                 "vnni-loops") {
   target = {target.device, BILLFISH_BF16, kInt8};
-  for (const Encoding& encoding : {kMx, kNv}) {
+  for (const Encoding& encoding : {kMx, kNv, kGroups}) {
     const OwnedMatrix weight = reference::random_matrix({encoding, 40, 4096}, 1);
     const api::Linear layer = linear(encoding, weight.view(), target);
     for (const auto& [period, factor] : {std::pair{1, 1.0F}, {128, 100.0F}, {512, 1000.0F}}) {
@@ -228,7 +241,7 @@ LABELLED_TEST_P(CpuBackends, HoldInt8ToTheErrorOfDeepSeekV4WithLoneOutliersAtDep
 // Deep enough for several stretches, with a ragged last one, in rows that lie at odd addresses.
 LABELLED_TEST_P(CpuBackends, GiveTheSameBitsWithWeightsInPlace, "amx-loops") {
   target.dtype = BILLFISH_BF16;
-  for (const Encoding& encoding : {kMx, kNv, kBlock, kPlain}) {
+  for (const Encoding& encoding : {kMx, kNv, kBlock, kPlain, kGroups, kRows, kMx8}) {
     const int64_t k = 1120 + k_multiple(encoding);
     const OwnedMatrix wider = reference::random_matrix({encoding, 140, k + 128, false, true}, 1);
     Matrix weight = wider.view();
@@ -250,7 +263,7 @@ LABELLED_TEST_P(CpuBackends, GiveTheSameBitsWithWeightsInPlace, "amx-loops") {
 }
 
 LABELLED_TEST_P(CpuBackends, ExportWeightsThatAreInPlace, "amx-loops") {
-  for (const Encoding& encoding : {kMx, kNv, kBlock}) {
+  for (const Encoding& encoding : {kMx, kNv, kBlock, kGroups, kRows, kMx8}) {
     const OwnedMatrix weight = reference::random_matrix({encoding, 140, 608}, 1);
     OwnedMatrix back = reference::random_matrix({encoding, 140, 608}, 2);
     linear(encoding, weight.view(), in_place())
@@ -277,6 +290,9 @@ TEST_P(CpuBackends, KeepWeightsPacked) {
   EXPECT_LE(backend().prepared_bytes(target, {kMx, 2048, 4096}), 1.01 * kWeights * 4.25 / 8);
   EXPECT_LE(backend().prepared_bytes(target, {kNv, 2048, 4096}), 1.01 * kWeights * 4.5 / 8);
   EXPECT_LE(backend().prepared_bytes(target, {kBlock, 2048, 4096}), 1.02 * kWeights);
+  EXPECT_LE(backend().prepared_bytes(target, {kGroups, 2048, 4096}), 1.01 * kWeights * 5 / 8);
+  EXPECT_LE(backend().prepared_bytes(target, {kRows, 2048, 4096}), 1.01 * kWeights);
+  EXPECT_LE(backend().prepared_bytes(target, {kMx8, 2048, 4096}), 1.01 * kWeights * 8.25 / 8);
   EXPECT_LE(backend().prepared_bytes(in_place(), {kMx, 2048, 4096}), 0.01 * kWeights * 4.25 / 8);
 }
 

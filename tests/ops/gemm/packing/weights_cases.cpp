@@ -36,7 +36,8 @@ Matrix part_of(const OwnedMatrix& whole, int64_t row, int64_t features, int64_t 
   Matrix part = whole.view();
   part.values = value_row(part, row) + value_row_bytes(whole.encoding, column);
   if (has_scales(whole.encoding)) {
-    part.scales = scale_row(part, row / block_rows(whole.encoding)) + column / block_k(whole.encoding);
+    part.scales = scale_row(part, row / block_rows(whole.encoding)) +
+                  column / block_k(whole.encoding) * dtype_bytes(whole.scales_dtype);
   }
   part.features = features;
   part.k = k;
@@ -168,7 +169,7 @@ TEST_P(Weights, WithANanAreRefusedByNameAndChangeNothing) {
   Model update(full_shape(), 2);
   OwnedMatrix& up = update.routed[2].up;
   const bool scaled = has_scales(encoding());
-  std::fill_n((scaled ? up.scales : up.values).rbegin(), scaled ? 1 : 2, kPoison);
+  std::fill_n((scaled ? up.scales : up.values).rbegin(), scaled ? dtype_bytes(up.scales_dtype) : 2, kPoison);
   const std::string position =
       fmt::format("row {}, column {}", 31 / block_rows(encoding()), scaled ? 95 / block_k(encoding()) : 95);
   Uploads uploads(target.device);

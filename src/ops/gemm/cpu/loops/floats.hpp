@@ -4,7 +4,10 @@
 
 #include "formats/bf16/cpu.hpp"
 #include "formats/fp8_block/cpu.hpp"
+#include "formats/fp8_row/cpu.hpp"
+#include "formats/int4/cpu.hpp"
 #include "formats/mxfp4/cpu.hpp"
+#include "formats/mxfp8/cpu.hpp"
 #include "formats/nvfp4/cpu.hpp"
 #include "ops/gemm/cpu/target.hpp"
 

@@ -1,6 +1,7 @@
-// Formats of e2m1 codes times int8 inputs. Doubled, the weights are integers, and a block is summed in
-// whatever dot() adds to: its 16 products in a 16-bit element reach at most 16 * 12 * 127. Under kShiftScales
-// the scales are shifts of those sums, so a whole group stays in integers. Other scales are applied in fp32.
+// 4-bit formats times int8 inputs. INT4's weights and doubled e2m1 ones are integers, and a block is summed
+// in whatever dot() adds to: its 16 products in a 16-bit element reach at most 16 * 12 * 127. Under
+// kShiftScales the scales are shifts of those sums, so a whole group stays in integers. Other scales are
+// applied in fp32.
 //
 // Integer sums are exact, so every way through this file gives the same bits.
 #pragma once
@@ -38,7 +39,8 @@ struct Int8Product {
 
   template <typename Step>
   BILLFISH_INLINE static Bytes quad_of(const Step& step, int quad, int vector) {
-    return Isa::doubled(nibbles<Isa>(load<Words>(&step.codes[quad / 2][vector * kLanes<Isa>]), quad % 2));
+    const auto words = load<Words>(&step.codes[quad / 2][vector * kLanes<Isa>]);
+    return decode_integers<Isa>(step, nibbles<Isa>(words, quad % 2));
   }
 
   // Three sources of a group's weights. The first inputs decode them, and may keep them for the others, which
