@@ -36,8 +36,11 @@ void HostRouting::append(const HostRouting& more) {
 void prepare_all(Layer& layer, const checkpoint::MoeLayer& published, const billfish_transfer& transfer) {
   layer.prepare_experts(0, published.each(&ExpertMatrices::gate), published.each(&ExpertMatrices::up),
                         published.each(&ExpertMatrices::down), transfer);
-  if (const auto& shared = published.shared)
-    layer.prepare_expert(BILLFISH_SHARED_EXPERT, shared->gate, shared->up, shared->down, transfer);
+  for (const LayerPart& each : parts_of(published.shape)) {
+    if (each.number == 0) continue;
+    const ExpertMatrices part = published.part(each.number);
+    layer.prepare_expert(each.number, part.gate, part.up, part.down, transfer);
+  }
 }
 
 HostRouting route_tokens(const Layer& layer, std::span<const uint16_t> input,
@@ -158,8 +161,8 @@ std::vector<double> oracle_output(const checkpoint::MoeLayer& layer, std::span<c
                                   const HostRouting& routing, Arithmetic arithmetic,
                                   const std::function<void()>& step) {
   const auto source = [&](int expert) {
-    step();
-    return expert == BILLFISH_SHARED_EXPERT ? layer.shared.value() : layer.experts[expert];
+    if (expert >= BILLFISH_SHARED_EXPERT) step();
+    return layer.part(expert);
   };
   return reference::experts(layer.shape, source, input,
                             {routing.ids, {routing.weights.begin(), routing.weights.end()}}, arithmetic);

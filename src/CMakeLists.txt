@@ -106,7 +106,7 @@ billfish_add_kernels(quantize PTX 80 89 90 SOURCES
   ops/quantize/activations.cu
   ops/quantize/sm80_quantize.cu ops/quantize/sm80_requantize.cu ops/quantize/sm80_scales.cu)
 billfish_add_kernels(small PTX 80 90 SOURCES
-  ops/gemm/combine.cu ops/gemm/packing/pack.cu ops/gemm/packing/unpack.cu
+  ops/gemm/activate.cu ops/gemm/combine.cu ops/gemm/packing/pack.cu ops/gemm/packing/unpack.cu
   ops/moe/sort.cu
   ops/router/sm80.cu ops/router/sm80_staged.cu
   ops/topk/sm80.cu)

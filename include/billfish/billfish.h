@@ -175,8 +175,8 @@ typedef struct billfish_experts_shape {
   int32_t has_down_encodings;
   billfish_encoding down_encoding;
   billfish_encoding shared_down_encoding;
-  /* If not 0, the routed experts read and write this many columns. The two BILLFISH_LATENT projections take x
-   * there, and their weighted sum back. The shared expert reads x. */
+  /* If not 0, the routed experts read and write this many columns. BILLFISH_LATENT_IN takes x there, and
+   * BILLFISH_LATENT_OUT takes their weighted sum back. The shared expert reads x. */
   int64_t latent;
   billfish_encoding latent_in_encoding;
   billfish_encoding latent_out_encoding;
@@ -213,7 +213,7 @@ typedef struct billfish_layer_info {
   billfish_device device;
   int64_t inputs;  /* columns of the input */
   int64_t outputs; /* columns of the output */
-  /* Prepared weights: `experts` self-contained runs of `expert_bytes`, then the shared expert. */
+  /* Prepared weights: `experts` self-contained runs of `expert_bytes`, then the other parts. */
   size_t storage_bytes;
   size_t expert_bytes;
   int32_t experts; /* 0 for a linear layer */
@@ -224,7 +224,7 @@ typedef struct billfish_layer_info {
   /* Matrices that this layer requantised when it last prepared them, and the largest of their errors. */
   int64_t requantized_matrices;
   double requantization_error;
-  int64_t matrices; /* 1 for a linear layer, otherwise 3 for each expert, the shared one included */
+  int64_t matrices; /* of all its parts: 3 for an expert, or 2 without a gate, and 1 for any other */
   const billfish_candidate* report; /* lives as long as the layer */
 } billfish_layer_info;
 
@@ -297,13 +297,15 @@ typedef struct billfish_transfer {
 
 /* The parts of a layer that are not routed experts. */
 #define BILLFISH_SHARED_EXPERT (-1)
-#define BILLFISH_SHARED_GATE (-2) /* only `gate`: plain bf16, [1, hidden] */
-#define BILLFISH_LATENT (-3)      /* only `up`, [latent, hidden], and `down`, [hidden, latent] */
+/* Each of these is one matrix, which is given as `down`. */
+#define BILLFISH_SHARED_GATE (-2) /* plain bf16, [1, hidden] */
+#define BILLFISH_LATENT_IN (-3)   /* [latent, hidden] */
+#define BILLFISH_LATENT_OUT (-4)  /* [hidden, latent] */
 
 /* Repacks `count` experts from number `first` on, in place of any earlier ones; the arrays have `count`
  * entries. No weight changes its value unless that is needed and options.lossy_changes allows it.
- * With one of the parts above as `first`, `count` is 1. A matrix that the part lacks is NULL, as `transfer`
- * may be. */
+ * With one of the parts above as `first`, `count` is 1. A matrix that the part lacks is NULL, or has no
+ * values. `transfer` may be NULL. */
 BILLFISH_API billfish_status billfish_experts_prepare(billfish_layer* layer, int32_t first, int32_t count,
                                                       const billfish_matrix* gate, const billfish_matrix* up,
                                                       const billfish_matrix* down,
@@ -321,8 +323,8 @@ typedef struct billfish_record {
   double error;        /* the Frobenius norm of that change, divided by the published matrix's */
 } billfish_record;
 
-/* Writes `count` = info.matrices records: the gate, up and down of each expert in turn, the shared one last.
- * It fails, naming the expert, unless the whole of the transfer's storage is prepared for a layer like this.
+/* Writes `count` = info.matrices records: the gate, up and down of each expert in turn, and then the other
+ * parts from BILLFISH_SHARED_EXPERT down. It fails, naming the expert, unless the whole of the transfer's storage is prepared for a layer like this.
  */
 BILLFISH_API billfish_status billfish_layer_records(const billfish_layer* layer,
                                                     const billfish_transfer* transfer, int64_t count,
@@ -387,8 +389,8 @@ typedef struct billfish_routing {
   int32_t expert_offset; /* without a map, expert = id - expert_offset */
   /* About how many slots have an expert, or 0 for all. It only helps to choose kernels. */
   int32_t expected_slots;
-  /* Non-zero takes rows without an expert as padding, whose output is left as it is. It needs top_k = 1 and
-   * no shared expert. */
+  /* Non-zero takes rows without an expert as padding, whose output is left as it is. It needs top_k = 1, no
+   * shared expert and no latent width. */
   int32_t skip_padding;
 } billfish_routing;
 

@@ -11,9 +11,9 @@ import torch
 
 from . import _transformers_hook  # noqa: F401 (importing the hook installs it)
 from ._binding import query
-from ._formats import FORMATS, Encoding, block_of
+from ._formats import FORMATS, block_of
 from ._pickling import Published
-from ._spec import SHARED_EXPERT, Handle, Spec, parse, running_handle
+from ._spec import PLAIN, Handle, Spec, parse, running_handle
 from ._tensors import ACTIVATION_DTYPES, aligned_bytes, dtype_named, resolved, with_memory_errors
 from ._updates import lock_of, updating
 from .errors import InvalidArgumentError
@@ -26,7 +26,6 @@ Units = dict[int, Sequence[Weight]]
 
 # Small enough that mapped files are still in the page cache when they are repacked.
 _BATCH_BYTES = 128 << 20
-_WIDENED = Encoding("bf16")
 # What a state dict holds beside a weight's tensors, in order to read its scales.
 _SETTINGS = ("global_scale_divides", "block")
 
@@ -99,8 +98,7 @@ class PreparedModule(torch.nn.Module):
         self._asked, self._handle = spec, Handle(spec, device, self._dtype)
         self._records: list[tuple[str, str, bool]] | None = None
         self.spec = spec._replace(backend=self.backend).text()
-        # The shared expert comes last in the storage, so what is before it is a layer without one.
-        self._routed_spec = spec._replace(backend=self.backend, shared_width=0).text()
+        self._routed_spec = spec._replace(backend=self.backend).routed().text()
         self.register_buffer("storage", aligned_bytes(self._handle.storage_bytes, device), persistent=False)
         # Weights that run in place live as long as the storage that points at them, which a call may hold.
         self._lent: Units = {}
@@ -137,25 +135,27 @@ class PreparedModule(torch.nn.Module):
 
     def _prepare(self, units: Units) -> None:
         """Their numbers are consecutive."""
-        first, spec, size = next(iter(units)), self._asked, 3 if self._asked.experts else 1
+        first, spec = next(iter(units)), self._asked
+        size = len(spec.matrices(first))
         if any(len(each) != size for each in units.values()):
-            raise InvalidArgumentError("an expert must have three weights: gate, up and down")
-        handle, weights = self._reachable(
-            [weight for each in units.values() for weight in each],
-            spec.shared_encoding if first == SHARED_EXPERT else spec.encoding,
-        )
+            raise InvalidArgumentError(
+                "an expert must have three weights: gate, up and down"
+                if size == 3
+                else f"{spec.gating} has no gate, so an expert must be Expert(None, up, down)"
+            )
+        handle, weights = self._reachable([weight for each in units.values() for weight in each], first)
         transfer("prepare", handle, self.storage, first, weights)
         if spec.weights_in_place:
             self._lent.update({unit: weights[size * i : size * (i + 1)] for i, unit in enumerate(units)})
 
-    def _reachable(self, weights: Sequence[Weight], encoding: Encoding) -> tuple[Handle, list[Weight]]:
+    def _reachable(self, weights: Sequence[Weight], unit: int) -> tuple[Handle, list[Weight]]:
         """The handle that takes the weights, and them, all in host memory or all on this module's device."""
         self._records, handle = None, self._handle
-        if self._asked.widen_weights and encoding != _WIDENED and encoding_of(weights[0]) == _WIDENED:
-            # As it exports them. Widened weights are stored just as a plain layer's are.
-            plain = parse(self.spec)._replace(encoding=_WIDENED, shared_encoding=_WIDENED)
-            encoding, handle = _WIDENED, Handle(plain, self.storage.device, self._dtype)
-        for weight in weights:
+        encodings = [encoding for encoding, *_ in self._asked.matrices(unit)]
+        given = {encoding_of(weight) for weight in weights[: len(encodings)]}
+        if self._asked.widen_weights and given == {PLAIN} != set(encodings):  # as it exports them
+            encodings, handle = [PLAIN], Handle(parse(self.spec).widened(), self.storage.device, self._dtype)
+        for weight, encoding in zip(weights, itertools.cycle(encodings)):
             if not has_encoding(weight, encoding):
                 raise InvalidArgumentError(
                     f"{weight.name} is {encoding_of(weight)}, but the layer takes {encoding}"
@@ -168,11 +168,11 @@ class PreparedModule(torch.nn.Module):
         """Memory for the export of a unit."""
         if self._records is None:
             self._records = query("records", self.storage, self._handle.address)
-        first = 3 * (self._asked.experts if unit == SHARED_EXPERT else unit)
+        first = self._asked.first_record(unit)
         empty, blanks = functools.partial(torch.empty, device=device), []
         for number, (given, features, k, has_bias) in enumerate(self._asked.matrices(unit), first):
             scales_dtype, bias_dtype, divides = self._records[number]
-            encoding = _WIDENED if widened else given
+            encoding = PLAIN if widened else given
             columns, dtype = encoding.values_like(k)
             tensors = {"values": empty(features, columns, dtype=dtype)}
             if encoding.info.scales_dtypes:
@@ -249,7 +249,7 @@ class PreparedModule(torch.nn.Module):
         updates: Units = {}
         with lock_of(self):
             for unit, starts in self._asked.units().items():
-                widened = self._asked.widen_weights and f"{prefix}{starts[0]}scales" not in rest
+                widened = self._asked.widen_weights and all(f"{prefix}{each}scales" not in rest for each in starts)
                 new = [
                     _take_weight(rest, prefix + start, like, version, missing, errors)
                     for start, like in zip(starts, self._blanks(unit, "meta", widened), strict=True)
@@ -301,7 +301,7 @@ def _take_weight(
 
 
 def _runs_of(units: list[int]) -> list[list[int]]:
-    """Runs of consecutive numbers. The shared expert comes last, and continues no run."""
+    """Runs of consecutive numbers. The units below 0 come last, in falling order, so each is a run."""
     runs = itertools.groupby(enumerate(units), lambda each: each[1] - each[0])
     return [[unit for _, unit in run] for _, run in runs]
 

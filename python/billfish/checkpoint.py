@@ -38,6 +38,10 @@ class _Source:
         values, scales, global_scale, bias = (view and self.view(*view) for view in fields[:4])
         return Weight(values, scales, global_scale, bias, tuple(fields[4]), *fields[5:])
 
+    def expert(self, matrices: list[Any]) -> Expert:
+        gate, up, down = matrices
+        return Expert(gate and self.weight(gate), self.weight(up), self.weight(down))
+
     def view(self, start: int, dtype_name: str, shape: list[int], stride: int) -> torch.Tensor:
         dtype, columns = dtype_named(dtype_name), shape[1] if len(shape) == 2 else 1
         step = stride // dtype.itemsize or columns
@@ -79,9 +83,11 @@ def load_moe(
     share += _rank_and_ranks("expert_parallel", expert_parallel)
     source = _Source(files, "moe_source", integer("layer", layer), *share)
     facts, device = source.facts, resolved(device)
-    routed = [Expert(*map(source.weight, each)) for each in facts["routed"]]
-    shared = facts["shared"] and Expert(*map(source.weight, facts["shared"]))
+    routed = [source.expert(each) for each in facts["routed"]]
+    shared = facts["shared"] and source.expert(facts["shared"])
     settings = facts["experts"] | source.options | options
+    settings["shared_gate"] = facts["shared_gate"] and source.weight(facts["shared_gate"])
+    settings["latent"] = facts["latent"] and tuple(map(source.weight, facts["latent"]))
     experts = Experts(routed, shared=shared, device=device, dtype=dtype, **settings)
     tensors = {name: view and source.view(*view) for name, view in facts["router_tensors"].items()}
     return Moe(Router(**facts["router"], **tensors).to(device), experts)

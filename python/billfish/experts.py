@@ -1,5 +1,6 @@
 """The experts of a MoE layer, with routing as an input."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -8,23 +9,35 @@ from typing_extensions import Unpack
 
 from . import ops
 from ._module import PreparedModule
-from ._spec import SHARED_EXPERT
+from ._spec import LATENT_IN, LATENT_OUT, SHARED_EXPERT, SHARED_GATE
 from ._tensors import autocast, integer, require_integers, require_shape, resolved
 from .errors import InvalidArgumentError
 from .selection import Options, checked_options
 from .weight import Weight, encoding_of, spec_of
 
+Gating = Literal["swiglu", "gpt_oss", "step", "geglu", "geglu_tanh", "situ", "relu2"]
+
 
 class Expert(NamedTuple):
-    gate: Weight
+    gate: Weight | None  # None under "relu2"
     up: Weight
     down: Weight
+
+
+def _weights_of(expert: Expert) -> list[Weight]:
+    return [weight for weight in expert if weight is not None]
+
+
+def _expert_of(weights: Sequence[Weight]) -> Expert:
+    return Expert(weights[0] if len(weights) == 3 else None, weights[-2], weights[-1])
 
 
 class Experts(PreparedModule):
     """The weighted sum of each token's experts, plus the shared one, on `device` or else where they are.
 
     Expert i answers to the id `first_expert` + i. Other ids add nothing. A `limit` of 0 turns the clamps off.
+    `latent` is the projections to and from a width of the routed experts' own. `shared_gate` is a bfloat16
+    [1, hidden], and the sigmoid of its product multiplies the shared expert.
     """
 
     def __init__(
@@ -32,8 +45,14 @@ class Experts(PreparedModule):
         experts: Sequence[Expert],
         *,
         shared: Expert | None = None,
-        gating: Literal["swiglu", "gpt_oss"] = "swiglu",
+        gating: Gating = "swiglu",
         limit: float = 0.0,
+        slope: float = 0.0,
+        up_limit: float = 0.0,
+        shared_limit: float | None = None,
+        weights_on_input: bool = False,
+        shared_gate: Weight | None = None,
+        latent: tuple[Weight, Weight] | None = None,
         first_expert: int = 0,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype = torch.bfloat16,
@@ -43,15 +62,38 @@ class Experts(PreparedModule):
             raise InvalidArgumentError("there are no experts")
         first_expert = integer("first_expert", first_expert)
         # A lazy sequence may quantise each expert that it is asked for, so the first is not asked for again.
-        known = {0: Expert(*experts[0])} | ({} if shared is None else {SHARED_EXPERT: shared})
-        spec = spec_of(known[0], len(experts))._replace(gating=gating, limit=float(limit))
+        known = {0: _weights_of(Expert(*experts[0]))}
+        spec = spec_of(known[0], len(experts))._replace(
+            gating=gating,
+            limit=float(limit),
+            slope=float(slope),
+            up_limit=float(up_limit),
+            shared_limit=0.0 if shared_limit is None or shared_limit == limit else float(shared_limit or math.inf),
+            weights_on_input=bool(weights_on_input),
+            shared_gate=shared_gate is not None,
+        )
         if shared is not None:
-            spec = spec._replace(shared_width=shared.gate.features, shared_encoding=encoding_of(shared.gate))
+            known[SHARED_EXPERT] = _weights_of(shared)
+            own = spec_of(known[SHARED_EXPERT], 1)
+            spec = spec._replace(
+                shared_width=own.width, shared_encoding=own.encoding, shared_down_encoding=own.down_encoding
+            )
+        if shared_gate is not None:
+            known[SHARED_GATE] = [shared_gate]
+        if latent is not None:
+            inward, outward = latent
+            known |= {LATENT_IN: [inward], LATENT_OUT: [outward]}
+            spec = spec._replace(
+                hidden=inward.k,
+                latent=inward.features,
+                latent_in_encoding=encoding_of(inward),
+                latent_out_encoding=encoding_of(outward),
+            )
         super().__init__(
             spec._replace(**checked_options(options)),
-            resolved(known[0].gate.values.device if device is None else device),
+            resolved(known[0][0].values.device if device is None else device),
             dtype,
-            lambda number: known.pop(number) if number in known else experts[number],
+            lambda number: known.pop(number) if number in known else _weights_of(experts[number]),
         )
         self.num_experts, self.first_expert = len(experts), first_expert
 
@@ -86,6 +128,7 @@ class Experts(PreparedModule):
     ) -> torch.Tensor:
         """Each row through one routed expert, numbered from 0 on this rank, and not weighted.
 
+        With a latent width, the rows have that width.
         Rows of expert -1 are padding. Their output is zero, or without `zero_padding` is not written.
         `expected_rows` is about how many are not padding, or 0 for all. It affects only the speed.
         """
@@ -123,19 +166,19 @@ class Experts(PreparedModule):
     def update(self, experts: Sequence[Expert], first: int = 0) -> None:
         """Replaces experts from number `first` on, in place, so that captured graphs see the new ones."""
         first = self._number_of(first)
-        self._update({self._number_of(first + i): experts[i] for i in range(len(experts))})
+        self._update({self._number_of(first + i): _weights_of(experts[i]) for i in range(len(experts))})
 
     def update_shared(self, shared: Expert) -> None:
         if not self._asked.shared_width:
             raise InvalidArgumentError("the layer has no shared expert")
-        self._update({SHARED_EXPERT: shared})
+        self._update({SHARED_EXPERT: _weights_of(shared)})
 
     def export(self, expert: int) -> Expert:
         """The published bytes, on the CPU."""
-        return Expert(*self._export(self._number_of(expert)))
+        return _expert_of(self._export(self._number_of(expert)))
 
     def export_shared(self) -> Expert | None:
-        return Expert(*self._export(SHARED_EXPERT)) if self._asked.shared_width else None
+        return _expert_of(self._export(SHARED_EXPERT)) if self._asked.shared_width else None
 
     def _number_of(self, expert: int) -> int:
         number = integer("the expert's number", expert)

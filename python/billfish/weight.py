@@ -124,10 +124,12 @@ def has_encoding(weight: Weight, encoding: Encoding) -> bool:
 
 
 def spec_of(weights: Sequence[Weight], experts: int = 0) -> Spec:
-    """From a linear layer's one weight, or from the gate, up and down that come first."""
-    first = weights[0]
+    """From a linear layer's one weight, or from one expert's weights."""
+    first, last = weights[0], weights[-1]
     spec = Spec(first.k, first.features, encoding_of(first), experts, gate_up_bias=first.bias is not None)
-    return spec._replace(down_bias=experts > 0 and weights[2].bias is not None)
+    if not experts:
+        return spec
+    return spec._replace(down_bias=last.bias is not None, down_encoding=encoding_of(last))
 
 
 def unstacked(gate_up: Weight, down: Weight, interleaved: bool) -> list[Weight]:
@@ -144,11 +146,11 @@ def transfer(
     first: int,
     weights: Sequence[Weight],
 ) -> None:
-    """`weights` is a linear layer's one, or the gate, up and down of each expert from `first` on."""
+    """`weights` are those of each unit from `first` on."""
     arguments: list[object] = []
     for weight in weights:
         name = weight.name
         arguments += name, *(getattr(weight, each) for each in TENSORS), *encoding_of(weight).arguments()
         names = weight.scales_name or f"{name}.scales", weight.global_scale_name or f"{name}.global_scale"
         arguments += *names, bool(weight.global_scale_divides)
-    query(verb, storage, handle.address, first, *arguments)
+    query(verb, storage, handle.address, first, len(handle.spec.matrices(first)), *arguments)

@@ -85,10 +85,13 @@ billfish_status plan(const Shape* shape, const billfish_options* options, int32_
 template <typename Expert, typename Entry>
 std::vector<Expert> read_experts(const api::Experts& layer, int32_t first, int32_t count, const Entry* gate,
                                  const Entry* up, const Entry* down) {
-  layer.check_range(first, count);  // before `count` is trusted as the arrays' length
+  const int roles = layer.checked_roles(first, count);  // before `count` is trusted as the arrays' length
+  const auto read = [](const char* name, const Entry* array, size_t i, bool is_needed) {
+    return array == nullptr && !is_needed ? Entry{} : read_entry(name, array, i);
+  };
   std::vector<Expert> experts(count);
   for (size_t i = 0; i < experts.size(); ++i) {
-    experts[i] = {read_entry("gate", gate, i), read_entry("up", up, i), read_entry("down", down, i)};
+    experts[i] = {read("gate", gate, i, roles > 2), read("up", up, i, roles > 1), read("down", down, i, true)};
   }
   return experts;
 }
@@ -129,10 +132,10 @@ billfish_layer load(const checkpoint::MoeLayer& source, billfish_options options
     body.prepare(static_cast<int>(first), experts.subspan(first, count), {});
     report_progress(options, first + count, total);
   }
-  if (source.shared) {
-    body.prepare(BILLFISH_SHARED_EXPERT, {&*source.shared, 1}, {});
-    report_progress(options, total, total);
+  for (const LayerPart& part : parts_of(source.shape)) {
+    if (part.number < 0) body.prepare(part.number, std::array{source.part(part.number)}, {});
   }
+  if (source.shared) report_progress(options, total, total);
   return layer;
 }
 
@@ -154,10 +157,13 @@ class Source : public billfish_source {
       : billfish_source{sizeof(billfish_source)}, moe_(std::move(layer)) {
     experts_shape = &moe_.shape;
     router = &router_;
-    gate = gates_.data();
+    gate = has_gate(moe_.shape.gating) ? gates_.data() : nullptr;
     up = ups_.data();
     down = downs_.data();
     first_expert = moe_.first_expert;
+    shared_gate = moe_.shared_gate ? &*moe_.shared_gate : nullptr;
+    latent_in = moe_.latent ? &moe_.latent->up : nullptr;
+    latent_out = moe_.latent ? &moe_.latent->down : nullptr;
     power_of_two_scales = checkpoint::has_power_of_two_scales(moe_) ? 1 : 0;
   }
   explicit Source(const checkpoint::LinearLayer& layer)

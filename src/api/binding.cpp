@@ -3,7 +3,7 @@
 
 #include "core/call_checks.hpp"
 #include "core/tensor_binding.hpp"
-#include "formats/table.hpp"
+#include "formats/shape.hpp"
 
 namespace billfish::binding {
 namespace {
@@ -90,6 +90,17 @@ LayerSpec read_spec(Arguments& arguments) {
   options.power_of_two_scales = arguments.int32("power_of_two_scales");
   options.widen_weights = arguments.int32("widen_weights");
   options.weights_in_place = arguments.int32("weights_in_place");
+  shape.slope = static_cast<float>(arguments.real("slope"));
+  shape.up_limit = static_cast<float>(arguments.real("up_limit"));
+  shape.shared_limit = static_cast<float>(arguments.real("shared_limit"));
+  shape.weights_on_input = arguments.int32("weights_on_input");
+  shape.shared_gate = arguments.int32("shared_gate");
+  shape.has_down_encodings = 1;
+  shape.down_encoding = arguments.encoding();
+  shape.shared_down_encoding = arguments.encoding();
+  shape.latent = arguments.int64("latent");
+  shape.latent_in_encoding = arguments.encoding();
+  shape.latent_out_encoding = arguments.encoding();
 
   options.device = arguments.device("device");
   options.dtype = dtype_of("the input", arguments.text("dtype"));
@@ -207,23 +218,24 @@ Destination as_destination(const Matrix& from) {
           from.scales_dtype,     from.bias_dtype,     writable(from.global_scale)};
 }
 
-// Reads a linear layer's one weight, or the gate, up and down of each expert from `first` on.
+// Reads the matrices of each part from `first` on, which are the last so many of gate, up and down.
 template <auto kForLinear, auto kForExperts, typename Convert>
 void transfer_weights(Arguments& arguments, Convert convert) {
   billfish_transfer transfer = read_transfer(arguments);
   auto* layer = arguments.handle<billfish_layer>("layer");
   const int32_t first = arguments.int32("the first expert");
-  const size_t roles = info_of(layer).experts == 0 ? 1 : 3;
+  const int32_t roles = arguments.int32("the matrices of a part");
+  require_range("the matrices of a part", roles, 1, 3);
   std::array<std::vector<decltype(convert(Matrix{}))>, 3> matrices;
   std::string_view device;
   do {
-    for (size_t role = 0; role < roles; ++role)
+    for (int role = 3 - roles; role < 3; ++role)
       matrices[role].push_back(convert(read_matrix(arguments, device)));
   } while (arguments.has_more());
   transfer.source_memory = device == "cpu" ? BILLFISH_HOST_MEMORY : BILLFISH_DEVICE_MEMORY;
   const auto& [gate, up, down] = matrices;
-  check(roles == 1 ? kForLinear(layer, gate.data(), &transfer)
-                   : kForExperts(layer, first, static_cast<int32_t>(gate.size()), gate.data(), up.data(),
+  check(info_of(layer).experts == 0 ? kForLinear(layer, down.data(), &transfer)
+                   : kForExperts(layer, first, static_cast<int32_t>(down.size()), gate.data(), up.data(),
                                  down.data(), &transfer));
 }
 
@@ -421,14 +433,27 @@ void describe_source(Arguments& arguments) {
     return answer(arguments, json);
   }
   const billfish_experts_shape& shape = *source.experts_shape;
-  const auto expert = [&](int i, const Encoding& encoding) {
-    return Json{weight_of(source.gate[i], encoding), weight_of(source.up[i], encoding),
-                weight_of(source.down[i], encoding)};
+  const auto expert = [&](int i, const Projection& gate_up, const Projection& down) {
+    return Json{source.gate != nullptr ? weight_of(source.gate[i], gate_up.encoding) : Json(),
+                weight_of(source.up[i], gate_up.encoding), weight_of(source.down[i], down.encoding)};
   };
-  for (int i = 0; i < shape.experts; ++i) json["routed"].push_back(expert(i, shape.encoding));
-  json["shared"] = shape.shared_width > 0 ? expert(shape.experts, shape.shared_encoding) : Json();
-  json["experts"] = {
-      {"gating", kGatings.at(shape.gating)}, {"limit", shape.limit}, {"first_expert", source.first_expert}};
+  for (int i = 0; i < shape.experts; ++i)
+    json["routed"].push_back(expert(i, gate_up_of(shape), down_of(shape)));
+  json["shared"] =
+      shape.shared_width > 0 ? expert(shape.experts, shared_gate_up_of(shape), shared_down_of(shape)) : Json();
+  json["shared_gate"] =
+      shape.shared_gate != 0 ? weight_of(*source.shared_gate, shared_gate_of(shape).encoding) : Json();
+  json["latent"] = shape.latent > 0 ? Json{weight_of(*source.latent_in, shape.latent_in_encoding),
+                                           weight_of(*source.latent_out, shape.latent_out_encoding)}
+                                    : Json();
+  const Json shared_limit = std::isinf(shape.shared_limit) ? 0 : shape.shared_limit;
+  json["experts"] = {{"gating", kGatings.at(shape.gating)},
+                     {"limit", shape.limit},
+                     {"slope", shape.slope},
+                     {"up_limit", shape.up_limit},
+                     {"shared_limit", shape.shared_limit == 0 ? Json() : shared_limit},
+                     {"weights_on_input", shape.weights_on_input != 0},
+                     {"first_expert", source.first_expert}};
   const billfish_router& router = *source.router;
   json["router"] = {{"top_k", router.top_k},
                     {"score", kScores.at(router.score)},

@@ -15,6 +15,33 @@ void check_encoding(const char* name, const Encoding& encoding) {
   if (format.variable_k) check_depth({name, ".block_k"}, encoding.block_k);
 }
 
+void check_projection(const char* encoding_name, const char* k_name, const Encoding& encoding, int64_t k) {
+  check_encoding(encoding_name, encoding);
+  check_depth(k_name, k, k_multiple(encoding));
+}
+
+// A constant that the function does not use must be 0, so that none is dropped unnoticed.
+void check_activation(const ExpertsShape& shape) {
+  require_range("shape.gating", shape.gating, BILLFISH_SWIGLU, BILLFISH_RELU2);
+  const bool situ = shape.gating == BILLFISH_SITU;
+  const auto check = [&](const char* name, float value, bool is_used, bool must_be_finite) {
+    if (std::isnan(value) || value < 0)
+      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but must be 0 or more", name, value);
+    if (!is_used && value != 0)
+      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but this gating has none", name, value);
+    if (must_be_finite && std::isinf(value))
+      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but must be finite", name, value);
+  };
+  check("limit", shape.limit, has_gate(shape.gating), situ);
+  check("shared_limit", shape.shared_limit, has_gate(shape.gating), situ);
+  check("up_limit", shape.up_limit, situ, true);
+  check("slope", shape.slope, shape.gating == BILLFISH_SWIGLU_GPT_OSS, true);
+  if (situ && (shape.limit == 0 || shape.up_limit == 0)) {
+    fail(BILLFISH_INVALID_ARGUMENT, "shape.limit is {} and shape.up_limit is {}, but SITU needs both",
+         shape.limit, shape.up_limit);
+  }
+}
+
 void check_scales(const Encoding& encoding, Matrix& matrix) {
   const char* name = matrix.scales_name;
   if (!has_scales(encoding)) {
@@ -72,21 +99,33 @@ void check_options(const billfish_options& options) {
 }
 
 void check_shape(const ExpertsShape& shape) {
-  check_encoding("shape.encoding", shape.encoding);
-  check_depth("shape.hidden", shape.hidden, k_multiple(shape.encoding));
-  check_depth("shape.width", shape.width, k_multiple(shape.encoding));
+  const bool own_downs = shape.has_down_encodings != 0;
+  const bool has_latent = shape.latent != 0;
+  check_projection("shape.encoding", has_latent ? "shape.latent" : "shape.hidden", shape.encoding,
+                   has_latent ? shape.latent : shape.hidden);
+  check_projection(own_downs ? "shape.down_encoding" : "shape.encoding", "shape.width",
+                   down_of(shape).encoding, shape.width);
   require_range("shape.experts", shape.experts, 1, kMaxExperts);
   // One rank of an expert-parallel model may hold fewer experts than a token chooses.
   require_range("shape.top_k", shape.top_k, 1, kMaxTopK);
   if (shape.shared_width != 0) {
-    check_encoding("shape.shared_encoding", shape.shared_encoding);
-    check_depth("shape.hidden", shape.hidden, k_multiple(shape.shared_encoding));
+    check_projection("shape.shared_encoding", "shape.hidden", shape.shared_encoding, shape.hidden);
+    check_projection(own_downs ? "shape.shared_down_encoding" : "shape.shared_encoding", "shape.shared_width",
+                     shared_down_of(shape).encoding, shape.shared_width);
+  } else if (shape.shared_gate != 0) {
+    fail(BILLFISH_INVALID_ARGUMENT, "shape.shared_gate is set, but the layer has no shared expert");
+  }
+  if (has_latent) {
+    check_projection("shape.latent_in_encoding", "shape.hidden", shape.latent_in_encoding, shape.hidden);
+    check_projection("shape.latent_out_encoding", "shape.latent", shape.latent_out_encoding, shape.latent);
+  }
+  // A gated GEMM writes whole runs of its own format's multiple.
+  check_depth("shape.width", shape.width, k_multiple(shape.encoding));
+  if (shape.shared_width != 0)
     check_depth("shape.shared_width", shape.shared_width, k_multiple(shape.shared_encoding));
-  }
-  require_range("shape.gating", shape.gating, BILLFISH_SWIGLU, BILLFISH_SWIGLU_GPT_OSS);
-  if (std::isnan(shape.limit) || shape.limit < 0) {
-    fail(BILLFISH_INVALID_ARGUMENT, "shape.limit is {}, but must be 0 or more", shape.limit);
-  }
+  if (shape.weights_on_input != 0 && shape.gate_up_bias != 0)
+    fail(BILLFISH_UNSUPPORTED, "shape.weights_on_input is set, which cannot go with shape.gate_up_bias");
+  check_activation(shape);
 }
 
 void check_shape(const LinearShape& shape) {

@@ -10,15 +10,6 @@ namespace {
 int experts_of(const ExpertsShape& shape) { return shape.experts; }
 int experts_of(const LinearShape& /*shape*/) { return 0; }
 
-// The gate, up and down of each in turn.
-template <typename Expert>
-auto flattened(std::span<const Expert> experts) {
-  std::vector<decltype(Expert::gate)> matrices;
-  matrices.reserve(3 * experts.size());
-  for (const Expert& expert : experts) matrices.insert(matrices.end(), {expert.gate, expert.up, expert.down});
-  return matrices;
-}
-
 void check_routing(const Routing& routing, const ExpertsShape& shape) {
   require_range("routing.expected_slots", routing.expected_slots, 0, INT32_MAX);
   if (routing.skip_padding != 0 && (shape.top_k != 1 || shape.shared_width != 0)) {
@@ -27,6 +18,8 @@ void check_routing(const Routing& routing, const ExpertsShape& shape) {
          "{}",
          shape.top_k, shape.shared_width);
   }
+  if (routing.skip_padding != 0 && shape.latent != 0)
+    fail(BILLFISH_INVALID_ARGUMENT, "routing.skip_padding is set, but the layer has a latent width");
   require_dtype("routing.ids_dtype", routing.ids_dtype, {BILLFISH_I32, BILLFISH_I64});
   require_dtype("routing.weights_dtype", routing.weights_dtype, {BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16});
   require_range("routing.expert_offset", routing.expert_offset, 0, INT32_MAX);
@@ -46,7 +39,7 @@ Layer<Shape>::Layer(const Shape& shape, Target target, const Backend& backend)
     : shape_(select::as_stored(target, shape)),
       target_(std::move(target)),
       backend_(&backend),
-      storage_(backend, target_, experts_of(shape), select::projections_of(shape)) {}
+      storage_(backend, target_, experts_of(shape), parts_of(shape)) {}
 
 template <typename Shape>
 size_t Layer<Shape>::workspace_bytes(int64_t tokens) const {
@@ -66,28 +59,55 @@ billfish_layer_info Experts::info() const {
   return info;
 }
 
-void Experts::check_range(int first, int64_t count) const {
-  if (first != BILLFISH_SHARED_EXPERT) {
-    require_range("first", first, 0, shape_.experts);
+int Experts::checked_part(int first, int64_t count) const {
+  require_range("first", first, BILLFISH_LATENT_OUT, shape_.experts);
+  if (first >= 0) {
     require_range("count", count, 0, shape_.experts - first);
-  } else if (shape_.shared_width == 0) {
-    fail(BILLFISH_INVALID_ARGUMENT, "first is BILLFISH_SHARED_EXPERT, but the layer has no shared expert");
-  } else if (count != 1) {
-    fail(BILLFISH_INVALID_ARGUMENT, "count is {}, but must be 1 for the shared expert", count);
+    return count == 0 ? 0 : first;
   }
+  constexpr std::array<std::array<const char*, 2>, 4> kNames{{{"SHARED_EXPERT", "shared expert"},
+                                                              {"SHARED_GATE", "shared gate"},
+                                                              {"LATENT_IN", "latent width"},
+                                                              {"LATENT_OUT", "latent width"}}};
+  const auto& [macro, lacking] = kNames[-1 - first];
+  const std::optional<int> part = storage_.find_part(first);
+  if (!part) fail(BILLFISH_INVALID_ARGUMENT, "first is BILLFISH_{}, but the layer has no {}", macro, lacking);
+  if (count != 1)
+    fail(BILLFISH_INVALID_ARGUMENT, "count is {}, but must be 1 for {}", count, storage_.part_name(*part));
+  return *part;
 }
 
-int Experts::part_of(int expert) const { return expert == BILLFISH_SHARED_EXPERT ? shape_.experts : expert; }
+int Experts::checked_roles(int first, int64_t count) const {
+  return storage_.matrices_of(checked_part(first, count));
+}
+
+// The matrices of each in turn.
+template <typename Expert>
+auto Experts::flattened(int part, std::span<const Expert> experts) const {
+  const int absent = 3 - storage_.matrices_of(part);
+  std::vector<decltype(Expert::gate)> matrices;
+  matrices.reserve(3 * experts.size());
+  for (const Expert& expert : experts) {
+    const std::array all{expert.gate, expert.up, expert.down};
+    for (int role = 0; role < absent; ++role) {
+      if (all[role].values == nullptr) continue;
+      fail(BILLFISH_INVALID_ARGUMENT, "{} is given, but {} has none", role == 0 ? "gate" : "up",
+           storage_.part_name(part));
+    }
+    matrices.insert(matrices.end(), all.begin() + absent, all.end());
+  }
+  return matrices;
+}
 
 void Experts::prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer) {
-  check_range(first, std::ssize(experts));
-  storage_.prepare(part_of(first), flattened(experts), transfer);
+  const int part = checked_part(first, std::ssize(experts));
+  storage_.prepare(part, flattened(part, experts), transfer);
 }
 
 void Experts::export_to(int first, std::span<const ExpertDestinations> experts,
                         const Transfer& transfer) const {
-  check_range(first, std::ssize(experts));
-  storage_.export_to(part_of(first), flattened(experts), transfer);
+  const int part = checked_part(first, std::ssize(experts));
+  storage_.export_to(part, flattened(part, experts), transfer);
 }
 
 void Experts::run(const Call& call, const Routing& routing) const {
@@ -122,14 +142,21 @@ void Experts::run(const Call& call, const Routing& routing) const {
       const int expert = expert_of_slot(routing, shape_.experts, slot);
       if (expert >= 0) storage_.check_in_run(base, expert);
     }
-    if (shape_.shared_width != 0) storage_.check_in_run(base, shape_.experts);
+    for (int part = shape_.experts; part < storage_.parts(); ++part) storage_.check_in_run(base, part);
   }
 
-  PreparedExperts weights{base + storage_.offset(0, 0), base + storage_.offset(0, 1), storage_.part_bytes()};
-  if (shape_.shared_width != 0) {
-    weights.shared_gate_up = base + storage_.offset(shape_.experts, 0);
-    weights.shared_down = base + storage_.offset(shape_.experts, 1);
-  }
+  const auto projection = [&](int number, size_t index) {
+    const std::optional<int> part = storage_.find_part(number);
+    return part ? base + storage_.offset(*part, index) : nullptr;
+  };
+  const PreparedExperts weights{.gate_up = projection(0, 0),
+                                .down = projection(0, 1),
+                                .expert_bytes = storage_.part_bytes(),
+                                .shared_gate_up = projection(BILLFISH_SHARED_EXPERT, 0),
+                                .shared_down = projection(BILLFISH_SHARED_EXPERT, 1),
+                                .shared_gate = projection(BILLFISH_SHARED_GATE, 0),
+                                .latent_in = projection(BILLFISH_LATENT_IN, 0),
+                                .latent_out = projection(BILLFISH_LATENT_OUT, 0)};
   backend_->run(target_, shape_, weights, checked, routing);
 }
 

@@ -30,15 +30,18 @@ class Experts : public Layer<ExpertsShape> {
   using Layer::Layer;
 
   [[nodiscard]] billfish_layer_info info() const;
-  // Throws unless the layer has `count` experts from number `first` on.
-  void check_range(int first, int64_t count) const;
-  // `first` may be BILLFISH_SHARED_EXPERT. If any matrix is refused, nothing is written.
+  // Throws unless the layer has `count` parts from number `first` on. Returns how many matrices each has: the
+  // last so many of gate, up and down.
+  [[nodiscard]] int checked_roles(int first, int64_t count) const;
+  // `first` may be below 0, as in billfish.h. If any matrix is refused, nothing is written.
   void prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer);
   void export_to(int first, std::span<const ExpertDestinations> experts, const Transfer& transfer) const;
   void run(const Call& call, const Routing& routing) const;
 
  private:
-  [[nodiscard]] int part_of(int expert) const;
+  [[nodiscard]] int checked_part(int first, int64_t count) const;
+  template <typename Expert>
+  auto flattened(int part, std::span<const Expert> experts) const;
 };
 
 class Linear : public Layer<LinearShape> {

@@ -61,18 +61,28 @@ void export_to_host(const Backend& backend, const Target& target, const Projecti
   }
 }
 
-Storage::Storage(const Backend& backend, Target target, int experts, std::span<const Projection> published)
+Storage::Storage(const Backend& backend, Target target, int experts, std::span<const LayerPart> published)
     : backend_(&backend),
       target_(std::move(target)),
       experts_(experts),
-      routed_(lay_out(published.first(experts == 0 ? 1 : 2))),
-      shared_(published.size() > 2 ? lay_out(published.last(2)) : Layout()),
-      bytes_(checked_bytes(std::max(experts, 1), routed_.bytes, shared_.bytes)),
-      parts_(std::max(experts, 1) + (published.size() > 2 ? 1 : 0)),
-      is_in_own_storage_(parts_.size()) {}
+      parts_(std::max(experts, 1) + published.size() - 1),
+      is_in_own_storage_(parts_.size()) {
+  for (const LayerPart& part : published) {
+    Layout& layout = layouts_.emplace_back(lay_out(part));
+    layout.start = bytes_;
+    bytes_ = checked_bytes(part.number == 0 ? std::max(experts, 1) : 1, layout.bytes, bytes_);
+  }
+}
 
-Storage::Layout Storage::lay_out(std::span<const Projection> published) const {
-  Layout layout{.published = {published.begin(), published.end()}, .bytes = kHeaderBytes};
+std::optional<int> Storage::find_part(int number) const {
+  if (number >= 0) return number;
+  const auto found = std::ranges::find(layouts_, number, &Layout::number);
+  if (found == layouts_.end()) return std::nullopt;
+  return experts_ - 1 + static_cast<int>(found - layouts_.begin());
+}
+
+Storage::Layout Storage::lay_out(const LayerPart& part) const {
+  Layout layout{.number = part.number, .name = part.name, .published = part.projections, .bytes = kHeaderBytes};
   for (const Projection& each : layout.published) {
     const Projection& projection = layout.projections.emplace_back(select::as_stored(target_, each));
     layout.offsets.push_back(layout.bytes);
@@ -84,8 +94,8 @@ Storage::Layout Storage::lay_out(std::span<const Projection> published) const {
 }
 
 std::string Storage::part_name(int part) const {
-  if (experts_ == 0) return "the weight";
-  return part == experts_ ? "the shared expert" : fmt::format("expert {}", part);
+  const char* name = layout_of(part).name;
+  return part < experts_ ? fmt::format("{} {}", name, part) : name;
 }
 
 billfish_layer_info Storage::info() const {
@@ -93,8 +103,8 @@ billfish_layer_info Storage::info() const {
                            .backend = backend_->name(),
                            .device_name = target_.device.name.c_str(),
                            .device = {target_.device.kind, target_.device.index},
-                           .storage_bytes = bytes_,
-                           .matrices = std::ssize(parts_) * routed_.matrices};
+                           .storage_bytes = bytes_};
+  for (int part = 0; part < parts(); ++part) info.matrices += matrices_of(part);
   for (const PreparedPart& part : parts_) {
     info.exact_matrices += part.exact_matrices;
     for (const Record& record : part.records) {
@@ -123,19 +133,22 @@ void Storage::check_matrices(int first_part, std::span<const Projection> project
   for (size_t index = 0; index < matrices.size(); ++index) {
     const int part = first_part + static_cast<int>(index / layout.matrices);
     const size_t place = index % layout.matrices;
-    const std::string role =
-        experts_ == 0 ? "weight" : fmt::format("{} of {}", kRoles[place], part_name(part));
-    matrices[index] = checked_matrix(projections[place / 2], matrices[index], role, names);
+    std::string role = experts_ == 0 ? "weight" : part_name(part);
+    if (layout.matrices > 1) role = fmt::format("{} of {}", kRoles[kRoles.size() - layout.matrices + place], role);
+    matrices[index] = checked_matrix(projections[layout.projection_at(place)], matrices[index], role, names);
   }
 }
 
-void Storage::check_places(int first_part, const Encoding& encoding, std::span<const Matrix> matrices,
+void Storage::check_places(int first_part, std::span<const Projection> projections, std::span<const Matrix> matrices,
                            const Transfer& transfer) const {
   const Layout& layout = layout_of(first_part);
   const Region parts("transfer.storage", readable(transfer) + start_of(first_part),
                      matrices.size() / layout.matrices * layout.bytes);
   const Device holder = transfer.source_memory == BILLFISH_DEVICE_MEMORY ? target_.device : Device();
-  for (const Matrix& matrix : matrices) check_memory(parts, encoding, matrix, holder, transfer.stream);
+  for (size_t index = 0; index < matrices.size(); ++index) {
+    const Encoding& encoding = projections[layout.projection_at(index % layout.matrices)].encoding;
+    check_memory(parts, encoding, matrices[index], holder, transfer.stream);
+  }
 }
 
 template <typename Params, typename AnyMatrix, typename Byte>
@@ -143,7 +156,7 @@ std::vector<Params> Storage::batch_of(int first_part, size_t projection,
                                       const std::vector<AnyMatrix>& matrices, Byte* base) const {
   const Layout& layout = layout_of(first_part);
   std::vector<Params> batch;
-  for (size_t first = 2 * projection; first < matrices.size(); first += layout.matrices) {
+  for (size_t first = projection == 0 ? 0 : layout.matrices - 1; first < matrices.size(); first += layout.matrices) {
     batch.push_back({matrices[first], layout.published[projection].gated ? matrices[first + 1] : AnyMatrix{},
                      base + offset(first_part++, projection)});
   }
@@ -160,7 +173,7 @@ void Storage::prepare(int first_part, std::vector<Matrix> matrices, const Transf
   if (own && own_.size() == 0) own_ = Buffer(target_.device, bytes_);
   uint8_t* base = own ? own_.data() : static_cast<uint8_t*>(transfer.storage);
   const cuda::DeviceScope scope(target_.device);
-  check_places(first_part, layout.published.front().encoding, matrices, transfer);
+  check_places(first_part, layout.published, matrices, transfer);
 
   const size_t count = matrices.size() / layout.matrices;
   const bool on_gpu = target_.device.kind == BILLFISH_CUDA;
@@ -215,7 +228,7 @@ void Storage::export_to(int first_part, std::vector<Destination> destinations,
     destinations[index].scales_stride = matrices[index].scales_stride;
     destinations[index].bias_stride = matrices[index].bias_stride;
   }
-  check_places(first_part, layout.projections.front().encoding, matrices, transfer);
+  check_places(first_part, layout.projections, matrices, transfer);
 
   for (size_t number = 0; number < layout.projections.size(); ++number) {
     const Projection& projection = layout.projections[number];
@@ -234,7 +247,7 @@ std::vector<Record> Storage::records(const Transfer& transfer) const {
   std::vector<Record> all;
   for (int part = 0; part < std::ssize(parts_); ++part) {
     const Header header = header_of(part, transfer);
-    all.insert(all.end(), header.records.begin(), header.records.begin() + routed_.matrices);
+    all.insert(all.end(), header.records.begin(), header.records.begin() + matrices_of(part));
   }
   return all;
 }

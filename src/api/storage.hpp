@@ -23,17 +23,22 @@ static_assert(sizeof(Header) == kHeaderBytes);
 void export_to_host(const Backend& backend, const Target& target, const Projection& projection,
                     std::span<const UnpackParams> batch, void* stream);
 
-// Storage is made of parts: the routed experts and then the shared one, or a linear layer's only weight. A
+// Storage is made of parts: the routed experts and then the others, or a linear layer's only weight. A
 // part is a header and then its projections. Lists of matrices run part by part, and within one as gate, up
 // and down.
 class Storage {
  public:
-  // `published` has a routed expert's two projections and then any shared one's. A linear layer has one, and
-  // 0 for `experts`.
-  Storage(const Backend& backend, Target target, int experts, std::span<const Projection> published);
+  // A linear layer has 0 for `experts`.
+  Storage(const Backend& backend, Target target, int experts, std::span<const LayerPart> published);
+
+  // The place of the part with a number from billfish.h, if the layer has it.
+  [[nodiscard]] std::optional<int> find_part(int number) const;
+  [[nodiscard]] int parts() const { return static_cast<int>(parts_.size()); }
+  [[nodiscard]] int matrices_of(int part) const { return layout_of(part).matrices; }
+  [[nodiscard]] std::string part_name(int part) const;
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
-  [[nodiscard]] size_t part_bytes() const { return routed_.bytes; }  // of all but the shared expert
+  [[nodiscard]] size_t part_bytes() const { return layouts_[0].bytes; }  // of a routed expert
   [[nodiscard]] size_t offset(int part, size_t projection) const {
     return start_of(part) + layout_of(part).offsets[projection];
   }
@@ -57,27 +62,34 @@ class Storage {
 
  private:
   struct Layout {
+    // The projection of each matrix in turn.
+    [[nodiscard]] size_t projection_at(size_t place) const { return published[0].gated ? place / 2 : place; }
+
+    int number;
+    const char* name;
     std::vector<Projection> published;    // what preparation takes
     std::vector<Projection> projections;  // what the backend holds, and an export gives
     std::vector<size_t> offsets;
     size_t bytes = 0;
     int matrices = 0;
     uint64_t hash = 0;
+    size_t start = 0;
   };
 
-  [[nodiscard]] Layout lay_out(std::span<const Projection> published) const;
+  [[nodiscard]] Layout lay_out(const LayerPart& part) const;
   [[nodiscard]] const Layout& layout_of(int part) const {
-    return part == experts_ && part > 0 ? shared_ : routed_;
+    return layouts_[std::max(part + 1 - std::max(experts_, 1), 0)];
   }
-  [[nodiscard]] size_t start_of(int part) const { return part * routed_.bytes; }
-  [[nodiscard]] std::string part_name(int part) const;
+  [[nodiscard]] size_t start_of(int part) const {
+    return part < experts_ ? part * part_bytes() : layout_of(part).start;
+  }
 
   void check_transfer(const Transfer& transfer) const;
   // Fills in names and strides.
   void check_matrices(int first_part, std::span<const Projection> projections, std::span<Matrix> matrices,
                       std::deque<std::string>& names) const;
   // They must be where the transfer says, and outside their parts of its storage.
-  void check_places(int first_part, const Encoding& encoding, std::span<const Matrix> matrices,
+  void check_places(int first_part, std::span<const Projection> projections, std::span<const Matrix> matrices,
                     const Transfer& transfer) const;
   void check_header(const char* name, int part, const HeaderPrefix& header) const;
   void require_in_own_storage(const char* name, int part) const;
@@ -93,8 +105,7 @@ class Storage {
   const Backend* backend_;
   Target target_;
   int experts_ = 0;  // routed ones; 0 for a linear layer
-  Layout routed_;
-  Layout shared_;
+  std::vector<Layout> layouts_;  // the first is that of every routed expert
   size_t bytes_ = 0;
   Buffer own_;
   std::vector<PreparedPart> parts_;

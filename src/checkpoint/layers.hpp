@@ -46,6 +46,13 @@ struct MoeLayer {
   std::vector<std::shared_ptr<const std::vector<uint8_t>>> copied_scales;
   std::shared_ptr<const void> files;
 
+  // An expert, or a part whose number is below 0, as billfish_experts_prepare takes it.
+  [[nodiscard]] ExpertMatrices part(int number) const {
+    if (number >= 0) return experts[number];
+    if (number == BILLFISH_SHARED_EXPERT) return shared.value();
+    if (number == BILLFISH_SHARED_GATE) return {.down = shared_gate.value()};
+    return {.down = number == BILLFISH_LATENT_IN ? latent.value().up : latent.value().down};
+  }
   // One matrix of each expert, such as its gate.
   [[nodiscard]] std::vector<Matrix> each(Matrix ExpertMatrices::*role, bool then_shared = false) const;
 };

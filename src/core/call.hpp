@@ -54,8 +54,12 @@ struct PreparedExperts {
   const uint8_t* gate_up;
   const uint8_t* down;
   size_t expert_bytes;
-  const uint8_t* shared_gate_up;  // null without a shared expert
+  // Null where the layer has none.
+  const uint8_t* shared_gate_up;
   const uint8_t* shared_down;
+  const uint8_t* shared_gate;
+  const uint8_t* latent_in;
+  const uint8_t* latent_out;
 };
 
 }  // namespace billfish

@@ -136,12 +136,14 @@ OwnedMatrix random_matrix(const Projection& projection, uint64_t seed, DType sca
 }
 
 OwnedExpert random_expert(const ExpertsShape& shape, int expert, uint64_t seed, DType scales_dtype) {
-  const bool shared = expert == BILLFISH_SHARED_EXPERT;
-  const Projection gate_up = shared ? shared_gate_up_of(shape) : gate_up_of(shape);
-  const Projection down = shared ? shared_down_of(shape) : down_of(shape);
+  const std::vector<LayerPart> parts = parts_of(shape);
+  const std::vector<Projection>& projections =
+      std::ranges::find(parts, std::min(expert, 0), &LayerPart::number)->projections;
   const Sequence seeds(Sequence{seed}[expert]);
-  return {random_matrix(gate_up, seeds[0], scales_dtype), random_matrix(gate_up, seeds[1], scales_dtype),
-          random_matrix(down, seeds[2], scales_dtype)};
+  OwnedExpert part{.down = random_matrix(projections.back(), seeds[2], scales_dtype)};
+  if (projections.size() > 1) part.up = random_matrix(projections[0], seeds[1], scales_dtype);
+  if (projections[0].gated) part.gate = random_matrix(projections[0], seeds[0], scales_dtype);
+  return part;
 }
 
 std::vector<uint16_t> random_normal(int64_t count, DType dtype, uint64_t seed, float deviation) {

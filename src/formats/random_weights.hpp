@@ -38,7 +38,7 @@ struct OwnedExpert {
 // take `scales_dtype` gets its usual one. A global scale, and whether it divides, vary with the seed.
 OwnedMatrix random_matrix(const Projection& projection, uint64_t seed, DType scales_dtype = BILLFISH_E8M0);
 
-// `expert` may be BILLFISH_SHARED_EXPERT.
+// `expert` may be any part that the shape has. A matrix that it lacks has no values.
 OwnedExpert random_expert(const ExpertsShape& shape, int expert, uint64_t seed,
                           DType scales_dtype = BILLFISH_E8M0);
 

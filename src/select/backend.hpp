@@ -99,19 +99,23 @@ inline uint64_t layout_hash(const Backend& backend, const Target& target,
 
 namespace select {
 
-inline std::vector<Projection> projections_of(const ExpertsShape& shape) {
-  if (shape.shared_width == 0) return {gate_up_of(shape), down_of(shape)};
-  return {gate_up_of(shape), down_of(shape), shared_gate_up_of(shape), shared_down_of(shape)};
+template <typename Shape>
+std::vector<Projection> projections_of(const Shape& shape) {
+  std::vector<Projection> all;
+  for (const LayerPart& part : parts_of(shape))
+    all.insert(all.end(), part.projections.begin(), part.projections.end());
+  return all;
 }
-
-inline std::vector<Projection> projections_of(const LinearShape& shape) { return {projection_of(shape)}; }
 
 // A published shape or projection, as the target's backend sees it.
 template <typename Shape>
 Shape as_stored(const Target& target, Shape shape) {
   if (!target.widen_weights) return shape;
   shape.encoding = {BILLFISH_PLAIN_BF16};
-  if constexpr (std::is_same_v<Shape, ExpertsShape>) shape.shared_encoding = shape.encoding;
+  if constexpr (std::is_same_v<Shape, ExpertsShape>) {
+    shape.shared_encoding = shape.latent_in_encoding = shape.latent_out_encoding = shape.encoding;
+    shape.has_down_encodings = 0;
+  }
   return shape;
 }
 

@@ -135,11 +135,15 @@ Model::Model(const ExpertsShape& layer_shape, uint64_t seed, DType scales_dtype)
   for (int expert = 0; expert < shape.experts; ++expert) {
     routed.push_back(reference::random_expert(shape, expert, seed, scales_dtype));
   }
-  if (shape.shared_width > 0)
-    shared = reference::random_expert(shape, BILLFISH_SHARED_EXPERT, seed, scales_dtype);
+  for (const LayerPart& part : parts_of(shape)) {
+    if (part.number == 0) continue;
+    (part.number == BILLFISH_SHARED_EXPERT ? shared : others[part.number]) =
+        reference::random_expert(shape, part.number, seed, scales_dtype);
+  }
 }
 
 ExpertMatrices Model::view(int expert) const {
+  if (expert < BILLFISH_SHARED_EXPERT) return others.at(expert).view();
   return (expert == BILLFISH_SHARED_EXPERT ? shared : routed[expert]).view();
 }
 
@@ -152,6 +156,7 @@ std::vector<ExpertMatrices> Model::routed_views() const {
 void Model::prepare(ExpertsRig& rig) const {
   rig.prepare(0, routed_views());
   if (shape.shared_width > 0) rig.prepare(BILLFISH_SHARED_EXPERT, {shared.view()});
+  for (const auto& [number, part] : others) rig.prepare(number, {part.view()});
 }
 
 Expectation Model::expectation(const Batch& batch, DType dtype) const {

@@ -1,6 +1,8 @@
 // Weights and batches for the cases, and what the oracle makes of them.
 #pragma once
 
+#include <map>
+
 #include "ops/moe/op.hpp"
 #include "support/rigs.hpp"
 
@@ -47,7 +49,7 @@ std::vector<int32_t> ids_with_counts(const std::vector<int>& counts);
 struct Model {
   explicit Model(const ExpertsShape& layer_shape, uint64_t seed = 1, DType scales_dtype = BILLFISH_E8M0);
 
-  // `expert` may be BILLFISH_SHARED_EXPERT.
+  // `expert` may be any part that the shape has.
   [[nodiscard]] ExpertMatrices view(int expert) const;
   [[nodiscard]] std::vector<ExpertMatrices> routed_views() const;
   void prepare(ExpertsRig& rig) const;
@@ -57,6 +59,7 @@ struct Model {
   ExpertsShape shape;
   std::vector<OwnedExpert> routed;
   OwnedExpert shared;
+  std::map<int, OwnedExpert> others;  // by their numbers
 };
 
 }  // namespace billfish::testing

@@ -24,6 +24,8 @@ struct CombineArguments {
 
 // The sum as a kernel of its own. It follows a kernel of the same call, which has made the routing visible.
 void launch_combine(const Stream& stream, DType dtype, const CombineArguments& arguments);
+// The same for rows of which each token has one, with no routing.
+void launch_add_rows(const Stream& stream, DType dtype, const CombineArguments& arguments);
 
 inline constexpr int kTokenGroup = 8;  // tokens are the MMA's N, in steps of this
 

@@ -277,6 +277,7 @@ const char* only_dtype(const GemmParams& params) {
 
 const char* only_dense(const GemmParams& params) {
   if (!params.dense) return "its tokens must lie in order";
+  if (params.defers_gating && params.projection.gated) return "it cannot store a gate and an up as they are";
   return params.has_fine_scales() ? "block FP8's scales are finer than 128 k" : nullptr;
 }
 

@@ -2,6 +2,7 @@
 // see.
 #pragma once
 
+#include "ops/gemm/activate.hpp"
 #include "ops/gemm/arguments.hpp"
 #include "ops/gemm/packing/prepare.hpp"
 #include "ops/gemm/reference.hpp"
@@ -30,6 +31,7 @@ struct GemmParams {
   cuda::Packing packing = cuda::Packing::kExact;
   DType dtype = BILLFISH_BF16;
   bool batch_invariant = false;
+  bool defers_gating = false;  // to launch_activate, so gate and up are stored as they are
 };
 
 namespace cuda {

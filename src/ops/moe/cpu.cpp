@@ -6,6 +6,7 @@
 // tile.
 #include <algorithm>
 #include <bitset>
+#include <cmath>
 #include <new>
 #include <utility>
 
@@ -74,16 +75,18 @@ struct ExpertLayouts {
   PanelLayout down;
 };
 
-// Up to kPassTokens tokens of a call.
+// Up to kPassTokens tokens of a call, for a layer with no latent width. `addend` is null, or has a dense row
+// for each token that is added to its output.
 class Pass {
  public:
   Pass(const Engine& engine, const ExpertsShape& shape, const Call& call, const Routing& routing,
-       int64_t first_token)
+       int64_t first_token, const uint16_t* addend = nullptr)
       : engine_(engine),
         shape_(shape),
         call_(call),
         routing_(routing),
         scratch_(cut_scratch(call.workspace, engine, shape, call.tokens)),
+        addend_(addend),
         routed_{{gate_up_of(shape), engine.placement}, {down_of(shape), engine.placement}},
         // Without a shared expert, its encoding may be anything.
         shared_(shape.shared_width == 0 ? routed_
@@ -93,23 +96,17 @@ class Pass {
         tokens_(static_cast<int32_t>(std::min(kPassTokens, call.tokens - first_token))),
         free_gated_(scratch_.gated) {}
 
-  void plan(const PreparedExperts& weights) {
-    sort_slots(routing_);
-    for (int32_t expert = 0; expert < shape_.experts; ++expert) {
-      const size_t offset = expert * weights.expert_bytes;
-      add_tiles(routed_, weights.gate_up + offset, weights.down + offset, scratch_.ends[expert] - uses_);
-    }
-    if (shape_.shared_width == 0) return;
-    for (int32_t token = 0; token < tokens_; ++token) scratch_.uses[uses_ + token] = {token, 1};
-    add_tiles(shared_, weights.shared_gate_up, weights.shared_down, tokens_);
-  }
-
-  void run() const {
+  void run(const PreparedExperts& weights) {
+    plan(weights);
     const int threads = threads_for(3 * shape_.hidden * (free_gated_ - scratch_.gated));
     const int64_t gate_up_slices = slices_of(routed_.gate_up, threads);
     const int64_t down_slices = slices_of(routed_.down, threads);
     with_thread_group(threads, [&](ThreadGroup& thread_group) {
       thread_group.for_each(tokens_, [&](int64_t token) { load_token(static_cast<int32_t>(token)); });
+      if (shared_gate_ != nullptr) {
+        thread_group.for_each(ceil_div(tokens_, kTileInputs),
+                              [&](int64_t tile) { weigh_shared_uses(tile * kTileInputs); });
+      }
       if (scratch_.packed_stride > 0) {
         thread_group.for_each(uses_, [&](int64_t use) { tile_of(use).gate_up.pack(place_of(use)); });
       }
@@ -126,6 +123,20 @@ class Pass {
   }
 
  private:
+  void plan(const PreparedExperts& weights) {
+    sort_slots(routing_);
+    for (int32_t expert = 0; expert < shape_.experts; ++expert) {
+      const size_t offset = expert * weights.expert_bytes;
+      add_tiles(routed_, weights.gate_up + offset, weights.down + offset, scratch_.ends[expert] - uses_);
+    }
+    routed_uses_ = uses_;
+    if (shape_.shared_width == 0) return;
+    shared_gate_ = weights.shared_gate;
+    if (shared_gate_ != nullptr) roundings_.set(static_cast<size_t>(Rounding::kNone));
+    for (int32_t token = 0; token < tokens_; ++token) scratch_.uses[uses_ + token] = {token, 1};
+    add_tiles(shared_, weights.shared_gate_up, weights.shared_down, tokens_);
+  }
+
   // A counting sort.
   void sort_slots(const Routing& routing) const {
     const int64_t first_slot = first_token_ * shape_.top_k;
@@ -191,21 +202,51 @@ class Pass {
     }
   }
 
+  // For a tile of tokens. It comes before the inputs are packed, so it can borrow their space.
+  void weigh_shared_uses(int64_t first) const {
+    const PanelLayout layout(shared_gate_of(shape_), engine_.placement);
+    const int count = static_cast<int>(std::min<int64_t>(kTileInputs, tokens_ - first));
+    std::array<float*, kTileInputs> rows{};
+    for (int place = 0; place < count; ++place) rows[place] = input_row(Rounding::kNone, first + place);
+    const TileProduct product(engine_, layout, shared_gate_, std::span(rows).first(count),
+                              scratch_.packed + first * scratch_.packed_stride);
+    for (int place = 0; place < count; ++place) product.pack(place);
+    TileSums logits;
+    product.multiply(0, logits);
+    for (int place = 0; place < count; ++place)
+      scratch_.uses[routed_uses_ + first + place].weight = 1 / (1 + std::exp(-logits[place][0]));
+  }
+
+  [[nodiscard]] bool weighs_input(int64_t use) const {
+    return shape_.weights_on_input != 0 && use < routed_uses_;
+  }
+  [[nodiscard]] float output_weight(int64_t use) const {
+    return weighs_input(use) ? 1 : scratch_.uses[use].weight;
+  }
+
   void gate_up(const Tile& tile, int64_t slice, int64_t slices) const {
-    const Gating gating = gating_of(shape_);
-    const Part panels(tile.gate_up.layout().panels, slice, slices);
+    const Activation activation = activation_of(shape_, tile.first_use >= routed_uses_);
+    const PanelLayout& layout = tile.gate_up.layout();
+    const int64_t width = layout.projection.features;
+    const Part panels(layout.panels, slice, slices);
     TileSums sums;
     for (int64_t panel = panels.first; panel < panels.end; ++panel) {
       tile.gate_up.multiply(panel, sums);
-      engine_.kernel.gate(gating, std::span(sums).first(tile.gate_up.inputs()),
-                          tile.down.row(0) + panel * kHalfRows, tile.down.layout().projection.k);
+      // Such experts have no bias, so this is the same as weighting the input.
+      for (int place = 0; weighs_input(tile.first_use) && place < tile.gate_up.inputs(); ++place) {
+        for (float& sum : sums[place]) sum *= scratch_.uses[tile.first_use + place].weight;
+      }
+      const int64_t first = panel * layout.panel_features;
+      engine_.kernel.gate(activation, std::span(sums).first(tile.gate_up.inputs()),
+                          static_cast<int>(std::min<int64_t>(layout.panel_features, width - first)),
+                          tile.down.row(0) + first, width);
     }
   }
 
   void finish_gated_row(int64_t use) const {
     const TileProduct& product = tile_of(use).down;
     float* row = scratch_.gated_rows[use];
-    round_gated(product.rounding(), {row, row + product.layout().projection.k}, scratch_.uses[use].weight);
+    round_gated(product.rounding(), {row, row + product.layout().projection.k}, output_weight(use));
     product.pack(place_of(use));
   }
 
@@ -215,15 +256,19 @@ class Pass {
     const int64_t columns = std::min(panels.end * kPanelRows, shape_.hidden) - first_column;
     float* outputs = scratch_.outputs + first_column * tokens_;
     std::fill_n(outputs, tokens_ * columns, 0.0F);
+    for (int64_t index = 0; addend_ != nullptr && index < tokens_ * columns; ++index) {
+      outputs[index] = load_float(addend_ + index / columns * shape_.hidden + first_column,
+                                  engine_.target.dtype, index % columns);
+    }
     TileSums sums;
     for (const Tile& tile : std::span(scratch_.tiles, tiles_)) {
       for (int64_t column = 0; column < columns; column += kPanelRows) {
         tile.down.multiply(panels.first + column / kPanelRows, sums);
         const int64_t rows = std::min<int64_t>(kPanelRows, columns - column);
         for (int place = 0; place < tile.down.inputs(); ++place) {
-          const Use use = scratch_.uses[tile.first_use + place];
-          float* output = outputs + use.token * columns + column;
-          for (int64_t row = 0; row < rows; ++row) output[row] += use.weight * sums[place][row];
+          const float weight = output_weight(tile.first_use + place);
+          float* output = outputs + scratch_.uses[tile.first_use + place].token * columns + column;
+          for (int64_t row = 0; row < rows; ++row) output[row] += weight * sums[place][row];
         }
       }
     }
@@ -239,15 +284,78 @@ class Pass {
   const Call& call_;
   const Routing& routing_;
   Scratch scratch_;
+  const uint16_t* addend_;
+  const uint8_t* shared_gate_ = nullptr;
   ExpertLayouts routed_;
   ExpertLayouts shared_;
   int64_t first_token_;
   int32_t tokens_;
   // What plan() has laid out.
   int64_t uses_ = 0;
+  int64_t routed_uses_ = 0;
   int32_t tiles_ = 0;
   float* free_gated_;
   std::bitset<kRoundings> roundings_;
+};
+
+// With a latent width, the routed experts are a layer of their own between two linear layers, and the shared
+// expert is another.
+class LatentLayer {
+ public:
+  LatentLayer(const Engine& engine, const ExpertsShape& shape, void* workspace, int64_t all_tokens)
+      : engine_(engine), shape_(shape), routed_(shape), shared_(shape) {
+    routed_.hidden = shape.latent;
+    routed_.shared_width = 0;
+    shared_.experts = shared_.top_k = 0;
+    routed_.latent = shared_.latent = 0;
+    const int64_t tokens = std::min(all_tokens, kPassTokens);
+    WorkspaceCutter cutter(workspace);
+    latent_ = cutter.take<uint16_t>(tokens * shape.latent);
+    routed_outputs_ = cutter.take<uint16_t>(shape.shared_width > 0 ? tokens * shape.hidden : 0);
+    workspace_ = cutter.take<uint8_t>(std::max({linear_workspace_bytes(engine, latent_in_of(shape), tokens),
+                                                linear_workspace_bytes(engine, latent_out_of(shape), tokens),
+                                                cut_scratch(nullptr, engine, routed_, tokens).bytes,
+                                                cut_scratch(nullptr, engine, shared_, tokens).bytes}));
+    bytes_ = cutter.bytes();
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const { return bytes_; }
+
+  void run_pass(const PreparedExperts& weights, const Call& whole, Routing routing, int64_t first) const {
+    Call call = whole;
+    call.tokens = std::min(kPassTokens, whole.tokens - first);
+    call.input = static_cast<const uint8_t*>(whole.input) + first * whole.input_stride;
+    call.output = static_cast<uint8_t*>(whole.output) + first * whole.output_stride;
+    if (whole.input_scales != nullptr) call.input_scales += first * whole.input_scales_stride / sizeof(float);
+    call.workspace = workspace_;
+    const int64_t slot = first * shape_.top_k;
+    routing.ids = static_cast<const uint8_t*>(routing.ids) + slot * dtype_bytes(routing.ids_dtype);
+    routing.weights = static_cast<const uint8_t*>(routing.weights) + slot * dtype_bytes(routing.weights_dtype);
+
+    Call step = call;
+    step.output = latent_;
+    step.output_stride = shape_.latent * 2;
+    run_linear(engine_, latent_in_of(shape_), weights.latent_in, step);
+    step.input = latent_;
+    step.input_stride = step.output_stride;
+    step.input_scales = nullptr;
+    Pass(engine_, routed_, step, routing, 0).run(weights);
+    const bool has_shared = shape_.shared_width > 0;
+    step.output = has_shared ? routed_outputs_ : call.output;
+    step.output_stride = has_shared ? shape_.hidden * 2 : call.output_stride;
+    run_linear(engine_, latent_out_of(shape_), weights.latent_out, step);
+    if (has_shared) Pass(engine_, shared_, call, routing, 0, routed_outputs_).run(weights);
+  }
+
+ private:
+  const Engine& engine_;
+  const ExpertsShape& shape_;
+  ExpertsShape routed_;
+  ExpertsShape shared_;
+  uint16_t* latent_;
+  uint16_t* routed_outputs_;
+  uint8_t* workspace_;  // of each step in turn
+  size_t bytes_;
 };
 
 Placement placement_of(const Target& target) {
@@ -300,16 +408,20 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] size_t workspace_bytes(const Target& target, const ExpertsShape& shape,
                                        int64_t tokens) const override {
-    return cut_scratch(nullptr, engine_for(target), shape, tokens).bytes;
+    const Engine engine = engine_for(target);
+    return shape.latent > 0 ? LatentLayer(engine, shape, nullptr, tokens).workspace_bytes()
+                            : cut_scratch(nullptr, engine, shape, tokens).bytes;
   }
 
   void run(const Target& target, const ExpertsShape& shape, const PreparedExperts& weights, const Call& call,
            const Routing& routing) const override {
     const Engine engine = engine_for(target);
     for (int64_t first = 0; first < call.tokens; first += kPassTokens) {
-      Pass pass(engine, shape, call, routing, first);
-      pass.plan(weights);
-      pass.run();
+      if (shape.latent > 0) {
+        LatentLayer(engine, shape, call.workspace, call.tokens).run_pass(weights, call, routing, first);
+      } else {
+        Pass(engine, shape, call, routing, first).run(weights);
+      }
     }
   }
 

@@ -49,7 +49,7 @@ namespace billfish::reference {
 
 inline constexpr double kLayerTolerance = 1e-2;  // of a row's norm, with exact activations
 
-// Gives an expert's matrices, or the shared expert's for BILLFISH_SHARED_EXPERT. They must stay valid until
+// Gives an expert's matrices, or those of a part whose number is below 0. They must stay valid until
 // the next call. Each expert in use is asked for once.
 using ExpertSource = std::function<ExpertMatrices(int expert)>;
 
@@ -60,7 +60,8 @@ struct Choice {
 
 // One input of a down projection. V4's arithmetic applies the routing weight here; exact arithmetic, after
 // the down projection and its bias.
-double gated(const ExpertsShape& shape, double gate, double up, double routing_weight, Arithmetic arithmetic);
+double gated(const ExpertsShape& shape, double gate, double up, double routing_weight, Arithmetic arithmetic,
+             bool shared = false);
 
 std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& source,
                             std::span<const double> input, const Choice& choice,

@@ -18,14 +18,14 @@ class PlannedGemm {
  public:
   PlannedGemm(const GpuBackend& backend, const Target& target, GemmParams problem, const uint8_t* weights,
               const WeightsAfterHeader& after_header)
-      : plan_(backend.plan(target, problem)) {
+      : plan_(backend.plan(target, problem)), is_down_(problem.is_down) {
     const Projection& projection = problem.projection;
     gemm_ = {.weights = weights,
              .header_distance = static_cast<size_t>(weights - after_header.first) + kHeaderBytes,
              .layout_hash = after_header.layout_hash,
              .layout = packed_layout(projection, problem.packing),
              .k = static_cast<int>(projection.k),
-             .gated = projection.gated,
+             .gated = projection.gated && !problem.defers_gating,
              .fine_scales = problem.has_fine_scales(),
              .slots_per_input_row = 1,
              .output_dtype = target.dtype,
@@ -70,7 +70,7 @@ class PlannedGemm {
     params.input_stride = gemm_.input_stride;
     params.weights = reinterpret_cast<const Trailer*>(gemm_.weights + gemm_.layout.trailer_offset);
     params.routing = gemm_.routing;
-    params.experts = gemm_.weighted || gemm_.routing.skip_padding != 0 ? gemm_.experts : 0;
+    params.experts = is_down_ || gemm_.routing.skip_padding != 0 ? gemm_.experts : 0;
     params.weighted = gemm_.weighted;
     gemm_.quantized = params.output;
     if (params.bf16_copy != nullptr)
@@ -123,6 +123,7 @@ class PlannedGemm {
 
  private:
   select::Plan<ops::Gemm> plan_;
+  bool is_down_;
   GemmArguments gemm_{};
 };
 

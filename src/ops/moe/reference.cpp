@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <utility>
 
 #include "formats/reference.hpp"
 
@@ -13,48 +15,62 @@ struct Use {
   double weight;
 };
 
-void add_expert(const ExpertsShape& shape, const Encoding& encoding, const ExpertMatrices& matrices,
-                std::span<const Use> uses, std::span<const double> input, Arithmetic arithmetic,
-                std::span<double> output) {
-  std::vector<double> rows;
-  for (const Use& use : uses) {
-    const auto row = input.subspan(use.token * shape.hidden, shape.hidden);
-    rows.insert(rows.end(), row.begin(), row.end());
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double activated(const ExpertsShape& shape, double gate, double up, bool shared) {
+  double limit = shared && shape.shared_limit != 0 ? shape.shared_limit : shape.limit;
+  if (limit == 0) limit = INFINITY;
+  const double g = std::min(gate, limit);
+  const double u = std::clamp(up, -limit, limit);
+  switch (shape.gating) {
+    case BILLFISH_SWIGLU:
+      return g / (1 + std::exp(-g)) * u;
+    case BILLFISH_SWIGLU_GPT_OSS:
+      return g / (1 + std::exp(-(shape.slope == 0 ? 1.702 : shape.slope) * g)) * (u + 1);
+    case BILLFISH_SWIGLU_STEP:
+      return std::min(gate * sigmoid(gate), limit) * u;
+    case BILLFISH_GEGLU:
+      return g * std::erfc(-g / std::numbers::sqrt2) / 2 * u;
+    case BILLFISH_GEGLU_TANH:
+      return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2 * u;
+    case BILLFISH_SITU:
+      return limit * std::tanh(gate / limit) * sigmoid(gate) * shape.up_limit * std::tanh(up / shape.up_limit);
+    case BILLFISH_RELU2:
+      return std::pow(std::max(up, 0.0), 2);
   }
-  std::vector<double> hidden = linear(encoding, matrices.gate, rows, arithmetic);
-  const std::vector<double> up = linear(encoding, matrices.up, rows, arithmetic);
+  return NAN;
+}
+
+void add_expert(const ExpertsShape& shape, bool shared, const ExpertMatrices& matrices, std::vector<Use> uses,
+                std::span<const double> input, Arithmetic arithmetic, std::span<double> output) {
+  const Projection first = shared ? shared_gate_up_of(shape) : gate_up_of(shape);
+  const Projection second = shared ? shared_down_of(shape) : down_of(shape);
+  const int64_t columns = first.k;
+  std::vector<double> rows;
+  for (Use& use : uses) {
+    const double factor = shape.weights_on_input != 0 && !shared ? std::exchange(use.weight, 1) : 1;
+    for (const double value : input.subspan(use.token * columns, columns)) rows.push_back(factor * value);
+  }
+  std::vector<double> hidden = linear(first.encoding, matrices.up, rows, arithmetic);
+  const std::vector<double> gate = first.gated ? linear(first.encoding, matrices.gate, rows, arithmetic) : hidden;
   for (size_t index = 0; index < hidden.size(); ++index) {
-    const double weight = uses[index / matrices.gate.features].weight;
-    hidden[index] = gated(shape, hidden[index], up[index], weight, arithmetic);
+    const double weight = uses[index / matrices.up.features].weight;
+    hidden[index] = gated(shape, gate[index], hidden[index], weight, arithmetic, shared);
   }
   const bool exact = arithmetic == Arithmetic::kExact;
   std::vector<double> bias_weights(exact ? 0 : uses.size());
   for (size_t use = 0; use < bias_weights.size(); ++use) bias_weights[use] = uses[use].weight;
-  const std::vector<double> down = linear(encoding, matrices.down, hidden, arithmetic, bias_weights);
+  const std::vector<double> down = linear(second.encoding, matrices.down, hidden, arithmetic, bias_weights);
   for (int64_t use = 0; use < std::ssize(uses); ++use) {
     const double weight = exact ? uses[use].weight : 1;
-    for (int64_t column = 0; column < shape.hidden; ++column) {
-      output[uses[use].token * shape.hidden + column] += weight * down[use * shape.hidden + column];
+    for (int64_t column = 0; column < columns; ++column) {
+      output[uses[use].token * columns + column] += weight * down[use * columns + column];
     }
   }
 }
 
-}  // namespace
-
-double gated(const ExpertsShape& shape, double gate, double up, double routing_weight,
-             Arithmetic arithmetic) {
-  if (shape.limit > 0) {
-    gate = std::min<double>(gate, shape.limit);
-    up = std::clamp<double>(up, -shape.limit, shape.limit);
-  }
-  const double value = shape.gating == BILLFISH_SWIGLU_GPT_OSS
-                           ? gate / (1 + std::exp(-1.702 * gate)) * (up + 1)
-                           : gate / (1 + std::exp(-gate)) * up;
-  return arithmetic == Arithmetic::kExact ? value : round_to_bf16(value * routing_weight);
-}
-
-std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& source,
-                            std::span<const double> input, const Choice& choice, Arithmetic arithmetic) {
+std::vector<double> routed_sum(const ExpertsShape& shape, const ExpertSource& source,
+                               std::span<const double> input, const Choice& choice, Arithmetic arithmetic) {
   std::vector<std::vector<Use>> uses(shape.experts);
   for (int64_t slot = 0; slot < std::ssize(choice.ids); ++slot) {
     const int32_t id = choice.ids[slot];
@@ -62,13 +78,36 @@ std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& sourc
   }
   std::vector<double> output(input.size());
   for (int expert = 0; expert < shape.experts; ++expert) {
-    if (uses[expert].empty()) continue;
-    add_expert(shape, shape.encoding, source(expert), uses[expert], input, arithmetic, output);
+    if (!uses[expert].empty()) add_expert(shape, false, source(expert), uses[expert], input, arithmetic, output);
   }
-  if (shape.shared_width > 0 && !input.empty()) {
+  return output;
+}
+
+}  // namespace
+
+double gated(const ExpertsShape& shape, double gate, double up, double routing_weight, Arithmetic arithmetic,
+             bool shared) {
+  const double value = activated(shape, gate, up, shared);
+  return arithmetic == Arithmetic::kExact ? value : round_to_bf16(value * routing_weight);
+}
+
+std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& source,
+                            std::span<const double> input, const Choice& choice, Arithmetic arithmetic) {
+  if (input.empty()) return {};
+  std::vector<double> output(input.begin(), input.end());
+  const bool has_latent = shape.latent > 0;
+  if (has_latent) output = linear(shape.latent_in_encoding, source(BILLFISH_LATENT_IN).down, input, arithmetic);
+  output = routed_sum(shape, source, output, choice, arithmetic);
+  if (has_latent)
+    output = linear(shape.latent_out_encoding, source(BILLFISH_LATENT_OUT).down, output, arithmetic);
+  if (shape.shared_width > 0) {
+    std::vector<double> logits;
+    if (shape.shared_gate != 0)
+      logits = linear(shared_gate_of(shape).encoding, source(BILLFISH_SHARED_GATE).down, input);
     std::vector<Use> all(input.size() / shape.hidden);
-    for (int64_t token = 0; token < std::ssize(all); ++token) all[token] = {token, 1};
-    add_expert(shape, shape.shared_encoding, source(BILLFISH_SHARED_EXPERT), all, input, arithmetic, output);
+    for (int64_t token = 0; token < std::ssize(all); ++token)
+      all[token] = {token, logits.empty() ? 1 : sigmoid(logits[token])};
+    add_expert(shape, true, source(BILLFISH_SHARED_EXPERT), all, input, arithmetic, output);
   }
   if (arithmetic != Arithmetic::kExact) {
     std::transform(output.begin(), output.end(), output.begin(), round_to_bf16);

@@ -64,8 +64,10 @@ struct Kernel {
                              PanelValues* acc);
   // `block` is the columns in a step of the weights. The row's groups are `stride` entries apart.
   void (*quantize)(std::span<const float> row, int block, Int8Group* groups, int stride);
-  // Writes kHalfRows values for each entry of `acc`, in rows that are `stride` apart.
-  void (*gate)(const Gating& gating, std::span<const PanelValues> acc, float* gated, int64_t stride);
+  // Writes `columns` values for each entry of `acc`, in rows that are `stride` apart. That is kHalfRows or,
+  // without a gate, up to a whole panel.
+  void (*gate)(const Activation& activation, std::span<const PanelValues> acc, int columns, float* gated,
+               int64_t stride);
 };
 
 // Fastest first, whether this CPU can run them or not.

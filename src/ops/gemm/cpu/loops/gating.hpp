@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/simd.hpp"
+#include "ops/gemm/activation.hpp"
 #include "ops/gemm/cpu/target.hpp"
 
 namespace billfish::cpu {
@@ -35,13 +36,15 @@ struct Gate {
     return series * as<Floats>(as<Words>(rounded) << 23);
   }
 
-  static void apply(const Gating& gating, std::span<const PanelValues> acc, float* gated, int64_t stride) {
+  BILLFISH_INLINE static Floats divide(Floats dividend, Floats divisor) { return dividend / divisor; }
+
+  static void apply(const Activation& activation, std::span<const PanelValues> acc, int columns, float* gated,
+                    int64_t stride) {
+    const int first_up = has_gate(activation.function) ? kHalfRows : 0;
     for (size_t input = 0; input < acc.size(); ++input) {
-      for (int row = 0; row < kHalfRows; row += kLanes<Isa>) {
-        const Floats gate = at_most(load<Floats>(&acc[input][row]), gating.limit);
-        const Floats up =
-            at_least(at_most(load<Floats>(&acc[input][kHalfRows + row]), gating.limit), -gating.limit);
-        store(gate / (1.0F + exponential(-gating.slope * gate)) * (up + gating.up_offset),
+      for (int row = 0; row < columns; row += kLanes<Isa>) {
+        store(Activate<Gate>::apply(activation, load<Floats>(&acc[input][row]),
+                                    load<Floats>(&acc[input][first_up + row])),
               gated + input * stride + row);
       }
     }
