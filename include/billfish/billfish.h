@@ -324,7 +324,8 @@ typedef struct billfish_record {
 } billfish_record;
 
 /* Writes `count` = info.matrices records: the gate, up and down of each expert in turn, and then the other
- * parts from BILLFISH_SHARED_EXPERT down. It fails, naming the expert, unless the whole of the transfer's storage is prepared for a layer like this.
+ * parts from BILLFISH_SHARED_EXPERT down. It fails, naming the expert, unless the whole of the transfer's
+ * storage is prepared for a layer like this.
  */
 BILLFISH_API billfish_status billfish_layer_records(const billfish_layer* layer,
                                                     const billfish_transfer* transfer, int64_t count,

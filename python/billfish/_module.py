@@ -249,7 +249,9 @@ class PreparedModule(torch.nn.Module):
         updates: Units = {}
         with lock_of(self):
             for unit, starts in self._asked.units().items():
-                widened = self._asked.widen_weights and all(f"{prefix}{each}scales" not in rest for each in starts)
+                widened = self._asked.widen_weights and all(
+                    f"{prefix}{each}scales" not in rest for each in starts
+                )
                 new = [
                     _take_weight(rest, prefix + start, like, version, missing, errors)
                     for start, like in zip(starts, self._blanks(unit, "meta", widened), strict=True)

@@ -84,7 +84,9 @@ class Spec(NamedTuple):
     def first_record(self, unit: int) -> int:
         """How many matrices come before the unit's."""
         routed = (unit if unit >= 0 else self.experts) * len(self.matrices(0))
-        return routed + (sum(len(self.matrices(each)) for each in self.units() if unit < each < 0) if unit < 0 else 0)
+        return routed + (
+            sum(len(self.matrices(each)) for each in self.units() if unit < each < 0) if unit < 0 else 0
+        )
 
     def routed(self) -> "Spec":
         """The routed experts alone. They come first in the storage, so this layer can run on it too."""

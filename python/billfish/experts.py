@@ -68,7 +68,9 @@ class Experts(PreparedModule):
             limit=float(limit),
             slope=float(slope),
             up_limit=float(up_limit),
-            shared_limit=0.0 if shared_limit is None or shared_limit == limit else float(shared_limit or math.inf),
+            shared_limit=0.0
+            if shared_limit is None or shared_limit == limit
+            else float(shared_limit or math.inf),
             weights_on_input=bool(weights_on_input),
             shared_gate=shared_gate is not None,
         )

@@ -91,7 +91,8 @@ std::vector<Expert> read_experts(const api::Experts& layer, int32_t first, int32
   };
   std::vector<Expert> experts(count);
   for (size_t i = 0; i < experts.size(); ++i) {
-    experts[i] = {read("gate", gate, i, roles > 2), read("up", up, i, roles > 1), read("down", down, i, true)};
+    experts[i] = {read("gate", gate, i, roles > 2), read("up", up, i, roles > 1),
+                  read("down", down, i, true)};
   }
   return experts;
 }

@@ -235,8 +235,8 @@ void transfer_weights(Arguments& arguments, Convert convert) {
   transfer.source_memory = device == "cpu" ? BILLFISH_HOST_MEMORY : BILLFISH_DEVICE_MEMORY;
   const auto& [gate, up, down] = matrices;
   check(info_of(layer).experts == 0 ? kForLinear(layer, down.data(), &transfer)
-                   : kForExperts(layer, first, static_cast<int32_t>(down.size()), gate.data(), up.data(),
-                                 down.data(), &transfer));
+                                    : kForExperts(layer, first, static_cast<int32_t>(down.size()),
+                                                  gate.data(), up.data(), down.data(), &transfer));
 }
 
 void prepare_weights(Arguments& arguments) {
@@ -439,8 +439,9 @@ void describe_source(Arguments& arguments) {
   };
   for (int i = 0; i < shape.experts; ++i)
     json["routed"].push_back(expert(i, gate_up_of(shape), down_of(shape)));
-  json["shared"] =
-      shape.shared_width > 0 ? expert(shape.experts, shared_gate_up_of(shape), shared_down_of(shape)) : Json();
+  json["shared"] = shape.shared_width > 0
+                       ? expert(shape.experts, shared_gate_up_of(shape), shared_down_of(shape))
+                       : Json();
   json["shared_gate"] =
       shape.shared_gate != 0 ? weight_of(*source.shared_gate, shared_gate_of(shape).encoding) : Json();
   json["latent"] = shape.latent > 0 ? Json{weight_of(*source.latent_in, shape.latent_in_encoding),

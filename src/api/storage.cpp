@@ -82,7 +82,8 @@ std::optional<int> Storage::find_part(int number) const {
 }
 
 Storage::Layout Storage::lay_out(const LayerPart& part) const {
-  Layout layout{.number = part.number, .name = part.name, .published = part.projections, .bytes = kHeaderBytes};
+  Layout layout{
+      .number = part.number, .name = part.name, .published = part.projections, .bytes = kHeaderBytes};
   for (const Projection& each : layout.published) {
     const Projection& projection = layout.projections.emplace_back(select::as_stored(target_, each));
     layout.offsets.push_back(layout.bytes);
@@ -134,13 +135,14 @@ void Storage::check_matrices(int first_part, std::span<const Projection> project
     const int part = first_part + static_cast<int>(index / layout.matrices);
     const size_t place = index % layout.matrices;
     std::string role = experts_ == 0 ? "weight" : part_name(part);
-    if (layout.matrices > 1) role = fmt::format("{} of {}", kRoles[kRoles.size() - layout.matrices + place], role);
+    if (layout.matrices > 1)
+      role = fmt::format("{} of {}", kRoles[kRoles.size() - layout.matrices + place], role);
     matrices[index] = checked_matrix(projections[layout.projection_at(place)], matrices[index], role, names);
   }
 }
 
-void Storage::check_places(int first_part, std::span<const Projection> projections, std::span<const Matrix> matrices,
-                           const Transfer& transfer) const {
+void Storage::check_places(int first_part, std::span<const Projection> projections,
+                           std::span<const Matrix> matrices, const Transfer& transfer) const {
   const Layout& layout = layout_of(first_part);
   const Region parts("transfer.storage", readable(transfer) + start_of(first_part),
                      matrices.size() / layout.matrices * layout.bytes);
@@ -156,7 +158,8 @@ std::vector<Params> Storage::batch_of(int first_part, size_t projection,
                                       const std::vector<AnyMatrix>& matrices, Byte* base) const {
   const Layout& layout = layout_of(first_part);
   std::vector<Params> batch;
-  for (size_t first = projection == 0 ? 0 : layout.matrices - 1; first < matrices.size(); first += layout.matrices) {
+  for (size_t first = projection == 0 ? 0 : layout.matrices - 1; first < matrices.size();
+       first += layout.matrices) {
     batch.push_back({matrices[first], layout.published[projection].gated ? matrices[first + 1] : AnyMatrix{},
                      base + offset(first_part++, projection)});
   }

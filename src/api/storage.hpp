@@ -104,7 +104,7 @@ class Storage {
 
   const Backend* backend_;
   Target target_;
-  int experts_ = 0;  // routed ones; 0 for a linear layer
+  int experts_ = 0;              // routed ones; 0 for a linear layer
   std::vector<Layout> layouts_;  // the first is that of every routed expert
   size_t bytes_ = 0;
   Buffer own_;

@@ -34,7 +34,8 @@ inline constexpr std::string_view kInt32 = "torch.int32";
 inline constexpr std::string_view kInt64 = "torch.int64";
 
 // Python's names for the values of the public enums, for Arguments::choice.
-inline constexpr std::array<std::string_view, 7> kGatings{"swiglu", "gpt_oss", "step", "geglu", "geglu_tanh", "situ", "relu2"};
+inline constexpr std::array<std::string_view, 7> kGatings{"swiglu",     "gpt_oss", "step", "geglu",
+                                                          "geglu_tanh", "situ",    "relu2"};
 inline constexpr std::array<std::string_view, 3> kScores{"softmax", "sigmoid", "sqrt_softplus"};
 
 DType dtype_of(Name name, std::string_view torch_name);

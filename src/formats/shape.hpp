@@ -85,7 +85,8 @@ inline std::vector<LayerPart> parts_of(const ExpertsShape& shape) {
     parts.push_back({BILLFISH_SHARED_GATE, "the shared expert's gate", {shared_gate_of(shape)}});
   if (shape.latent > 0) {
     parts.push_back({BILLFISH_LATENT_IN, "the projection to latent", {projection_of(latent_in_of(shape))}});
-    parts.push_back({BILLFISH_LATENT_OUT, "the projection from latent", {projection_of(latent_out_of(shape))}});
+    parts.push_back(
+        {BILLFISH_LATENT_OUT, "the projection from latent", {projection_of(latent_out_of(shape))}});
   }
   return parts;
 }

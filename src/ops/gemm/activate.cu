@@ -1,5 +1,5 @@
-// One to eight warps take a row, and each thread eight outputs at a time. The routed experts' CTAs come first,
-// and then the shared expert's.
+// One to eight warps take a row, and each thread eight outputs at a time. The routed experts' CTAs come
+// first, and then the shared expert's.
 #include "ops/gemm/activate.hpp"
 
 #include <algorithm>
@@ -20,7 +20,9 @@ constexpr int kActivatedValues = 8;
 struct DeviceMath {
   using Floats = float;
 
-  static __device__ __forceinline__ float exponential(float power) { return ptx::fast_exp2(power * 1.44269504F); }
+  static __device__ __forceinline__ float exponential(float power) {
+    return ptx::fast_exp2(power * 1.44269504F);
+  }
   static __device__ __forceinline__ float divide(float a, float b) { return a * ptx::fast_reciprocal(b); }
   static __device__ __forceinline__ float at_most(float a, float limit) { return ptx::min_or_nan(a, limit); }
   static __device__ __forceinline__ float at_least(float a, float limit) { return ptx::max_or_nan(a, limit); }
@@ -58,7 +60,8 @@ __device__ __forceinline__ float shared_gate_of(const SharedGate& gate, int64_t 
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2)
     logit += __shfl_xor_sync(kAllLanes, logit, distance);
-  const bool prepared = reinterpret_cast<const HeaderPrefix*>(gate.weights - kHeaderBytes)->is_for(gate.layout_hash);
+  const bool prepared =
+      reinterpret_cast<const HeaderPrefix*>(gate.weights - kHeaderBytes)->is_for(gate.layout_hash);
   return prepared ? Activate<DeviceMath>::times_sigmoid(1, logit) : NAN;
 }
 
@@ -77,7 +80,8 @@ __device__ __forceinline__ void activate_run(const ActivateParams& params, int64
         pairs ? half_of(params.input_dtype, pair, 1) : half_of(params.input_dtype, words[0][i / 2], i % 2);
     const float gate = half_of(params.input_dtype, pair, 0);
     values[i] =
-        after * (params.applies ? Activate<DeviceMath>::apply(params.activation, before * gate, before * up) : up);
+        after *
+        (params.applies ? Activate<DeviceMath>::apply(params.activation, before * gate, before * up) : up);
   }
   Words4 result{};
 #pragma unroll
@@ -89,7 +93,8 @@ __device__ __forceinline__ void activate_run(const ActivateParams& params, int64
   *reinterpret_cast<Words4*>(params.output + first) = result;
 }
 
-__global__ void __launch_bounds__(kActivateThreads) activate_kernel(const __grid_constant__ ActivateGrid grid) {
+__global__ void __launch_bounds__(kActivateThreads)
+    activate_kernel(const __grid_constant__ ActivateGrid grid) {
   const ActivateArguments& arguments = grid.arguments;
   // The next GEMM's weights and routing are complete, so it can start loading weights meanwhile.
   ptx::pdl_fence_and_launch_dependents();
@@ -107,7 +112,8 @@ __global__ void __launch_bounds__(kActivateThreads) activate_kernel(const __grid
   if (live && is_shared && arguments.gate.weights != nullptr) after = shared_gate_of(arguments.gate, row);
   ptx::pdl_wait();
   if (arguments.arrivals != nullptr && block_index() == 0) {
-    for (int i = thread_index(); i < arguments.arrival_count; i += kActivateThreads) arguments.arrivals[i] = 0;
+    for (int i = thread_index(); i < arguments.arrival_count; i += kActivateThreads)
+      arguments.arrivals[i] = 0;
   }
   if (!live) return;
   for (int column = (thread_index() & ((1 << shift) - 1)) * kActivatedValues; column < params.width;
@@ -128,10 +134,11 @@ int blocks_of(const ActivateParams& params) {
 }  // namespace
 
 void launch_activate(const Stream& stream, const ActivateArguments& arguments) {
-  const ActivateGrid grid{
-      arguments, {row_shift_of(arguments.routed), row_shift_of(arguments.shared)}, blocks_of(arguments.routed)};
-  launch<activate_kernel>(stream, {int64_t{grid.routed_blocks} + blocks_of(arguments.shared), kActivateThreads},
-                          grid);
+  const ActivateGrid grid{arguments,
+                          {row_shift_of(arguments.routed), row_shift_of(arguments.shared)},
+                          blocks_of(arguments.routed)};
+  launch<activate_kernel>(
+      stream, {int64_t{grid.routed_blocks} + blocks_of(arguments.shared), kActivateThreads}, grid);
 }
 
 }  // namespace billfish::cuda

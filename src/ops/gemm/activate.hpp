@@ -11,8 +11,8 @@ struct ActivateParams {
   int width;
   bool applies;  // the function. Otherwise the GEMM has, and the rows are only scaled or change their type
   Activation activation;
-  uint16_t* input;  // [rows, width], or twice as wide if gate and up lie in turn
-  uint16_t* output;       // may be the input, if that is as wide
+  uint16_t* input;   // [rows, width], or twice as wide if gate and up lie in turn
+  uint16_t* output;  // may be the input, if that is as wide
   DType input_dtype;
   DType output_dtype;
 

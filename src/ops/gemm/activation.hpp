@@ -28,7 +28,8 @@ struct Activate {
     const Floats z = (value < 0.0F ? -value : value) * 0.70710678F;
     const Floats t = Math::divide(Floats{} + 1.0F, 1.0F + 0.3275911F * z);
     const Floats series =
-        t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+        t *
+        (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
     const Floats tail = 0.5F * series * Math::exponential(-z * z);
     return value * (value < 0.0F ? tail : 1.0F - tail);
   }

@@ -330,7 +330,8 @@ class LatentLayer {
     call.workspace = workspace_;
     const int64_t slot = first * shape_.top_k;
     routing.ids = static_cast<const uint8_t*>(routing.ids) + slot * dtype_bytes(routing.ids_dtype);
-    routing.weights = static_cast<const uint8_t*>(routing.weights) + slot * dtype_bytes(routing.weights_dtype);
+    routing.weights =
+        static_cast<const uint8_t*>(routing.weights) + slot * dtype_bytes(routing.weights_dtype);
 
     Call step = call;
     step.output = latent_;

@@ -112,14 +112,15 @@ Scratch cut_scratch(void* workspace, const GpuBackend& backend, const Target& ta
   const auto quantized = [&](const Projection& projection, int64_t rows, DType dtype) {
     return cut_quantized(cutter, backend.layout_for(target, projection.encoding), projection, rows, dtype);
   };
-  Scratch scratch{.work_counters = cutter.take<int>(kWorkCounters),
-                  .arrivals = cutter.take<int>(ceil_div(routed_hidden(shape), kRowBlockRows)),
-                  .grouped_slots = cutter.take<int>(slots),
-                  .tiles = cutter.take<TokenTile>(max_tiles(slots, shape.experts, kTokenGroup)),
-                  .gated = cut_gated(cutter, backend, target, shape, false, slots),
-                  .slot_outputs = cutter.take<uint16_t>(std::max(slots * routed_hidden(shape), tokens * shape.hidden)),
-                  .quantized_input = quantized(gate_up_of(shape), tokens, target.dtype),
-                  .quantized_gated = quantized(down_of(shape), slots, BILLFISH_BF16)};
+  Scratch scratch{
+      .work_counters = cutter.take<int>(kWorkCounters),
+      .arrivals = cutter.take<int>(ceil_div(routed_hidden(shape), kRowBlockRows)),
+      .grouped_slots = cutter.take<int>(slots),
+      .tiles = cutter.take<TokenTile>(max_tiles(slots, shape.experts, kTokenGroup)),
+      .gated = cut_gated(cutter, backend, target, shape, false, slots),
+      .slot_outputs = cutter.take<uint16_t>(std::max(slots * routed_hidden(shape), tokens * shape.hidden)),
+      .quantized_input = quantized(gate_up_of(shape), tokens, target.dtype),
+      .quantized_gated = quantized(down_of(shape), slots, BILLFISH_BF16)};
   if (shape.shared_width > 0) {
     scratch.shared_gated = cut_gated(cutter, backend, target, shape, true, tokens);
     scratch.shared_outputs = cutter.take<uint16_t>(tokens * shape.hidden);

@@ -34,7 +34,8 @@ double activated(const ExpertsShape& shape, double gate, double up, bool shared)
     case BILLFISH_GEGLU_TANH:
       return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2 * u;
     case BILLFISH_SITU:
-      return limit * std::tanh(gate / limit) * sigmoid(gate) * shape.up_limit * std::tanh(up / shape.up_limit);
+      return limit * std::tanh(gate / limit) * sigmoid(gate) * shape.up_limit *
+             std::tanh(up / shape.up_limit);
     case BILLFISH_RELU2:
       return std::pow(std::max(up, 0.0), 2);
   }
@@ -52,7 +53,8 @@ void add_expert(const ExpertsShape& shape, bool shared, const ExpertMatrices& ma
     for (const double value : input.subspan(use.token * columns, columns)) rows.push_back(factor * value);
   }
   std::vector<double> hidden = linear(first.encoding, matrices.up, rows, arithmetic);
-  const std::vector<double> gate = first.gated ? linear(first.encoding, matrices.gate, rows, arithmetic) : hidden;
+  const std::vector<double> gate =
+      first.gated ? linear(first.encoding, matrices.gate, rows, arithmetic) : hidden;
   for (size_t index = 0; index < hidden.size(); ++index) {
     const double weight = uses[index / matrices.up.features].weight;
     hidden[index] = gated(shape, gate[index], hidden[index], weight, arithmetic, shared);
@@ -78,7 +80,8 @@ std::vector<double> routed_sum(const ExpertsShape& shape, const ExpertSource& so
   }
   std::vector<double> output(input.size());
   for (int expert = 0; expert < shape.experts; ++expert) {
-    if (!uses[expert].empty()) add_expert(shape, false, source(expert), uses[expert], input, arithmetic, output);
+    if (!uses[expert].empty())
+      add_expert(shape, false, source(expert), uses[expert], input, arithmetic, output);
   }
   return output;
 }
@@ -96,7 +99,8 @@ std::vector<double> experts(const ExpertsShape& shape, const ExpertSource& sourc
   if (input.empty()) return {};
   std::vector<double> output(input.begin(), input.end());
   const bool has_latent = shape.latent > 0;
-  if (has_latent) output = linear(shape.latent_in_encoding, source(BILLFISH_LATENT_IN).down, input, arithmetic);
+  if (has_latent)
+    output = linear(shape.latent_in_encoding, source(BILLFISH_LATENT_IN).down, input, arithmetic);
   output = routed_sum(shape, source, output, choice, arithmetic);
   if (has_latent)
     output = linear(shape.latent_out_encoding, source(BILLFISH_LATENT_OUT).down, output, arithmetic);
