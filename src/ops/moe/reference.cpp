@@ -48,16 +48,20 @@ void add_expert(const ExpertsShape& shape, bool shared, const ExpertMatrices& ma
   const Projection second = shared ? shared_down_of(shape) : down_of(shape);
   const int64_t columns = first.k;
   std::vector<double> rows;
+  // With no bias, weighting the input is weighting its products. So 8-bit arithmetic rounds the input itself.
+  std::vector<double> input_weights;
   for (Use& use : uses) {
-    const double factor = shape.weights_on_input != 0 && !shared ? std::exchange(use.weight, 1) : 1;
-    for (const double value : input.subspan(use.token * columns, columns)) rows.push_back(factor * value);
+    input_weights.push_back(shape.weights_on_input != 0 && !shared ? std::exchange(use.weight, 1) : 1);
+    const auto row = input.subspan(use.token * columns, columns);
+    rows.insert(rows.end(), row.begin(), row.end());
   }
   std::vector<double> hidden = linear(first.encoding, matrices.up, rows, arithmetic);
   const std::vector<double> gate =
       first.gated ? linear(first.encoding, matrices.gate, rows, arithmetic) : hidden;
   for (size_t index = 0; index < hidden.size(); ++index) {
-    const double weight = uses[index / matrices.up.features].weight;
-    hidden[index] = gated(shape, gate[index], hidden[index], weight, arithmetic, shared);
+    const size_t use = index / matrices.up.features;
+    hidden[index] = gated(shape, input_weights[use] * gate[index], input_weights[use] * hidden[index],
+                          uses[use].weight, arithmetic, shared);
   }
   const bool exact = arithmetic == Arithmetic::kExact;
   std::vector<double> bias_weights(exact ? 0 : uses.size());
