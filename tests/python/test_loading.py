@@ -44,7 +44,7 @@ class Refusals(ModelCase):
             (dict, {"num_local_experts": 7, "num_experts": 7}, bad, r"experts\.7\.gate_proj.*none of the 7"),
             (dict, {"vocab_size": 100}, bad, r"embed_tokens\.weight has shape"),
             (dict, {"attention_bias": True}, bad, r"no .*q_proj\.bias"),
-            (dict, {"hidden_act": "gelu"}, unsupported, r"activation of .*experts.*'gelu'"),
+            (dict, {"hidden_act": "relu"}, unsupported, r"activation of .*experts.*'relu'"),
             (cast(f"{MLP}experts.0.up_proj.weight", torch.float8_e5m2), {}, unsupported, "F8_E5M2"),
             (
                 cast("model.embed_tokens.weight", torch.float8_e4m3fn),

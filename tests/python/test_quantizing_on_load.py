@@ -86,9 +86,8 @@ class Heads(ModelCase):
 class Refusals(ModelCase):
     def test_experts_that_billfish_cannot_run(self):
         for folder, words in (
-            (self.unquantised("granitemoe", hidden_act="gelu"), "activation of .*experts"),
+            (self.unquantised("granitemoe", hidden_act="relu"), "activation of .*experts"),
             (self.unquantised("granitemoe", intermediate_size=48), "rows of 48.*multiple of 32"),
-            (self.unquantised("llama4_text"), "Llama4TextExperts.*experts interface"),
         ):
             with self.subTest(words), self.assertRaisesRegex(billfish.UnsupportedError, words):
                 billfish.from_pretrained(folder, quantize="mxfp4", device="cpu")

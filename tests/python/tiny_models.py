@@ -74,7 +74,6 @@ _SETTINGS["granitemoe"] = {
     "tie_word_embeddings": True,
     "attention_multiplier": 1 / 64,  # as published; the default of 1 would magnify rounding
 }
-_SETTINGS["llama4_text"] = {"intermediate_size": 64, "intermediate_size_mlp": 64, "num_key_value_heads": 2}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 

@@ -1,55 +1,73 @@
 """Finds an experts module's activation by evaluating it, since a family may override its config."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import gelu, silu
 
 from ...errors import UnsupportedError
+from .layouts import GATE, Activation, Layout
 
-_HUGE = 2.0**100
-
-
-def _gated(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    joined = torch.stack([gate, up], dim=0 if module.is_concatenated else 1)
-    return module._apply_gate(joined.view(1, -1))[0]
+_TINY, _HUGE = 2.0**-10, 2.0**60
+_USUAL_SLOPE = 1.702  # which Experts takes 0 for
+_CONFIG_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act", "swiglu_alpha", "swiglu_limit")
 
 
-def _limit_of(module: Any) -> float:
-    """Both gatings are linear in `up` as far as the limit. 0 is none."""
-    up = torch.tensor([0, 2.0**-10, _HUGE], dtype=torch.float64)
-    origin, near, far = _gated(module, torch.ones_like(up), up)
-    limit = (2.0**-10 * (far - origin) / (near - origin)).float().item()
-    return 0.0 if limit > _HUGE / 2 else float(limit)
+def _formula(
+    gate: torch.Tensor, up: torch.Tensor, gating: str, limit: float = 0, slope: float = 0, up_limit: float = 0
+) -> torch.Tensor:
+    if gating == "relu2":
+        return up.relu().square()
+    if gating == "situ":
+        return limit * (gate / limit).tanh() * gate.sigmoid() * up_limit * (up / up_limit).tanh()
+    most = limit or math.inf
+    clamped, up = gate.clamp(max=most), up.clamp(-most, most)
+    if gating == "gpt_oss":
+        return clamped * ((slope or _USUAL_SLOPE) * clamped).sigmoid() * (up + 1)
+    if gating == "step":
+        return silu(gate).clamp(max=most) * up
+    if gating == "swiglu":
+        return silu(clamped) * up
+    return gelu(clamped, approximate="tanh" if gating == "geglu_tanh" else "none") * up
 
 
-def _matches(module: Any, gating: str, limit: float) -> bool:
+def _setting(measured: torch.Tensor) -> float:
+    """Without the noise of a module that computes in float32. 0 stands for no bound."""
+    return float(f"{measured.item():.6g}") if 0 < measured < _HUGE / 4 else 0.0
+
+
+def _candidates(activation: Activation) -> Iterator[dict[str, Any]]:
+    """Each gating with a gate, and the only settings with which it could be `activation`."""
+
+    def at(gate: float, up: float) -> torch.Tensor:
+        return activation(*torch.tensor([[gate], [up]], dtype=torch.float64))[0].double()
+
+    # All but situ are linear in `up` as far as the limit.
+    origin, near, far = (at(1, up) for up in (0, _TINY, _HUGE))
+    limit = _setting(_TINY * (far - origin) / (near - origin))
+    for gating in ("swiglu", "step", "geglu", "geglu_tanh"):
+        yield {"gating": gating, "limit": limit}
+    slope = _setting(-8 * (-8 * at(-1 / 8, 0)).logit())
+    yield {"gating": "gpt_oss", "limit": limit, "slope": 0.0 if slope == _USUAL_SLOPE else slope}
+    cap = at(_HUGE, _TINY**2) / _TINY**2
+    yield {"gating": "situ", "limit": _setting(cap), "up_limit": _setting(at(_HUGE, _HUGE) / cap)}
+
+
+def gating_of(name: str, layout: Layout, config: Any) -> dict[str, Any]:
+    """The keywords with which Experts computes what the module does."""
+    assert layout.activation is not None
     sizes = torch.logspace(-3, 4, 29, dtype=torch.float64)
-    values = torch.cat([-sizes, sizes])
-    gate, up = torch.cartesian_prod(values, values).unbind(1)
-    theirs = _gated(module, gate, up)
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    slope, shift = (1.702, 1) if gating == "gpt_oss" else (1, 0)
-    ours = gate * torch.sigmoid(slope * gate) * (up + shift)
-    return bool(ours.shape == theirs.shape and torch.allclose(ours, theirs.double(), rtol=1e-4, atol=1e-6))
-
-
-def gating_of(name: str, module: Any) -> dict[str, Any]:
-    """The `gating` and `limit` with which Experts computes what `module` does."""
-    known = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
-    if not module.has_gate:
-        raise UnsupportedError(f"{name} has no gate, which Billfish's experts need")
-    for other in sorted(module.state_dict().keys() - known):
-        raise UnsupportedError(f"{name} has {other}, which Billfish's experts lack")
-    if getattr(module, "has_post_expert_norm", False):
-        raise UnsupportedError(f"{name} has a norm after each expert, which Billfish's experts lack")
-    limit = _limit_of(module)
-    for gating in ("swiglu", "gpt_oss"):
-        if _matches(module, gating, limit):
-            return {"gating": gating, "limit": limit}
-    keys = ("hidden_act", "hidden_activation", "swiglu_alpha", "swiglu_limit")
-    said = [f"{key} is {getattr(module.config, key)!r}" for key in keys if hasattr(module.config, key)]
+    gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)
+    theirs = layout.activation(gate.clone(), up.clone()).double()
+    is_gated = GATE in layout.shapes
+    for settings in _candidates(layout.activation) if is_gated else [{"gating": "relu2"}]:
+        ours = _formula(gate, up, **settings)
+        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-4, atol=1e-6):
+            return settings | {"weights_on_input": layout.weights_on_input}
+    said = [f"{key} is {getattr(config, key)!r}" for key in _CONFIG_KEYS if hasattr(config, key)]
+    known = "a kind of SwiGLU or GeGLU that Billfish has" if is_gated else "squared ReLU, and it has no gate"
     raise UnsupportedError(
-        f"the activation of {name} is neither SwiGLU nor gpt-oss's, which are the ones that Billfish has"
-        + (f" ({', '.join(said)})" if said else "")
+        f"the activation of {name} is not {known}" + (f" ({', '.join(said)})" if said else "")
     )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
+from transformers.models.auto import modeling_auto as auto_names
 from transformers.utils.quantization_config import QuantizationConfigMixin
 from typing_extensions import Unpack
 
@@ -29,6 +30,10 @@ _NOT_FOR_LOADING = (
     "ignore_mismatched_sizes",
 )
 _HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download", "proxies")
+_GENERATING = (
+    (transformers.AutoModelForMultimodalLM, auto_names.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES),
+    (transformers.AutoModelForSeq2SeqLM, auto_names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+)
 
 
 def require_16_bits(dtype: object) -> None:
@@ -82,7 +87,7 @@ def from_pretrained(
     loading: dict[str, Any] | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    """A causal language model on `device`, with its routed experts on `experts_device` if that is given.
+    """A model on `device`, with its routed experts on `experts_device` if that is given.
 
     `quantize` packs an unquantised model: its experts in that format, and its other projections in block FP8.
     `loading` goes to transformers' from_pretrained: a revision, say, or a device_map in place of `device`.
@@ -106,6 +111,31 @@ def from_pretrained(
     # Or transformers would warn that it skips a method that only Billfish knows.
     config.quantization_config = {"quant_method": METHOD}
     passed = {key: value for key, value in loading.items() if key in unused or not hasattr(config, key)}
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, **passed | {"use_safetensors": True}, config=config, dtype=dtype, quantization_config=settings
-    )
+    passed |= {"use_safetensors": True, "config": config, "dtype": dtype, "quantization_config": settings}
+    from .targets import MissingTensorError  # not before the release has been checked
+
+    first, *others = _classes_for(config)
+    try:
+        return first.from_pretrained(name, **passed)
+    except MissingTensorError:
+        if not others:
+            raise
+    # Copies of a multimodal model's text part often keep its config.
+    return others[0].from_pretrained(name, **passed)
+
+
+def _classes_for(config: Any) -> list[Any]:
+    """The class to load, and the text part's if that is another."""
+    causal = [transformers.AutoModelForCausalLM]
+    # By name, since looking up a class imports its module.
+    published = [name for name in config.architectures or () if hasattr(transformers, name)]
+    for auto, names in _GENERATING:
+        if (own := names.get(config.model_type)) is None:
+            continue
+        if config.model_type not in auto_names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return [auto]
+        if own in published and config.sub_configs:
+            return [auto, *causal]
+    if config.model_type in auto_names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not published:
+        return causal
+    return causal if getattr(config, "auto_map", None) else [getattr(transformers, published[0])]

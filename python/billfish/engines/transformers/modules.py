@@ -1,5 +1,6 @@
 """The modules that stand in for transformers' own."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ... import ops
 from ...experts import Experts
 from ...linear import Linear
 from ...weight import Weight
+from .layouts import NORM
 
 # Under this, calling the library costs more than its kernel saves.
 _LEAST_WEIGHTS = 1 << 19
@@ -55,11 +57,13 @@ class PlainLinear(torch.nn.Linear):
 
 
 class Placeholder(torch.nn.Module):
-    """Holds a module's place while transformers loads the rest, and has nothing for it to load."""
+    """Holds a module's place while transformers loads the rest, and has only the experts' norm for it to load."""
 
     def __init__(self, replaced: torch.nn.Module) -> None:
         super().__init__()
         self.__dict__["_replaced"] = replaced
+        if hasattr(replaced, NORM):
+            self.add_module(NORM, getattr(replaced, NORM))
         # device_map="auto" counts this as the packed bytes: see Quantizer.param_element_size.
         self.register_buffer("storage", torch.empty(1, dtype=torch.uint8, device="meta"), persistent=False)
 
@@ -84,11 +88,60 @@ class VisitingExperts(Experts):
         return super().forward(*visitors).to(hidden_states.device)
 
 
+class BatchedExperts(VisitingExperts):
+    """DBRX's, which get [batch, tokens, hidden] and a flat routing."""
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return (
+            super().forward(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
+        )
+
+
+class NormedExperts(VisitingExperts):
+    """Each expert's output goes through transformers' own norm before it is weighted."""
+
+    def take_norm_of(self, replaced: Any) -> None:
+        self.add_module(NORM, getattr(replaced, NORM))
+        self._apply_norm = replaced._apply_post_expert_norm.__func__
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        ids, weights = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+        rows = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
+        outputs = self._apply_norm(self, super().forward(rows, ids, torch.ones_like(weights)), ids[:, 0])
+        return (outputs.float() * weights).unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+
+
 class VisitingLinear(Linear):
     """A linear layer that may lie on another device than its input."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return super().forward(input.to(self.storage.device)).to(input.device)
+
+
+class LinearParts(torch.nn.Module):
+    def __init__(self, parts: Iterable[Linear]) -> None:
+        super().__init__()
+        self.parts = torch.nn.ModuleList(parts)
+
+
+class JoinedLinear(LinearParts):
+    """A layer that transformers joins from several of the files' matrices, each with its own scales."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part(input) for part in self.parts], dim=-1)
+
+
+class LinearExperts(LinearParts):
+    """JetMoE's: each expert is a linear layer, and gets the next `expert_size[e]` rows."""
+
+    def forward(self, inputs: torch.Tensor, expert_size: list[int]) -> torch.Tensor:
+        return torch.cat(
+            [part(rows) for part, rows in zip(self.parts, inputs.split(expert_size), strict=True)]
+        )
 
 
 class GroupedLinear(torch.nn.Module):

@@ -8,16 +8,24 @@ import re
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..._formats import FORMATS
-from ...errors import BadDataError, InvalidArgumentError, UnsupportedError
+from ...errors import InvalidArgumentError, UnsupportedError
+from .converters import keeps_rows_whole
 from .files import ModelFiles
+from .layouts import NORM, Layout, is_transformers_own, layout_of
+from .matrices import require_same_shape
 from .readers import Reader, Replacement
 from .scheme import BLOCK, PROJECTIONS, Scheme
-from .targets import Targets
+from .targets import MissingTensorError, Targets
 
 # Beside a weight, these change no product. The model itself says whether it has a bias.
-_HARMLESS = re.compile(r"(bias|input_scale|input_global_scale|output_scale|[kv]_scale|weight_shape|amax)$")
+_HARMLESS = re.compile(
+    r"(bias|(input|input_global|output|activation|[kv])_scale|input_zero_point|weight_shape|amax)$"
+)
+# The library reads these beside a matrix, and refuses any that would change it.
+_CHECKED = ("qzeros", "g_idx", "weight_g_idx", "weight_zero_point", "weight_shape")
 # Narrower layers are gates and the like, which are cheap to keep and costly to round.
 _LEAST_FEATURES = 32
 # Mamba's mixers multiply by this layer's weight, and do not call the layer.
@@ -25,11 +33,7 @@ _READ_BY_THE_MODEL = ("dt_proj",)
 
 
 def is_router(name: str) -> bool:
-    return any(part in ("gate", "router") for part in name.split("."))
-
-
-def _has_experts_interface(module: Any) -> bool:
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
+    return any(part == "gate" or "router" in part for part in name.split("."))
 
 
 def _is_linear(module: Any) -> bool:
@@ -38,33 +42,57 @@ def _is_linear(module: Any) -> bool:
     )
 
 
+def _parents(name: str) -> list[str]:
+    """The nearest comes first, and the model itself last."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
+
+
 class Plan:
     def __init__(self, model: Any, files: ModelFiles, scheme: Scheme | None) -> None:
         # An empty tensor marks a stack that has been saved as separate experts: see Origin.
         self._empty = {key for key, form in files.forms.items() if form.shape == (0,)}
         self.files, self.targets = files, Targets(model, files.forms.keys() - self._empty)
-        self.replacements: dict[str, Replacement] = {}
         self._modules = dict(model.named_modules())
+        self._layouts = {name: each for name, module in self._modules.items() if (each := layout_of(module))}
         self._tied: dict[str, str] = dict(model.all_tied_weights_keys)
-        reader = Reader(files, self.targets, scheme)
-        quantised = self._quantised_parameters()
+        self.replacements: dict[str, Replacement] = {}
+        replaced = self._choose_replacements(model, scheme)
+        self.unstacked = [key for each in self.replacements.values() if each.unstacks for key in each.keys]
+        # The parameters and buffers that transformers loads.
+        self.plain = [name for name in self.targets.state if name not in replaced]
+        self._check_plain(model)
+        used = {key for each in self.replacements.values() for key in each.keys}
+        used |= {source.key for name in self.plain for source in self.targets.sources[name]}
+        self.carried = [key for key in files.forms if key not in used]
+        self.unused = self._unused()
+        self._check_unused(model, used)
+
+    def _choose_replacements(self, model: Any, scheme: Scheme | None) -> set[str]:
+        """Gives the parameters that they stand for."""
+        reader, quantised = Reader(self.files, self.targets, scheme), self._quantised_parameters()
         if scheme is not None and quantised:
             raise InvalidArgumentError(
                 f"quantize is {scheme.format!r}, but {next(iter(quantised.values()))} is quantised already"
             )
-        owners = {name.rpartition(".")[0] for name in quantised}
+        replaced: set[str] = set()
+        bodies = self._bodies(model)
         for name, module in self._modules.items():
-            if _has_experts_interface(module):
-                if scheme is not None or name in owners:
-                    self.replacements[name] = reader.experts(name, module)
-            elif name.rpartition(".")[2] == "experts":
+            if layout := self._layouts.get(name):
+                own = {f"{name}.{each}" for each in layout.parameters}
+                if scheme or own & quantised.keys() or reader.matrices.transformers_misreads(name, layout):
+                    self._refuse_other_state(name, module, layout)
+                    self.replacements[name] = reader.experts(name, module, layout)
+                    replaced |= own
+            elif name.rpartition(".")[2] == "experts" and not is_transformers_own(module):
                 self._refuse_other_experts(name, module, scheme is not None)
-            elif self._takes_linear(name, module) and (
-                name in owners if scheme is None else self._is_projection(model, name, module)
-            ):
-                self.replacements[name] = reader.linear(name, module)
+            elif self._takes_linear(name, module, scheme is not None):
+                format = scheme and self._format_for(model, name, scheme, bodies)
+                if format or f"{name}.weight" in quantised:
+                    self.replacements[name] = reader.linear(name, module, format or None)
+                    replaced |= {f"{name}.weight", f"{name}.bias"}
         for name, key in quantised.items():
-            if name.rpartition(".")[0] not in self.replacements:
+            if name not in replaced:
                 raise UnsupportedError(
                     f"{key} is quantised, but belongs to no experts or linear layer that Billfish knows "
                     f"in a {model.config.model_type} model"
@@ -73,14 +101,7 @@ class Plan:
             raise UnsupportedError(
                 f"a {model.config.model_type} model has no layer that Billfish can quantise"
             )
-        self.unstacked = [key for each in self.replacements.values() if each.unstacks for key in each.keys]
-        # The parameters and buffers that transformers loads.
-        self.plain = [name for name in self.targets.state if name.rpartition(".")[0] not in self.replacements]
-        self._check_plain(model, reader)
-        used = {key for each in self.replacements.values() for key in each.keys}
-        used |= {source.key for name in self.plain for source in self.targets.sources[name]}
-        self.carried = [key for key in files.forms if key not in used]
-        self._check_carried(model)
+        return replaced
 
     def _quantised_parameters(self) -> dict[str, str]:
         """Each with one of the tensors that hold its codes."""
@@ -102,30 +123,58 @@ class Plan:
                 f"transformers' experts interface{remedy}"
             )
 
-    def _takes_linear(self, name: str, module: Any) -> bool:
-        """Not if transformers cuts its weight from a larger tensor or reorders it."""
-        sources = self.targets.sources.get(f"{name}.weight", [])
-        return _is_linear(module) and len(sources) > 0 and all(each.converter is None for each in sources)
+    @staticmethod
+    def _refuse_other_state(name: str, module: Any, layout: Layout) -> None:
+        for other in sorted(module.state_dict().keys() - set(layout.parameters)):
+            if not (layout.has_norm and other.startswith(f"{NORM}.")):
+                raise UnsupportedError(f"{name} has {other}, which Billfish's experts lack")
+        if layout.has_norm != hasattr(module, NORM):
+            raise UnsupportedError(f"{name} has a norm after each expert that Billfish does not know")
 
-    def _is_projection(self, model: Any, name: str, module: Any) -> bool:
-        """Whether a linear layer is one to quantise."""
-        weight = f"{name}.weight"
-        kept = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
-        siblings = self._modules[name.rpartition(".")[0]].children()
-        experts = [len(each.down_proj) for each in siblings if _has_experts_interface(each)]
-        return not (
-            module is model.get_output_embeddings()
-            or not (model.base_model is model or name.startswith(f"{model.base_model_prefix}."))  # any head
-            or any(weight in pair for pair in self._tied.items())
-            or is_router(name)
-            or module.out_features in experts
-            or any(f".{each}." in f".{name}." for each in (*kept, *_READ_BY_THE_MODEL))
-            or module.out_features < _LEAST_FEATURES
-            or module.in_features % FORMATS[PROJECTIONS].k_multiple != 0
-            or (hasattr(module, "n_groups") and module.out_features // module.n_groups % BLOCK[0] != 0)
+    def _takes_linear(self, name: str, module: Any, quantising: bool) -> bool:
+        """A tensor that transformers cuts up or reorders is taken only if it is quantised already."""
+        sources = self.targets.sources.get(f"{name}.weight", [])
+        return (
+            _is_linear(module)
+            and len(sources) > 0
+            and all(each.is_matrix and keeps_rows_whole(each, False) for each in sources)
+            and not (quantising and len(sources) == 1 and sources[0].converter is not None)
         )
 
-    def _check_plain(self, model: Any, reader: Reader) -> None:
+    def _owner(self, name: str) -> str:
+        """The innermost of transformers' models that holds a module."""
+        return next(each for each in _parents(name) if isinstance(self._modules[each], PreTrainedModel))
+
+    def _bodies(self, model: Any) -> set[str]:
+        """The models inside `model` that have experts or are its language model: no head, and no vision tower."""
+        models = [name for name, module in self._modules.items() if isinstance(module, PreTrainedModel)]
+        text = type(model.config.get_text_config())
+        innermost = set(models) - {self._owner(name) for name in models if name}
+        bodies = {name for name in innermost if type(self._modules[name].config) is text}
+        return bodies | {self._owner(name) for name in self._layouts}
+
+    def _format_for(self, model: Any, name: str, scheme: Scheme, bodies: set[str]) -> str | None:
+        """What a linear layer is quantised to, if it is."""
+        module, weight = self._modules[name], f"{name}.weight"
+        kept = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
+        block = name.rpartition(".")[0]
+        siblings = (f"{block}.{child}" for child, _ in self._modules[block].named_children())
+        format = scheme.format if "experts" in name.split(".") else PROJECTIONS
+        keeps_its_values = (
+            module is model.get_output_embeddings()
+            or self._owner(name) not in bodies
+            or any(weight in pair for pair in self._tied.items())
+            or is_router(name)
+            or module.out_features
+            in [self._layouts[each].count for each in siblings if each in self._layouts]
+            or any(f".{each}." in f".{name}." for each in (*kept, *_READ_BY_THE_MODEL))
+            or module.out_features < _LEAST_FEATURES
+            or module.in_features % FORMATS[format].k_multiple != 0
+            or (hasattr(module, "n_groups") and module.out_features // module.n_groups % BLOCK[0] != 0)
+        )
+        return None if keeps_its_values else format
+
+    def _check_plain(self, model: Any) -> None:
         sources = self.targets.sources
         supplied = {name for name in self.plain if sources[name]}
         # Any one of the names that a tied tensor has will do.
@@ -139,39 +188,46 @@ class Plan:
                 and self.targets.state[name].numel() > 0
                 and not (name in optional and any(re.search(each, name) for each in ignored))
             ):
-                raise BadDataError(f"the files have nothing for {name}, which would be left random")
-            for source in sources[name]:
-                if source.converter is not None:
-                    continue  # transformers checks the converter's result
-                if source.expert is not None:
-                    raise UnsupportedError(
-                        f"transformers cannot make {name} from separate experts such as {source.key}; "
-                        "Billfish can, with quantize"
-                    )
-                reader.whole_source(name)
+                raise MissingTensorError(name)
+            # transformers checks a converter's result.
+            if any(source.converter is None for source in sources[name]):
+                key = self.targets.only_source(name).key
+                require_same_shape(key, self.files.forms[key].shape, name, self.targets.state[name].shape)
 
-    def _check_carried(self, model: Any) -> None:
+    def _unused(self) -> list[str]:
+        """The carried tensors, less those that only describe a packed weight."""
+        describing = set(self._empty)
+        for replacement in self.replacements.values():
+            for stored in {piece.stored for piece in replacement.spelling or ()}:
+                stem = stored.name.rpartition(".")[0]
+                describing.update(
+                    stored.derived_from if stored.count else (f"{stem}.{each}" for each in _CHECKED)
+                )
+        return [key for key in self.carried if key not in describing]
+
+    def _check_unused(self, model: Any, used: set[str]) -> None:
         """Draft layers and the like are carried. A part of a layer that runs is not passed over."""
-        with_weights, blocks = {}, {}
-        for name, module in self._modules.items():
-            if _has_experts_interface(module):
-                blocks[self.targets.unprefixed(name).rpartition(".")[0]] = name.rpartition(".")[0]
-            if _has_experts_interface(module) or isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-                with_weights[self.targets.unprefixed(name)] = name
+        unprefixed = self.targets.unprefixed
+        blocks = {unprefixed(name).rpartition(".")[0]: name.rpartition(".")[0] for name in self._layouts}
+        with_weights = {
+            unprefixed(name): name
+            for name, module in self._modules.items()
+            if name in self._layouts or isinstance(module, torch.nn.Linear | torch.nn.Embedding)
+        }
+        # By the files' own names too, since a converter's patterns match only a weight itself.
+        matrices = {key.removesuffix(".weight"): key for key in used if key.endswith(".weight")}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        for key in self.carried:
+        for key in self.unused:
             renamed = self.targets.renamed(key)
-            if (
-                key in self._empty
-                or _HARMLESS.search(key)
-                or any(re.search(each, renamed) for each in ignored)
-            ):
+            if _HARMLESS.search(key) or any(re.search(each, renamed) for each in ignored):
                 continue
-            parts = renamed.split(".")
             is_matrix = len(self.files.forms[key].shape) > 1
-            for owner in (".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)):
-                if found := with_weights.get(owner) or (is_matrix and blocks.get(owner)):
-                    raise UnsupportedError(
-                        f"{key} belongs to {found}, but a {model.config.model_type} model has no use for it, "
-                        "and its answers would be wrong without it"
-                    )
+            owners = [
+                with_weights.get(each) or (is_matrix and blocks.get(each)) for each in _parents(renamed)[:-1]
+            ]
+            stem, _, ending = key.rpartition(".")
+            for found in filter(None, [*owners, ending.startswith("weight_") and matrices.get(stem)]):
+                raise UnsupportedError(
+                    f"{key} belongs to {found}, but a {model.config.model_type} model has no use for it, "
+                    "and its answers would be wrong without it"
+                )

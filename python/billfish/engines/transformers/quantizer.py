@@ -1,7 +1,7 @@
 """The steps that transformers calls while it loads a model for Billfish."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +20,27 @@ from ..._tensors import resolved
 from ...errors import InvalidArgumentError, UnsupportedError
 from ...experts import Expert, Experts
 from ...linear import Linear
+from ...weight import Weight
 from .files import ModelFiles
+from .layouts import GATE
 from .loading import METHOD, BillfishConfig, require_16_bits
-from .modules import GroupedLinear, Placeholder, PlainLinear, VisitingExperts, VisitingLinear
+from .modules import (
+    BatchedExperts,
+    GroupedLinear,
+    JoinedLinear,
+    LinearExperts,
+    NormedExperts,
+    Placeholder,
+    PlainLinear,
+    VisitingExperts,
+    VisitingLinear,
+)
 from .origin import Origin
 from .plan import Plan, is_router
 from .readers import Replacement
 from .scheme import Scheme
-from .spelling import SeparateSpelling, Spelling, StoredMatrix
+from .spelling import Spelling
+from .stored import Piece, Stored, kind_of
 
 DeviceMap = dict[str, Any]
 
@@ -67,7 +80,7 @@ class Quantizer(HfQuantizer):
         replacement = replacements.get(param_name.rpartition(".")[0])
         if replacement is None:
             return float(param.element_size())
-        elsewhere = replacement.gating is not None and self.quantization_config.experts_device is not None
+        elsewhere = replacement.layout is not None and self.quantization_config.experts_device is not None
         return 0 if elsewhere else replacement.packed_bytes
 
     def preprocess_model(self, model: Any, dtype: torch.dtype | None = None, **keywords: Any) -> None:
@@ -83,7 +96,11 @@ class Quantizer(HfQuantizer):
         self._scheme = None if asked.quantize is None else Scheme(asked.quantize, rounded)
         with torch.device("cpu"):  # transformers has made "meta" the default
             self._plan = Plan(model, ModelFiles(checkpoint_files), self._scheme)
-        for name in self._plan.replacements:
+        for name, replacement in self._plan.replacements.items():
+            if replacement.layout is not None and replacement.layout.weights_on_input:
+                from .llama4 import SparseMoe  # this imports transformers' classes for Llama 4
+
+                model.get_submodule(name.rpartition(".")[0]).__class__ = SparseMoe
             model.set_submodule(name, Placeholder(model.get_submodule(name)))
             model.all_tied_weights_keys.pop(f"{name}.weight", None)
         for name, module in model.named_modules():
@@ -108,9 +125,11 @@ class Quantizer(HfQuantizer):
         # Each is dropped once it is packed, with what it has mapped.
         for name in tqdm(list(plan.replacements), desc="Packing weights"):
             module, spellings[name] = self._packed(name, plan.replacements.pop(name))
+            if isinstance(module, NormedExperts):
+                module.take_norm_of(model.get_submodule(name))
             model.set_submodule(name, module.train(model.training))
         self._record_origin(model, spellings)
-        summary = _summary(model, [key for key in plan.carried if plan.files.forms[key].shape != (0,)])
+        summary = _summary(model, plan.unused)
         if type(model.base_model).__module__.startswith("transformers.models.deepseek_v4."):
             from .deepseek_v4 import take_over  # this imports transformers' classes for V4
 
@@ -123,21 +142,16 @@ class Quantizer(HfQuantizer):
         asked = self.quantization_config
         in_place = asked.options.get("weights_in_place", False)
         device_map = self._device_map or {"": asked.device or "cpu"}
-        if replacement.gating is not None and asked.experts_device is not None:
+        if replacement.layout is not None and asked.experts_device is not None:
             device_map = self._own_entries | {"": asked.experts_device}
         device = _device_in(device_map, name, in_place)
         weights = replacement.read(device)
-        spelling = replacement.spelling or SeparateSpelling([StoredMatrix.of(weight) for weight in weights])
+        spelling = replacement.spelling or [Piece(Stored.of(each), kind_of(each)) for each in weights]
         settings: dict[str, Any] = {"power_of_two_scales": replacement.power_of_two_scales}
         settings.update(asked.options, device=device, dtype=self._dtype)
         settings["weights_in_place"] = in_place and device.type == "cpu"
-        if replacement.gating is not None:
-            experts = [Expert(*weights[first : first + 3]) for first in range(0, len(weights), 3)]
-            return VisitingExperts(experts, **replacement.gating, **settings), spelling
-        if replacement.groups is not None:
-            return GroupedLinear(weights[0], replacement.groups, **settings), spelling
-        kind = VisitingLinear if len({str(each) for each in device_map.values()}) > 1 else Linear
-        return kind(weights[0], **settings), spelling
+        is_spread = replacement.layout is not None or len({str(each) for each in device_map.values()}) > 1
+        return _module_of(replacement, weights, VisitingLinear if is_spread else Linear, settings), spelling
 
     def _record_origin(self, model: Any, spellings: dict[str, Spelling]) -> None:
         folder = self._plan.files.folder
@@ -156,15 +170,33 @@ class Quantizer(HfQuantizer):
         experts: list[str] = []
         projections: list[str] = []
         for spelling in origin.spellings.values():
-            assert isinstance(spelling, SeparateSpelling)
-            stems = [matrix.parts["values"][0].rpartition(".")[0] for matrix in spelling.matrices]
-            (projections if len(stems) == 1 else experts).extend(stems)
+            for piece in spelling:
+                stem, _, ending = piece.stored.name.rpartition(".")
+                (experts if ending == "weight_packed" else projections).append(stem)
         shapes = {key: each.shape for key, each in (origin.forms | origin.carried).items()}
         plain = {key.removesuffix(".weight") for key, shape in shapes.items() if len(shape) > 1}
         return scheme.config(experts, projections, sorted(plain | {"lm_head"}))
 
     def is_serializable(self) -> bool:
         return True
+
+
+def _module_of(
+    replacement: Replacement, weights: Sequence[Weight], linear: type[Linear], settings: dict[str, Any]
+) -> torch.nn.Module:
+    layout = replacement.layout
+    if layout is not None and replacement.gating:
+        size = len(layout.shapes)
+        gate = () if GATE in layout.shapes else (None,)
+        experts = [Expert(*gate, *weights[first : first + size]) for first in range(0, len(weights), size)]
+        kind = NormedExperts if layout.has_norm else BatchedExperts if layout.batched else VisitingExperts
+        return kind(experts, **replacement.gating, **settings)
+    if replacement.groups is not None:
+        return GroupedLinear(weights[0], replacement.groups, **settings)
+    parts = [linear(weight, **settings) for weight in weights]
+    if layout is not None:
+        return LinearExperts(parts)
+    return parts[0] if len(parts) == 1 else JoinedLinear(parts)
 
 
 def _take_entries(device_map: DeviceMap, modules: Collection[str]) -> DeviceMap:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import shutil
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ from ..._module import PreparedModule
 from ...checkpoint import PathLike
 from ...errors import BillfishError, InvalidArgumentError, UnsupportedError
 from .files import ModelFiles, Tensors, same_bytes
+from .matrices import require_same_shape
 from .origin import Origin
 from .plan import Plan
-from .readers import require_same_shape
-from .spelling import Named, in_dtype_if_exact
+from .spelling import Spelling, spell
 from .staging import staged, write_shards
+from .stored import Named, in_dtype_if_exact
 from .targets import Renaming
 
 
@@ -55,7 +57,7 @@ def save(
     given = None if state_dict is None else {_own_name(key): each for key, each in state_dict.items()}
     with staged(folder) as staging:
         tensors = itertools.chain(
-            _packed(model, origin, given), _plain(model, origin, given), origin.carried.items()
+            spell(_packed(model, origin, given)), _plain(model, origin, given), origin.carried.items()
         )
         files = write_shards(tensors, staging, convert_file_size_to_int(max_shard_size))
         for name, text in origin.config_files_for(model.config).items():
@@ -79,10 +81,11 @@ def _modules_of(model: Any) -> dict[str, Any]:
     return {_own_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
-def _packed(model: Any, origin: Origin, given: Tensors | None) -> Named:
-    modules = _modules_of(model)
+def _packed(model: Any, origin: Origin, given: Tensors | None) -> Iterator[tuple[str, Any, Spelling]]:
+    """It takes their entries out of `given`."""
+    modules, plain = _modules_of(model), _plain_state(model)
     for name, module in modules.items():
-        # The parts of a grouped layer are two levels down.
+        # A layer's parts are two levels down.
         if (
             isinstance(module, PreparedModule)
             and not {name, name.rsplit(".", 2)[0]} & origin.spellings.keys()
@@ -93,12 +96,16 @@ def _packed(model: Any, origin: Origin, given: Tensors | None) -> Named:
             continue
         module = modules[name]
         if given is not None:
-            own = {key: given.pop(key) for key in [*given] if key.startswith(f"{name}.")}
+            own = {
+                key: given[key] if key in plain else given.pop(key)
+                for key in [*given]
+                if key.startswith(f"{name}.")
+            }
             if not own:
                 raise InvalidArgumentError(f"state_dict has nothing for {name}")
             module = copy.deepcopy(module)
             module.load_state_dict({key.removeprefix(f"{name}."): each for key, each in own.items()})
-        yield from spelling.spell(name, module)
+        yield name, module, spelling
 
 
 def _plain_state(model: Any) -> Tensors:
@@ -166,10 +173,10 @@ def _check_that_it_loads(model: Any, origin: Origin, files: list[Path]) -> None:
         raise UnsupportedError(f"{key} cannot be saved: the model's config has no place for it")
     modules = _modules_of(model)
     for name, replacement in plan.replacements.items():
-        if replacement.gating is not None:
+        if replacement.gating:
             experts = modules[name]
-            found = {"gating": experts._asked.gating, "limit": torch.tensor(experts._asked.limit).item()}
-            if found != replacement.gating or experts.first_expert != 0:
+            found = {key: getattr(experts._asked, key) for key in replacement.gating}
+            if found != replacement.gating or experts.first_expert != 0 or experts._asked.latent:
                 raise UnsupportedError(
                     f"{name} cannot be saved: it has {found} from expert {experts.first_expert} on, "
                     f"but the model's config gives {replacement.gating}"

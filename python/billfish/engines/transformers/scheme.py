@@ -6,7 +6,7 @@ formats, which only compressed-tensors can describe.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,19 +58,18 @@ class Scheme:
     format: str  # the experts'
     power_of_two_scales: bool
 
-    def projection(self, plain: Weight, device: torch.device) -> Weight:
+    def matrix(self, plain: Weight, format: str, device: torch.device) -> Weight:
         """`plain` is named "<stem>.weight", as are those below."""
-        return self._named(self._packed(plain.values, PROJECTIONS, device), plain)
+        return self._named(self._packed(plain.values, format, device), plain)
 
-    def expert(self, gate: Weight, up: Weight, down: Weight, device: torch.device) -> list[Weight]:
-        if FORMATS[self.format].global_scale:
-            # Engines fuse gate and up, and then keep only one global scale.
-            joined = self._packed(torch.cat([gate.values, up.values]), self.format, device)
-            packed = [joined.rows(0, gate.features), joined.rows(gate.features)]
-        else:
-            packed = [self._packed(each.values, self.format, device) for each in (gate, up)]
-        packed.append(self._packed(down.values, self.format, device))
-        return [self._named(*pair) for pair in zip(packed, (gate, up, down), strict=True)]
+    def expert(self, plain: Sequence[Weight], device: torch.device) -> list[Weight]:
+        if len(plain) != 3 or not FORMATS[self.format].global_scale:
+            return [self.matrix(each, self.format, device) for each in plain]
+        # Engines fuse gate and up, and then keep only one global scale.
+        gate, up, down = plain
+        joined = self._packed(torch.cat([gate.values, up.values]), self.format, device)
+        halves = self._named(joined.rows(0, gate.features), gate), self._named(joined.rows(gate.features), up)
+        return [*halves, self.matrix(down, self.format, device)]
 
     def config(self, experts: list[str], projections: list[str], plain: list[str]) -> dict[str, Any]:
         """The quantization_config, from the stems of each kind of matrix."""

@@ -13,7 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ...errors import UnsupportedError
 from .files import MODELOPT_CONFIG, Tensors, json_bytes, json_in
-from .spelling import Named
+from .stored import Named
 
 # A reader starts from one of these.
 _ENTRIES = (Path(SAFE_WEIGHTS_INDEX_NAME), Path(SAFE_WEIGHTS_NAME))
