@@ -22,4 +22,4 @@ target_link_libraries(billfish_program PRIVATE billfish_cli)
 file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(billfish_program PROPERTIES
   OUTPUT_NAME billfish INSTALL_RPATH "$ORIGIN/${library_from_program}")
-install(TARGETS billfish_program COMPONENT runtime)
+install(TARGETS billfish_program)

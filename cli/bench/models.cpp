@@ -125,6 +125,9 @@ checkpoint::MoeLayer random_layer(const ExpertsShape& shape, billfish_score scor
     layer.experts.push_back(expert < kDistinct ? add(expert) : layer.experts[expert % kDistinct]);
   }
   if (shape.shared_width > 0) layer.shared = add(BILLFISH_SHARED_EXPERT);
+  if (shape.shared_gate != 0) layer.shared_gate = add(BILLFISH_SHARED_GATE).down;
+  if (shape.latent > 0)
+    layer.latent = {.up = add(BILLFISH_LATENT_IN).down, .down = add(BILLFISH_LATENT_OUT).down};
 
   checkpoint::RouterWeights& router = layer.router;
   router.settings = {.struct_size = sizeof(Router),

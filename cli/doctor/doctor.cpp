@@ -180,6 +180,7 @@ Json choice_json(const Choice& choice) {
           {"activations", kActivationsNames.at(choice.activations)},
           {"backend", chosen ? Json(chosen->backend) : Json()},
           {"runs_on", chosen ? Json(kActivationsNames.at(chosen->activations)) : Json()},
+          {"needs_power_of_two_scales", chosen && chosen->needs_power_of_two_scales},
           {"probe_ms", chosen && chosen->probe_milliseconds > 0 ? Json(chosen->probe_milliseconds) : Json()},
           {"rejected", json_list(choice.rejected, rejection_json)}};
 }

@@ -137,11 +137,24 @@ std::vector<Case> cases_for(const Encoding& encoding) {
                              .limit = 7,
                              .gate_up_bias = 1,
                              .down_bias = 1};
+  const ExpertsShape latent{.hidden = 288,
+                            .width = 160,
+                            .shared_width = 96,
+                            .experts = 5,
+                            .top_k = 2,
+                            .encoding = encoding,
+                            .shared_encoding = encoding,
+                            .gating = BILLFISH_GEGLU_TANH,
+                            .shared_gate = 1,
+                            .latent = 128,
+                            .latent_in_encoding = encoding,
+                            .latent_out_encoding = encoding};
   const ExpertsShape busy{.hidden = 256, .width = 128, .experts = 2, .top_k = 1, .encoding = encoding};
   const LinearShape deep{.features = 72, .k = 2880, .encoding = encoding, .bias = 1};
   const LinearShape shallow{.features = 200, .k = 96, .encoding = encoding};
   return {{"ragged experts and a shared one", ragged, BILLFISH_BF16, BILLFISH_E8M0, {1, 33, 1, 100}},
           {"gpt-oss's gating and biases, in fp16", gpt_oss, BILLFISH_F16, BILLFISH_E8M0, {1, 8, 70}},
+          {"GELU, a latent width and a gated shared expert", latent, BILLFISH_BF16, BILLFISH_E8M0, {1, 70}},
           {"one busy expert", busy, BILLFISH_BF16, BILLFISH_F32, {300}},
           {"a deep linear layer with a bias", deep, BILLFISH_BF16, {1, 16, 70}},
           {"a shallow linear layer, in fp16", shallow, BILLFISH_F16, {1, 130}}};

@@ -204,6 +204,8 @@ typedef struct billfish_candidate {
    * experts). */
   billfish_activations activations;
   double probe_milliseconds; /* what its probes took when they ran, now or earlier; 0 if it had none */
+  /* Non-zero if it takes this layer's block FP8 only with UE8M0 scales, which are powers of two. */
+  int32_t needs_power_of_two_scales;
 } billfish_candidate;
 
 typedef struct billfish_layer_info {
@@ -434,6 +436,15 @@ BILLFISH_API billfish_status billfish_route_workspace_bytes(const billfish_route
  * The call's output and storage are not used. */
 BILLFISH_API billfish_status billfish_route(const billfish_router* router, const billfish_call* call,
                                             const int64_t* token_ids, int32_t* ids, float* weights);
+
+/* A whole layer: billfish_route, and then billfish_experts_run on its choice. `router` may be NULL for the
+ * layer's own. `expert_offset` is as in billfish_routing, for a layer that has only some of the experts. */
+BILLFISH_API billfish_status billfish_moe_workspace_bytes(const billfish_layer* layer,
+                                                          const billfish_router* router, int64_t tokens,
+                                                          size_t* bytes);
+BILLFISH_API billfish_status billfish_moe_run(const billfish_layer* layer, const billfish_router* router,
+                                              const billfish_call* call, const int64_t* token_ids,
+                                              int32_t expert_offset);
 
 /* ---- Checkpoints ---- */
 

@@ -29,6 +29,7 @@ struct Candidate {
   billfish_verdict verdict;
   billfish_activations activations;
   double probe_milliseconds;
+  bool needs_power_of_two_scales;
 };
 
 namespace detail {
@@ -68,7 +69,7 @@ inline std::vector<Candidate> copy_report(const billfish_candidate* entry) {
   std::vector<Candidate> report;
   for (; entry != nullptr; entry = entry->next) {
     report.push_back({entry->backend, entry->reason, entry->device, entry->verdict, entry->activations,
-                      entry->probe_milliseconds});
+                      entry->probe_milliseconds, entry->needs_power_of_two_scales != 0});
   }
   return report;
 }
@@ -187,6 +188,14 @@ class Layer {
   // Runs experts.
   void run(const billfish_call& call, const billfish_routing& routing) const {
     detail::call(billfish_experts_run, get(), call, routing);
+  }
+
+  // Runs a loaded layer's router and then its experts. Only a hash table needs `token_ids`.
+  void run_moe(const billfish_call& call, const int64_t* token_ids = nullptr) const {
+    detail::call(billfish_moe_run, get(), nullptr, call, token_ids, 0);
+  }
+  [[nodiscard]] size_t moe_workspace_bytes(int64_t tokens) const {
+    return detail::result_of<size_t>(billfish_moe_workspace_bytes, get(), nullptr, tokens);
   }
 
   // Runs a linear layer.

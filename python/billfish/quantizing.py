@@ -47,10 +47,15 @@ def quantize_activations(
     return values, scales
 
 
-def requantize(weight: Weight) -> tuple[Weight, Tensor]:
-    """Block FP8 with e8m0 scales, and the relative error of that second rounding, on the weight's device."""
+def requantize(weight: Weight, *, in_place: bool = False) -> tuple[Weight, Tensor]:
+    """Block FP8 with e8m0 scales, and the relative error of that second rounding, on the weight's device.
+
+    `in_place` overwrites the weight's own tensors, and its scales keep their dtype.
+    """
     if weight.scales is None:
         raise InvalidArgumentError(f"{weight.name} has no scales")
+    if in_place:
+        return weight, ops.requantize_in_place(weight.values.detach(), weight.scales.detach(), weight.block)
     values, scales, error = ops.requantize(weight.values.detach(), weight.scales.detach(), weight.block)
     return replace(weight, values=values, scales=scales), error
 

@@ -31,6 +31,7 @@ class Candidate:
     verdict: str  # chosen, outranked, excluded, declined or failed_probe
     reason: str  # empty for the chosen one
     activations: str | None  # what the chosen one really multiplies by
+    needs_power_of_two_scales: bool = False  # of this layer's block FP8
 
 
 def checked_options(options: Options) -> dict[str, Any]:

@@ -7,6 +7,7 @@
 
 #include "api/checks.hpp"
 #include "api/layer.hpp"
+#include "api/whole_layer.hpp"
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "core/boundary.hpp"
@@ -95,6 +96,14 @@ std::vector<Expert> read_experts(const api::Experts& layer, int32_t first, int32
                   read("down", down, i, true)};
   }
   return experts;
+}
+
+api::WholeLayer whole_layer(const billfish_layer* layer, const billfish_router* router, int64_t tokens,
+                            void* workspace) {
+  const api::Experts& experts = body_of<api::Experts>(layer);
+  if (router == nullptr && !layer->router)
+    fail(BILLFISH_INVALID_ARGUMENT, "router is null, but the layer has none of its own");
+  return {experts, router == nullptr ? *layer->router : read_struct("router", router), tokens, workspace};
 }
 
 // ---- Loading. A loaded layer outlives its checkpoint ----
@@ -296,6 +305,22 @@ billfish_status billfish_experts_run(const billfish_layer* layer, const billfish
                                      const billfish_routing* routing) {
   return profiled(__func__, [&] {
     body_of<api::Experts>(layer).run(read_struct("call", call), read_struct("routing", routing));
+  });
+}
+
+billfish_status billfish_moe_workspace_bytes(const billfish_layer* layer, const billfish_router* router,
+                                             int64_t tokens, size_t* bytes) {
+  return guarded([&] {
+    require_pointer("bytes", bytes);
+    *bytes = whole_layer(layer, router, tokens, nullptr).workspace_bytes();
+  });
+}
+
+billfish_status billfish_moe_run(const billfish_layer* layer, const billfish_router* router,
+                                 const billfish_call* call, const int64_t* token_ids, int32_t expert_offset) {
+  return profiled(__func__, [&] {
+    const Call given = read_struct("call", call);
+    whole_layer(layer, router, given.tokens, given.workspace).run(given, token_ids, expert_offset);
   });
 }
 

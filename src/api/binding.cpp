@@ -117,7 +117,8 @@ Json report_of(const billfish_candidate* candidate) {
   for (; candidate != nullptr; candidate = candidate->next) {
     const bool chosen = candidate->verdict == BILLFISH_CHOSEN;
     report.push_back({candidate->backend, kVerdicts.at(candidate->verdict), candidate->reason,
-                      chosen ? Json(kActivations.at(candidate->activations)) : Json()});
+                      chosen ? Json(kActivations.at(candidate->activations)) : Json(),
+                      candidate->needs_power_of_two_scales != 0});
   }
   return report;
 }

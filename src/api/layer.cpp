@@ -110,7 +110,7 @@ void Experts::export_to(int first, std::span<const ExpertDestinations> experts,
   storage_.export_to(part, flattened(part, experts), transfer);
 }
 
-void Experts::run(const Call& call, const Routing& routing) const {
+void Experts::run(const Call& call, const Routing& routing, const std::function<void()>& choose) const {
   check_tokens("call.tokens", call.tokens);
   if (call.tokens == 0) return;
   const uint8_t* base = storage_.for_run(call.storage);
@@ -137,6 +137,7 @@ void Experts::run(const Call& call, const Routing& routing) const {
   require_reachable(target_.device, call.stream, {input, output, workspace});
   require_reachable(target_.device, call.stream, read);
 
+  if (choose) choose();
   if (storage_.can_check_in_run(call.storage)) {
     for (int64_t slot = 0; slot < slots; ++slot) {
       const int expert = expert_of_slot(routing, shape_.experts, slot);

@@ -2,6 +2,8 @@
 // Arguments are the caller's own, with strides of 0 and null names allowed. Errors are thrown as Failure.
 #pragma once
 
+#include <functional>
+
 #include "api/storage.hpp"
 
 namespace billfish::api {
@@ -12,6 +14,7 @@ class Layer {
   // The shape has been checked, and `backend` supports it on `target`.
   Layer(const Shape& shape, Target target, const Backend& backend);
 
+  [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] const Target& target() const { return target_; }
   [[nodiscard]] size_t workspace_bytes(int64_t tokens) const;
   [[nodiscard]] std::vector<Record> records(const Transfer& transfer) const {
@@ -36,7 +39,8 @@ class Experts : public Layer<ExpertsShape> {
   // `first` may be below 0, as in billfish.h. If any matrix is refused, nothing is written.
   void prepare(int first, std::span<const ExpertMatrices> experts, const Transfer& transfer);
   void export_to(int first, std::span<const ExpertDestinations> experts, const Transfer& transfer) const;
-  void run(const Call& call, const Routing& routing) const;
+  // If there is a `choose`, it writes the routing, once the call has passed its checks.
+  void run(const Call& call, const Routing& routing, const std::function<void()>& choose = {}) const;
 
  private:
   [[nodiscard]] int checked_part(int first, int64_t count) const;

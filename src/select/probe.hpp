@@ -30,6 +30,7 @@ struct Finding {
   billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT;
   double probe_milliseconds = 0;
   bool is_wanted = true;  // false if the caller asked for another backend or another kind of device
+  bool needs_power_of_two_scales = false;
 };
 
 struct FreeReport {
@@ -54,7 +55,8 @@ inline Report report_of(std::span<const Finding> findings) {
               .device = {finding.device.kind, finding.device.index},
               .verdict = finding.verdict,
               .activations = finding.activations,
-              .probe_milliseconds = finding.probe_milliseconds};
+              .probe_milliseconds = finding.probe_milliseconds,
+              .needs_power_of_two_scales = finding.needs_power_of_two_scales ? 1 : 0};
     text = std::copy_n(finding.reason.c_str(), finding.reason.size() + 1, text);
     ++entry;
   }

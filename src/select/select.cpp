@@ -106,7 +106,11 @@ class Selector {
                         .widen_weights = options_.widen_weights != 0,
                         .weights_in_place = options_.weights_in_place != 0};
     for (const Backend* backend : backends) {
-      if (selection_.report.emplace_back(judge(*backend, target)).verdict != BILLFISH_CHOSEN) continue;
+      Finding& finding = selection_.report.emplace_back(judge(*backend, target));
+      finding.needs_power_of_two_scales = finding.is_wanted &&
+                                          !unsupported_reason(*backend, target, projections_) &&
+                                          needs_power_of_two_scales(*backend, target);
+      if (finding.verdict != BILLFISH_CHOSEN) continue;
       selection_.target = target;
       selection_.backend = backend;
     }
@@ -159,7 +163,11 @@ class Selector {
   }
 
   [[nodiscard]] bool may_change_weights(const Backend& backend, const Target& target) const {
-    if (target.may_requantize || options_.power_of_two_scales != 0) return false;
+    return !target.may_requantize && options_.power_of_two_scales == 0 &&
+           needs_power_of_two_scales(backend, target);
+  }
+
+  [[nodiscard]] bool needs_power_of_two_scales(const Backend& backend, const Target& target) const {
     return std::ranges::any_of(projections_, [&](const Projection& published) {
       const Projection projection = as_stored(target, published);
       return format_info(projection.encoding).can_requantize &&

@@ -50,6 +50,20 @@ TEST(Report, APlanForAnImaginedGpuProbesNothing) {
     EXPECT_EQ(candidate.probe_milliseconds, 0);
 }
 
+TEST(Report, ItSaysWhichBackendsNeedPowerOfTwoScales) {
+  for (const billfish_encoding encoding :
+       {billfish_encoding{BILLFISH_FP8_BLOCK, 128, 128}, {BILLFISH_MXFP4}}) {
+    billfish_linear_shape shape = kLinearShape;
+    shape.encoding = encoding;
+    for (const Candidate& candidate : plan_linear(shape, {.activations = BILLFISH_ACTIVATIONS_FP8}, 120)) {
+      const bool is_built = candidate.verdict != BILLFISH_DECLINED;
+      EXPECT_EQ(candidate.needs_power_of_two_scales,
+                is_built && candidate.backend == "sm120" && encoding.format == BILLFISH_FP8_BLOCK)
+          << candidate.backend << ": " << candidate.reason;
+    }
+  }
+}
+
 TEST(Report, AWrongPlanIsRefusedAndWritesNothing) {
   billfish_candidate* report = nullptr;
   billfish_linear_shape odd = kLinearShape;

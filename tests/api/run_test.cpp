@@ -23,6 +23,37 @@ TEST(Running, TheSharedEncodingIsIgnoredWithoutASharedExpert) {
   EXPECT_EQ(run_with({static_cast<billfish_format>(99)}), run_with({}));
 }
 
+TEST(Running, AWholeLayerIsItsRouterAndThenItsExperts) {
+  const Layer layer = random_experts();
+  const RandomRouter router({});
+  size_t bytes = 0;
+  ASSERT_EQ(billfish_moe_workspace_bytes(layer.get(), &router.view, 5, &bytes), BILLFISH_OK);
+  for (const int32_t offset : {0, 3}) {
+    Arguments apart({}, 5, bytes);
+    route(router.view, apart.call, nullptr, apart.ids.data<int32_t>(), apart.weights.data<float>());
+    apart.routing.expert_offset = offset;
+    const Arguments whole({}, 5, bytes);
+    ASSERT_EQ(billfish_moe_run(layer.get(), &router.view, &whole.call, nullptr, offset), BILLFISH_OK);
+    EXPECT_EQ(whole.output.to_host<uint16_t>(), apart.run(layer));
+  }
+
+  Arguments wrong({}, 5, bytes);
+  const auto run = [&](const billfish_router* with) {
+    return billfish_moe_run(layer.get(), with, &wrong.call, nullptr, 0);
+  };
+  EXPECT_TRUE(refused(run(nullptr), "the layer has none of its own"));
+  billfish_router other = router.view;
+  other.top_k = 3;
+  EXPECT_TRUE(refused(run(&other), "router.top_k is 3"));
+  wrong.call.output = wrong.call.workspace;
+  EXPECT_TRUE(refused(run(&router.view), "overlaps"));
+  wrong.call.output = wrong.output.data();
+  wrong.call.workspace_bytes -= 1;
+  EXPECT_TRUE(refused(run(&router.view), "call.workspace_bytes"));
+  EXPECT_TRUE(wrong.output_untouched());
+  EXPECT_EQ(wrong.workspace.to_host<uint8_t>(), std::vector(bytes, kPoison));
+}
+
 TEST(Running, AWrongCallIsRefusedBeforeAnyOutputIsWritten) {
   const Layer experts = random_experts();
   const Layer linear = random_linear();

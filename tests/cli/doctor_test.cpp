@@ -134,7 +134,7 @@ TEST_F(Program, TheFullDoctorTriesAndTimesABackend) {
   EXPECT_GE(elements(json, "trials").size(), cli::kSurveyedFormats.size());
   for (const std::string& trial : elements(json, "trials")) {
     EXPECT_EQ(json.at(trial + ".backend"), fastest);
-    EXPECT_EQ(json.at(trial + ".cases_passed"), "5");
+    EXPECT_EQ(json.at(trial + ".cases_passed"), "6");
     EXPECT_GT(std::stod(json.at(trial + ".probe_ms")), 0);
     EXPECT_GT(std::stod(json.at(trial + ".error_over_limit")), 0);
   }

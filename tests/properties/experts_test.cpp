@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 
 #include "properties/layouts.hpp"
@@ -14,18 +15,30 @@ class DrawnExperts {
     shape_.width = draw_depth("width", shape_.encoding, 160);
     shape_.experts = static_cast<int>(draw("experts", 1, 7));
     shape_.top_k = static_cast<int>(draw("top-k", 1, 10));
-    shape_.gating = draw_one("gating", {BILLFISH_SWIGLU, BILLFISH_SWIGLU_GPT_OSS});
-    shape_.limit = draw_one("limit", {0.0F, 0.5F, 7.0F});
+    shape_.gating = static_cast<billfish_gating>(draw("gating", BILLFISH_SWIGLU, BILLFISH_RELU2));
+    if (shape_.gating == BILLFISH_SITU) {
+      shape_.limit = shape_.up_limit = draw_one("limit", {0.5F, 7.0F});
+    } else if (has_gate(shape_.gating)) {
+      shape_.limit = draw_one("limit", {0.0F, 0.5F, 7.0F});
+    }
     shape_.gate_up_bias = draw_flag("gate and up biases") ? 1 : 0;
     shape_.down_bias = draw_flag("down bias") ? 1 : 0;
+    shape_.weights_on_input = shape_.gate_up_bias == 0 && draw_flag("weights on the input") ? 1 : 0;
     if (draw_flag("shared expert")) {
       shape_.shared_encoding = draw_encoding();
       shape_.shared_width = draw_depth("shared width", shape_.shared_encoding, 160);
+      shape_.shared_gate = draw_flag("shared gate") ? 1 : 0;
+    }
+    if (draw_flag("latent width")) {
+      shape_.latent = kDepthMultiple * draw("latent", 1, 6);
+      shape_.latent_in_encoding = draw_encoding();
+      shape_.latent_out_encoding = draw_encoding();
     }
     const uint64_t seed = draw_seed();
     const DType scales = draw_scales_dtype();
-    for (int expert = first(); expert < shape_.experts; ++expert) {
-      weights_.push_back(reference::random_expert(shape_, expert, seed, scales));
+    for (const LayerPart& part : parts_of(shape_)) {
+      for (int number = part.number; number < (part.number == 0 ? shape_.experts : part.number + 1); ++number)
+        weights_[number] = reference::random_expert(shape_, number, seed, scales);
     }
   }
 
@@ -33,8 +46,7 @@ class DrawnExperts {
 
   [[nodiscard]] Layer layer(const billfish_options& options, SpacedMatrices& matrices) const {
     Layer layer = Layer::experts(shape_, options);
-    for (int expert = first(); expert < shape_.experts; ++expert) {
-      const reference::OwnedExpert& own = weights_[expert - first()];
+    for (const auto& [expert, own] : weights_) {
       layer.prepare_expert(expert, matrices.add(own.gate), matrices.add(own.up), matrices.add(own.down));
     }
     return layer;
@@ -43,14 +55,12 @@ class DrawnExperts {
   [[nodiscard]] std::vector<double> expected(const std::vector<double>& input,
                                              const reference::Choice& choice) const {
     return reference::experts(
-        shape_, [this](int expert) { return weights_[expert - first()].view(); }, input, choice);
+        shape_, [this](int expert) { return weights_.at(expert).view(); }, input, choice);
   }
 
  private:
-  [[nodiscard]] int first() const { return shape_.shared_width > 0 ? BILLFISH_SHARED_EXPERT : 0; }
-
   ExpertsShape shape_;
-  std::vector<reference::OwnedExpert> weights_;
+  std::map<int, reference::OwnedExpert> weights_;
 };
 
 // Ids crowd on a few experts or spread over all, repeat, and miss. They come through an offset or a map.

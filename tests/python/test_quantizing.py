@@ -80,6 +80,18 @@ class OnCpu(plain.Case):
         )
         self.assertEqual(billfish.requantize(changed)[1].item(), 0)
 
+    def test_requantising_in_place(self):
+        weight = plain.random_weight("fp8_block", 200, 288).to(self.device)
+        expected, expected_error = billfish.requantize(weight)
+        before = plain.decoded(weight)
+        with self.assertRaisesRegex(billfish.InvalidArgumentError, "contiguous"):
+            billfish.requantize(billfish.Weight(weight.values[:, :128], weight.scales[:, :1]), in_place=True)
+        self.assertTrue(torch.equal(plain.decoded(weight), before))
+        same, error = billfish.requantize(weight, in_place=True)
+        self.assertIs(same, weight)
+        self.assertEqual((weight.scales.dtype, error.item()), (torch.float32, expected_error.item()))
+        self.assertTrue(torch.equal(plain.decoded(weight), plain.decoded(expected)))
+
     def test_compiles_whole(self):
         def everything(rows):
             weight, error = billfish.requantize(billfish.quantize(rows, "fp8_block"))

@@ -19,5 +19,6 @@ from .prenorm import prenorm_gemm as prenorm_gemm
 from .quantize import convert_scales as convert_scales
 from .quantize import quantize as quantize
 from .quantize import requantize as requantize
+from .quantize import requantize_in_place as requantize_in_place
 from .router import route as route
 from .topk import topk as topk

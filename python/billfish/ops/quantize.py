@@ -70,14 +70,22 @@ def _quantize(
     return outputs
 
 
-def _requantize(values: Tensor, scales: Tensor, block: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    stack = _Stack(values, values.shape, block)
-    outputs = stack.empty_values(), stack.empty_scales("grid", torch.float8_e8m0fnu)
+def _requantize_into(stack: _Stack, values: Tensor, scales: Tensor, outputs: tuple[Tensor, Tensor]) -> Tensor:
     loss = values.new_zeros(4, dtype=torch.float64)  # a billfish_loss: two doubles, then two counts
     if _has_data(values):
         _run_requantize((values, scales, *outputs, loss), stack.encoding.arguments())
     error = (loss[0] / loss[1].clamp(min=torch.finfo(torch.float64).tiny)).sqrt()
-    return *outputs, error.masked_fill(loss.view(torch.int64)[3] > 0, math.nan)
+    return error.masked_fill(loss.view(torch.int64)[3] > 0, math.nan)
+
+
+def _requantize(values: Tensor, scales: Tensor, block: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    stack = _Stack(values, values.shape, block)
+    outputs = stack.empty_values(), stack.empty_scales("grid", torch.float8_e8m0fnu)
+    return *outputs, _requantize_into(stack, values, scales, outputs)
+
+
+def _requantize_in_place(values: Tensor, scales: Tensor, block: list[int]) -> Tensor:
+    return _requantize_into(_Stack(values, values.shape, block), values, scales, (values, scales))
 
 
 def _convert_scales(
@@ -99,4 +107,5 @@ def _convert_scales(
 
 quantize = define(_quantize)
 requantize = define(_requantize)
+requantize_in_place = define(_requantize_in_place, writes=("values", "scales"))
 convert_scales = define(_convert_scales)

@@ -74,6 +74,9 @@ void requantize(Arguments& arguments) {
   const billfish_stack stack = stack_of(arguments, values.leading(2), values.size(-2), values.size(-1));
   if (values.dtype != kFloat8)
     fail(BILLFISH_INVALID_ARGUMENT, "the values are {}, but only block FP8 is requantised", values.dtype);
+  for (const Tensor* each : {&new_values, &new_scales}) {
+    if (!each->is_contiguous()) each->refuse_strides("must be contiguous to be written in place");
+  }
   values.make_contiguous();
   make_layout(scales, BILLFISH_SCALES_GRID, stack, values.leading(2), values.size(-2));
   const billfish_quantized from = quantized(values.data, scales, BILLFISH_SCALES_GRID);
