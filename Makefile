@@ -7,11 +7,15 @@ override export CHECKPOINT := $(value CHECKPOINT)
 override export MODEL := $(if $(filter command,$(origin MODEL)),$(value MODEL))
 override export PROMPT := $(if $(filter command,$(origin PROMPT)),$(value PROMPT))
 
-.PHONY: program chat run test lint checkpoint-exists test-packages producers configured built
+# Kernels for every GPU take many minutes to build. `run` leaves a folder that is already configured as it is.
+NATIVE = -DBILLFISH_NATIVE=OFF
+run: NATIVE = $(shell [ -e "$(BUILD)/CMakeCache.txt" ] || echo -DBILLFISH_NATIVE=ON)
+
+.PHONY: program chat run wheel test lint checkpoint-exists test-packages producers configured built
 
 program: checkpoint-exists
 	@scripts/install-packages build
-	cmake --preset release -B "$(BUILD)" $(CMAKE_ARGS)
+	cmake --preset release -B "$(BUILD)" $(NATIVE) $(CMAKE_ARGS)
 	cmake --build "$(BUILD)" --target billfish billfish_program
 
 chat:
@@ -20,6 +24,10 @@ chat:
 
 run: program
 	@scripts/check-and-time "$(BUILD)" "$$CHECKPOINT"
+
+wheel:
+	@scripts/install-packages build chat
+	@CMAKE_ARGS='$(CMAKE_ARGS)' scripts/build-wheel "$(BUILD)-wheel" dist
 
 test: producers built
 	@scripts/run-tests "$(BUILD)"
@@ -42,7 +50,7 @@ producers: test-packages
 	@[ "$(PRODUCERS)" = OFF ] || scripts/install-engines "$(BUILD)"
 
 configured: test-packages
-	cmake --preset test -B "$(BUILD)" $(CMAKE_ARGS)
+	cmake --preset test -B "$(BUILD)" $(NATIVE) $(CMAKE_ARGS)
 
 built: configured
 	@scripts/install-cuobjdump "$(BUILD)"

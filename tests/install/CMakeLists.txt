@@ -22,7 +22,11 @@ endif()
 if(CMAKE_CROSSCOMPILING OR sanitized)
   return()
 endif()
-foreach(check IN ITEMS AParentProjectKeepsItsSettings ADriverWithoutAToolkitIsAnError)
+set(checks AParentProjectKeepsItsSettings ADriverWithoutAToolkitIsAnError)
+if(BILLFISH_CUDA)
+  list(APPEND checks ANativeBuildIsForTheGpusThatArePresent)
+endif()
+foreach(check IN LISTS checks)
   add_test(NAME Configure.${check} COMMAND ${CMAKE_COMMAND}
     -DCHECK=${check} -DSOURCE=${PROJECT_SOURCE_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/${check}
     -DGENERATOR=${CMAKE_GENERATOR} -DCC=${CMAKE_C_COMPILER} -DCXX=${CMAKE_CXX_COMPILER}
