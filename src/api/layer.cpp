@@ -121,12 +121,14 @@ void Experts::run(const Call& call, const Routing& routing, const std::function<
   const Region input = check_input(checked, shape_.hidden, target_.device.kind);
   const Region output = check_output(checked, shape_.hidden);
   const Region workspace = check_workspace(checked, backend_->workspace_bytes(target_, shape_, call.tokens));
-  const std::initializer_list<Region> read = {
-      check_array("routing.ids", routing.ids, slots, dtype_bytes(routing.ids_dtype)),
-      check_array("routing.weights", routing.weights, slots, dtype_bytes(routing.weights_dtype)),
-      check_optional_array("routing.expert_map", routing.expert_map, routing.expert_map_size,
-                           sizeof(int32_t)),
-      check_input_scales(checked, shape_.hidden), Region("call.storage", base, storage_.bytes())};
+  const Region ids = check_array("routing.ids", routing.ids, slots, dtype_bytes(routing.ids_dtype));
+  const Region choice_weights =
+      check_array("routing.weights", routing.weights, slots, dtype_bytes(routing.weights_dtype));
+  const Region storage("call.storage", base, storage_.bytes());
+  const std::initializer_list<Region> read = {ids, choice_weights,
+                                              check_optional_array("routing.expert_map", routing.expert_map,
+                                                                   routing.expert_map_size, sizeof(int32_t)),
+                                              check_input_scales(checked, shape_.hidden), storage};
   const bool in_place = checked.output == checked.input && checked.output_stride == checked.input_stride;
   if (!in_place) output.require_apart({input});
   output.require_apart({workspace});
@@ -137,7 +139,10 @@ void Experts::run(const Call& call, const Routing& routing, const std::function<
   require_reachable(target_.device, call.stream, {input, output, workspace});
   require_reachable(target_.device, call.stream, read);
 
-  if (choose) choose();
+  if (choose) {
+    storage.require_apart({ids, choice_weights});
+    choose();
+  }
   if (storage_.can_check_in_run(call.storage)) {
     for (int64_t slot = 0; slot < slots; ++slot) {
       const int expert = expert_of_slot(routing, shape_.experts, slot);

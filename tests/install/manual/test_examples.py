@@ -96,7 +96,7 @@ class Manual(unittest.TestCase):
         flags = ["-std=c++17", f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lbillfish"]
         run(os.environ.get("CXX", "c++"), "main.cpp", "-o", "main", *flags)
         lines = run("./main", MODEL).splitlines()
-        self.assertEqual(lines[:2], ["0 outputs are zero", "1 has the code 78"])
+        self.assertEqual(lines[:3], ["0 outputs are zero", "The guide's are the same", "1 has the code 78"])
 
     def test_python_and_then_the_commands(self):
         # The commands read a file that one of these writes.
