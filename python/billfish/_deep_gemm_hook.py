@@ -20,6 +20,7 @@ _CHECKS = {
 
 
 def _lift(module: ModuleType) -> None:
+    importlib.import_module("billfish.engines.releases").require_fit(module.__name__.partition(".")[0])
     getattr(importlib.import_module("billfish.engines.deep_gemm_checks"), _CHECKS[module.__name__])(module)
 
 

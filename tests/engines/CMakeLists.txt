@@ -1,5 +1,4 @@
-# vLLM and SGLang need a later torch than the producers', so only run.sh tests their adapters.
-# Each file has a process of its own, since LMDeploy keeps global state, such as the warm-ups of every layer built.
+# Each file has a process of its own, since the engines keep global state, such as the warm-ups of every layer built.
 set(run ${CMAKE_CURRENT_SOURCE_DIR}/pinned.sh ${PROJECT_BINARY_DIR})
 foreach(name lmdeploy lmdeploy_v4)
   billfish_add_batch(${name} ${run} --labels=-gpu test_${name} LABELS engines)
@@ -7,3 +6,6 @@ foreach(name lmdeploy lmdeploy_v4)
 endforeach()
 billfish_add_batch(lmdeploy_triton ${run} --labels=-gpu test_triton LABELS engines)
 billfish_add_batch(lmdeploy_server_on_gpu ${run} --labels=gpu test_server LABELS engines gpu)
+foreach(name releases sglang sglang_engine vllm)
+  billfish_add_batch(engines_${name} ${run} --labels=-gpu test_${name} LABELS engines)
+endforeach()

@@ -14,16 +14,19 @@ import plain
 import tiny_models
 import tomllib
 import torch
-from billfish.engines import announce_once
+from billfish.engines import announce_once, policy, releases
+from torch.nn import functional
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HIDDEN, WIDTH, EXPERTS, TOP_K = 512, 256, 8, 2
 scratch = tempfile.TemporaryDirectory()
+# The tolerances are for this. On a GPU the default would be the engine's arithmetic.
+os.environ["BILLFISH_ACTIVATIONS"] = "exact"
 
 
-def require_release(engine, release):
-    if (found := importlib.metadata.version(engine)) != release:
-        raise RuntimeError(f"these tests are for {engine} {release}, but {found} is installed")
+def require_release(engine):
+    if (found := importlib.metadata.version(engine)) not in (tested := releases.ENGINES[engine].tested):
+        raise RuntimeError(f"these tests are for {engine} {' or '.join(tested)}, but {found} is installed")
 
 
 def publish_entry_points():
@@ -48,6 +51,16 @@ def settings(**variables):
     return unittest.mock.patch.dict(
         os.environ, {f"BILLFISH_{name}": each for name, each in variables.items()}
     )
+
+
+def on_card(capability):
+    """Billfish is told that it has such a card, and still runs on the device that there is."""
+    return unittest.mock.patch.object(policy, "capability", lambda: capability)
+
+
+def switched_on():
+    """With BILLFISH_ENABLE=1 and nothing else."""
+    return settings(ENABLE="1", LAYERS="", ACTIVATIONS="")
 
 
 def held_bytes(layer):
@@ -78,6 +91,16 @@ class Layer(plain.Case):
         self.load(layer, weights)
         return layer
 
+    def stored_bytes(self, weights):
+        """A CPU keeps a float32 scale for each 32 of INT4's values, where these have a bf16 for each 64."""
+        return self.published_bytes(weights) * (20 / 17 if (self.format, DEVICE) == ("int4", "cpu") else 1)
+
+    def logged(self, action):
+        announce_once.cache_clear()
+        with self.assertLogs("billfish") as logs:
+            action()
+        return "\n".join(logs.output)
+
     def test_it_is_announced_and_matches_float64(self):
         announce_once.cache_clear()
         weights = self.random()
@@ -95,7 +118,11 @@ class Layer(plain.Case):
         with settings(ACTIVATIONS="fp8"):
             rounded = self.run_layer(self.loaded(weights), *inputs)
         self.assert_rows_close(rounded, self.expected(weights, *inputs), 0.12)
-        self.assertFalse(torch.equal(rounded, self.run_layer(self.loaded(weights), *inputs)))
+        is_exact = torch.equal(rounded, self.run_layer(self.loaded(weights), *inputs))
+        with settings(ACTIVATIONS="fp8"):
+            self.assertEqual(is_exact, "with exact" in self.logged(lambda: self.loaded(weights)))
+        if self.format in ("mxfp4", "fp8_block", "nvfp4"):
+            self.assertEqual(is_exact, self.format == "nvfp4")
 
     def test_bad_settings_are_named(self):
         for name in ("ACTIVATIONS", "LAYERS"):
@@ -107,7 +134,7 @@ class Layer(plain.Case):
 
     def test_there_is_one_copy_of_the_weights(self):
         weights = self.random()
-        self.assertLess(held_bytes(self.loaded(weights)), 1.1 * self.published_bytes(weights))
+        self.assertLess(held_bytes(self.loaded(weights)), 1.1 * self.stored_bytes(weights))
 
     def test_a_state_dict_holds_what_was_loaded_and_loads_again(self):
         a, inputs = self.random(), self.inputs(9)
@@ -169,7 +196,7 @@ class Experts(Layer):
 class Linear(Layer):
     """Two projections that load apart and run as one, as a gate and an up do."""
 
-    e8m0 = False
+    format, e8m0 = "fp8_block", False
 
     def random(self):
         def part():
@@ -191,7 +218,70 @@ class Linear(Layer):
 
     def test_it_compiles_whole(self):
         layer, (rows,) = self.loaded(self.random()), self.inputs(5)
+        torch.compiler.reset()
         compiled = torch.compile(
             lambda rows: self.run_layer(layer, rows), fullgraph=True, backend="aot_eager"
         )
         self.assertTrue(torch.equal(compiled(rows), self.run_layer(layer, rows)))
+
+
+class Published:
+    """Of a `checkpoint`, which is one of checkpoints.CHECKPOINTS."""
+
+    format = property(lambda self: self.checkpoint.format)
+
+
+class PublishedExperts(Published, Experts):
+    def random(self):
+        shapes = (self.width, HIDDEN), (self.width, HIDDEN), (HIDDEN, self.width)
+        return [billfish.Expert(*(self.checkpoint.random(*each) for each in shapes)) for _ in range(EXPERTS)]
+
+
+class PublishedLinear(Published, Linear):
+    def random(self):
+        return [
+            replace(self.checkpoint.random(WIDTH, HIDDEN), bias=torch.randn(WIDTH).bfloat16()) for _ in "ab"
+        ]
+
+    def test_ranks_by_columns_add_up(self):
+        """`by_columns(rank)` builds a rank's half of a row-parallel layer."""
+        weight, (rows,) = self.checkpoint.random(WIDTH, HIDDEN), self.inputs(9)
+        total = 0
+        for rank, own in enumerate(rows.chunk(2, dim=-1)):
+            layer = self.by_columns(rank)
+            for name, tensor in self.checkpoint.tensors(weight).items():
+                getattr(layer, name).weight_loader(getattr(layer, name), tensor)
+            layer.quant_method.process_weights_after_loading(layer)
+            total += layer.quant_method.apply(layer, own.contiguous()).float()
+        self.assert_rows_close(total, plain.linear(weight, rows))
+
+
+ACTIVATIONS = {
+    "gelu": lambda g, u: functional.gelu(g) * u,
+    "gelu_tanh": lambda g, u: functional.gelu(g, approximate="tanh") * u,
+    "step": lambda g, u: functional.silu(g).clamp(max=3) * u.clamp(-3, 3),
+    "sloped": lambda g, u: g.clamp(max=3) * (0.5 * g.clamp(max=3)).sigmoid() * (u.clamp(-3, 3) + 1),
+    "situ": lambda g, u: 4 * (g / 4).tanh() * g.sigmoid() * 9 * (u / 9).tanh(),
+    "relu2": lambda _, u: u.relu() ** 2,
+    "on_input": lambda g, u: functional.silu(g) * u,
+}
+
+
+class Activations:
+    """For experts whose `activations` are the engine's arguments for each of ACTIVATIONS."""
+
+    def test_each_activation(self):
+        for name, function in ACTIVATIONS.items():
+            with self.subTest(name):
+                experts, (rows, ids, weights) = self.random(), self.inputs(9)
+                if name == "relu2":
+                    experts = [each._replace(gate=None) for each in experts]
+                layer = self.build(**self.activations[name])
+                self.load(layer, experts)
+                expected = 0
+                for number, expert in enumerate(experts):
+                    share = (weights.cpu().double() * (ids.cpu() == number)).sum(-1, keepdim=True)
+                    x = rows.cpu().double() * (share if name == "on_input" else 1)
+                    inner = function(expert.gate and plain.linear(expert.gate, x), plain.linear(expert.up, x))
+                    expected += plain.linear(expert.down, inner) * (1 if name == "on_input" else share)
+                self.assert_rows_close(self.run_layer(layer, rows, ids, weights), expected)

@@ -1,15 +1,28 @@
 #!/usr/bin/env bash
-# Runs tests on the LMDeploy that scripts/install-engines has put in BUILD/engines. Without it, skips.
+# Runs tests on the engines that scripts/install-engines has put in BUILD. Without them, skips.
 # Usage: pinned.sh BUILD [--labels=gpu | --labels=-gpu] TEST..., where a test is named as in test_server.Kernels.
 set -euo pipefail
 
 build=$(realpath -- "$1")
 cd "$(dirname "$0")"
 root=$(realpath ../..)
-if ! cmp -s requirements.txt "$build/engines/installed.txt"; then
-  printf '%s\n' "engines: Skipped" "the engines are not installed; scripts/install-engines does that"
-  exit 77
+export PYTHONPATH=$root/python:$root/tests/python:$PWD:$root
+
+use() {
+  if ! cmp -s "$1" "$build/$2/installed.txt"; then
+    printf '%s\n' "engines: Skipped" "the engines are not installed; scripts/install-engines does that"
+    exit 77
+  fi
+  PYTHONPATH+=:$build/$2
+}
+
+use requirements.txt engines
+if [[ ${*:2} =~ test_(vllm|sglang|releases) ]]; then
+  use requirements-plugins.txt plugin-engines
+  # Their compiled kernels are for another torch.
+  export VLLM_TARGET_DEVICE=cpu
+  [[ $2 == --labels=gpu ]] || export CUDA_VISIBLE_DEVICES=
 fi
-export BILLFISH_HOME=$build PYTHONPATH=$root/python:$root/tests/python:$PWD:$root:$build/engines
-export HF_HUB_OFFLINE=1 TQDM_DISABLE=1 GLOO_SOCKET_IFNAME=lo
-exec "$build/producers/bin/python" ../python/runner.py "${@:2}"
+# shellcheck source=tests/engines/offline.sh
+. ./offline.sh
+BILLFISH_HOME=$build exec "$build/producers/bin/python" ../python/runner.py "${@:2}"

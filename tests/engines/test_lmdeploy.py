@@ -34,7 +34,7 @@ from lmdeploy.pytorch.weight_loader.model_weight_loader import (
 
 
 def setUpModule():
-    contract.require_release("lmdeploy", "0.18.0")
+    contract.require_release("lmdeploy")
     enable()
 
 
@@ -73,6 +73,11 @@ class InLmdeploy:
         self.assertTrue(torch.equal(self.run_layer(layer, *inputs), before))
         self.update(layer, b)
         self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(b, *inputs))
+
+    def test_activations_default_to_lmdeploys_own(self):
+        for card, asked, expected in ((90, "", "fp8"), (86, "", "exact"), (90, "exact", "exact")):
+            with contract.on_card(card), contract.settings(ACTIVATIONS=asked):
+                self.assertIn(f"with {expected} activations", self.logged(lambda: self.loaded(self.random())))
 
     def test_finishing_twice_changes_nothing(self):
         layer, inputs = self.loaded(self.random()), self.inputs(9)
@@ -248,9 +253,7 @@ class OnDeepGemm(plain.Case):
     def test_its_check_is_lifted_where_triton_has_no_e4m3(self):
         from lmdeploy.pytorch.backends.cuda import blockedf8_modules
 
-        self.enterContext(
-            unittest.mock.patch("billfish.engines.deep_gemm_checks._capability", lambda: (8, 0))
-        )
+        self.enterContext(contract.on_card(80))
         stock = Fp8Linear()
         weights, (rows,) = stock.random(), stock.inputs(7)
         with contract.settings(LAYERS="experts"):
@@ -261,9 +264,7 @@ class OnDeepGemm(plain.Case):
     def test_its_own_kernel_comes_first_on_sm89(self):
         from lmdeploy.pytorch.backends.cuda import blockedf8_modules
 
-        self.enterContext(
-            unittest.mock.patch("billfish.engines.deep_gemm_checks._capability", lambda: (8, 9))
-        )
+        self.enterContext(contract.on_card(89))
         for asked in ("auto", "deepgemm"):
             with unittest.mock.patch.object(blockedf8_modules, "blocked_fp8_gemm_backend", asked):
                 self.assertEqual(blockedf8_modules._has_deep_gemm(), asked == "deepgemm")

@@ -41,7 +41,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def setUpModule():
-    contract.require_release("lmdeploy", "0.18.0")
+    contract.require_release("lmdeploy")
     enable()
 
 

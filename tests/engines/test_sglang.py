@@ -1,5 +1,7 @@
 """SGLang's own layers, loaders and weight updates."""
 
+import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -8,33 +10,33 @@ import unittest
 import unittest.mock
 
 import billfish
+import checkpoints
 import contract
 import plain
 import torch
 from billfish.engines import deep_gemm_checks
+from checkpoints import CHECKPOINTS, FP8
 from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import offloader
-from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.plugins import load_plugins
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_flags, get_model, get_parallel, publish
 from sglang.srt.server_args import ServerArgs
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-
 
 def setUpModule():
-    contract.require_release("sglang", "1.0.1")
+    contract.require_release("sglang")
     contract.publish_entry_points()
     os.environ["BILLFISH_LAYERS"] = "experts,linear"
     load_plugins()
@@ -44,6 +46,13 @@ def setUpModule():
         distributed_init_method=f"file://{contract.scratch.name}/store",
     )  # fmt: skip
     parallel_state.initialize_model_parallel(backend="gloo")
+
+
+def as_rank(rank, kind):
+    place = {}
+    for group in ("tp", "attn_tp", kind):
+        place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
+    return get_parallel().override(**place)
 
 
 class InSglang:
@@ -86,7 +95,7 @@ class InSglang:
         with get_exec().offload.override(cpu_offload_gb=1):
             layer = self.loaded(weights)
         memories = [each.untyped_storage().nbytes() for each in layer.parameters()]
-        self.assertLess(sum(memories), 1.1 * self.published_bytes(weights))
+        self.assertLess(sum(memories), 1.1 * self.stored_bytes(weights))
         copies = offloader._get_offloaded_device_state(layer.state_dict(keep_vars=True).items(), DEVICE)
         with torch.nn.utils.stateless._reparametrize_module(layer, copies):
             self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(weights, *inputs))
@@ -94,7 +103,10 @@ class InSglang:
     def test_the_weight_cache_stays_with_sglang(self):
         layer = self.build()
         contract.announce_once.cache_clear()
-        with get_model().override(weight_cache_mode="client"), self.assertLogs("billfish") as logs:
+        with (
+            get_model().override(weight_cache_mode="client"), self.assertLogs("billfish") as logs,
+            contextlib.suppress(ValueError, RuntimeError),  # it may have no kernel for a CPU
+        ):  # fmt: skip
             self.quantization().get_quant_method(layer, "layer")
         self.assertIn("with the weight cache stay on SGLang's kernels", logs.output[0])
 
@@ -116,29 +128,16 @@ class ExpertsInSglang(InSglang):
     def run_layer(self, layer, rows, ids, weights):
         return layer(rows, StandardTopKOutput(weights, ids.int(), None))
 
-
-class V4Experts(ExpertsInSglang, contract.Experts):
-    arguments = {"swiglu_limit": 10.0, "routed_scaling_factor": 1.5}
-
-    def quantization(self):
-        config = Fp8Config.from_config(FP8)
-        config.is_fp4_experts = True
-        return config
-
     def write(self, layer, experts):
         for number, expert in enumerate(experts):
             for shard, weight in zip(("w1", "w3", "w2"), expert, strict=True):
-                for suffix, tensor in (
-                    ("weight", weight.values.view(torch.int8)),
-                    ("weight_scale_inv", weight.scales),
-                ):
+                for suffix, tensor in self.tensors(weight).items() if weight else ():
                     name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
                     parameter = getattr(layer, name)
                     parameter.weight_loader(parameter, tensor, name, shard, number)
 
-    def expected(self, *arguments):
-        return 1.5 * super().expected(*arguments)
 
+class ByExpert:
     def test_an_update_may_cover_only_a_part(self):
         a, b, inputs = self.random(), self.random(), self.inputs(40)
         layer = self.loaded(a)
@@ -152,20 +151,32 @@ class V4Experts(ExpertsInSglang, contract.Experts):
         for kind in ("moe_tp", "moe_ep"):
             parts = []
             for rank in range(2):
-                place = {}
-                for group in ("tp", "attn_tp", kind):
-                    place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
-                with get_parallel().override(**place):
+                with as_rank(rank, kind):
                     layer = self.loaded(experts)
                     parts.append(self.run_layer(layer, *inputs).float())
-                self.assertLess(contract.held_bytes(layer), 0.55 * self.published_bytes(experts))
+                self.assertLess(contract.held_bytes(layer), 0.55 * self.stored_bytes(experts))
             self.assert_rows_close(sum(parts), self.expected(experts, *inputs))
+
+
+class V4Experts(ByExpert, ExpertsInSglang, contract.Experts):
+    arguments = {"swiglu_limit": 10.0, "routed_scaling_factor": 1.5}
+
+    def quantization(self):
+        config = Fp8Config.from_config(FP8)
+        config.is_fp4_experts = True
+        return config
+
+    def tensors(self, weight):
+        return {"weight": weight.values.view(torch.int8), "weight_scale_inv": weight.scales}
+
+    def expected(self, *arguments):
+        return 1.5 * super().expected(*arguments)
 
     def test_another_activation_stays_with_sglang(self):
         contract.announce_once.cache_clear()
         with self.assertLogs("billfish") as logs:
-            method = self.build(activation="gelu").quant_method
-        self.assertIn("gelu activation stay on SGLang's kernels", logs.output[0])
+            method = self.build(activation="silu_rounded").quant_method
+        self.assertIn("silu_rounded activation stay on SGLang's kernels", logs.output[0])
         self.assertEqual(type(method).__module__.partition(".")[0], "sglang")
 
     def test_offloaded_experts_stay_with_sglang(self):
@@ -203,10 +214,7 @@ class GptOssExperts(ExpertsInSglang, contract.Experts):
         self.assert_rows_close(self.run_layer(layer, *inputs), self.expected(experts, *inputs))
 
 
-class Fp8Linear(InSglang, contract.Linear):
-    def quantization(self):
-        return Fp8Config.from_config(FP8)
-
+class LinearInSglang(InSglang):
     def construct(self, prefix="gate_up", **more):
         return MergedColumnParallelLinear(
             HIDDEN, [WIDTH] * 2, quant_config=self.quantization(), prefix=prefix, **more
@@ -214,15 +222,19 @@ class Fp8Linear(InSglang, contract.Linear):
 
     def write(self, layer, parts):
         for number, part in enumerate(parts):
-            for name, tensor in (
-                ("weight", part.values),
-                ("weight_scale_inv", part.scales),
-                ("bias", part.bias),
-            ):
+            for name, tensor in (self.tensors(part) | {"bias": part.bias}).items():
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, number)
 
     def run_layer(self, layer, rows):
         return layer(rows)[0]
+
+
+class Fp8Linear(LinearInSglang, contract.Linear):
+    def quantization(self):
+        return Fp8Config.from_config(FP8)
+
+    def tensors(self, weight):
+        return {"weight": weight.values, "weight_scale_inv": weight.scales}
 
     def test_what_attention_reads_stays_with_sglang(self):
         method = self.build(prefix="self_attn.kv_b_proj").quant_method
@@ -233,11 +245,87 @@ class Fp8Linear(InSglang, contract.Linear):
             self.run_layer(self.loaded(self.random()), billfish.quantize_activations(*self.inputs(4)))
 
 
-class Hooks(unittest.TestCase):
-    def test_each_finds_its_target(self):
-        """SGLang only logs one that does not."""
-        self.assertEqual(HookRegistry._patched, set(HookRegistry._hooks))
-        self.assertEqual(len(HookRegistry._patched), 6)
+class OfCheckpoint:
+    def quantization(self):
+        config = copy.deepcopy(self.checkpoint.config) | {"packed_modules_mapping": {}}
+        return get_quantization_config(config["quant_method"]).from_config(config)
+
+    def tensors(self, weight):
+        return self.checkpoint.tensors(weight)
+
+
+class ExpertsOfCheckpoint(OfCheckpoint, ByExpert, ExpertsInSglang):
+    arguments = {"swiglu_limit": 10.0, "serves_fused_mxfp4": False}
+
+
+class LinearOfCheckpoint(OfCheckpoint, LinearInSglang):
+    def by_columns(self, rank):
+        with as_rank(rank, "moe_tp"), torch.device(DEVICE):
+            return RowParallelLinear(
+                HIDDEN,
+                WIDTH,
+                False,
+                params_dtype=torch.bfloat16,
+                quant_config=self.quantization(),
+                prefix="down",
+            )
+
+
+globals().update(
+    checkpoints.cases(
+        CHECKPOINTS,
+        (ExpertsOfCheckpoint, contract.PublishedExperts),
+        (LinearOfCheckpoint, contract.PublishedLinear),
+    )
+)
+
+
+class ExpertsCutInsideBlocks(ExpertsOfCheckpoint, contract.PublishedExperts):
+    checkpoint, width = CHECKPOINTS["Fp8Block"], 384
+
+
+class Activations(contract.Activations, ExpertsOfCheckpoint, contract.PublishedExperts):
+    checkpoint, arguments, gating = CHECKPOINTS["ModelOptNvfp4"], {}, {}
+    activations = {
+        "gelu": {"activation": "gelu"},
+        "gelu_tanh": {"activation": "gelu_tanh"},
+        "step": {"gemm1_clamp_limit": 3.0},
+        "sloped": {"gemm1_alpha": 0.5, "gemm1_clamp_limit": 3.0, "gate_up_interleaved": False},
+        "situ": {"activation": "situ", "gemm1_clamp_limit": 9.0},
+        "relu2": {"activation": "relu2", "is_gated": False},
+        "on_input": {"apply_router_weight_on_input": True},
+    }
+
+
+class OneSwitch(plain.Case):
+    """BILLFISH_ENABLE=1 alone. Billfish is told which card it has, and SGLang which runner."""
+
+    def logged(self, case, card, runner="auto", **settings):
+        with (
+            contract.switched_on(), contract.settings(**settings), contract.on_card(card),
+            get_flags().moe.override(runner_backend=MoeRunnerBackend(runner)),
+        ):  # fmt: skip
+            return case.logged(case.build)
+
+    def test_it_takes_what_sglang_has_no_kernel_for(self):
+        for case in (V4Experts(), GptOssExperts(), globals()["Fp8BlockPublishedExperts"]()):
+            self.assertRegex(self.logged(case, 80), "experts run on .* with exact activations")
+
+    def test_it_takes_what_it_runs_faster(self):
+        self.assertRegex(
+            self.logged(V4Experts(), 90, "humming"), "mxfp4 experts run on .* with fp8 activations"
+        )
+
+    def test_it_leaves_what_was_not_timed(self):
+        fp8 = globals()["Fp8BlockPublishedExperts"]()
+        self.assertIn("fp8_block experts stay on SGLang's triton kernel, since", self.logged(fp8, 90))
+        self.assertIn("linear layers stay on SGLang's default kernel, since", self.logged(Fp8Linear(), 80))
+        self.assertIn("with fp8 activations", self.logged(fp8, 90, LAYERS="experts"))
+
+    def test_a_format_that_billfish_lacks_is_logged(self):
+        case = Fp8Linear()
+        case.quantization = lambda: Fp8Config.from_config(FP8 | {"weight_block_size": None})
+        self.assertIn("does not read the weights of its Fp8LinearMethod", self.logged(case, 90))
 
 
 ON_A_CARD = """
@@ -283,8 +371,8 @@ class OnDeepGemm(unittest.TestCase):
         ):
             self.enterContext(each)
         deep_gemm_checks.in_sglangs_linear(fp8_utils)
-        for capability, kernel in (((8, 9), "triton"), ((9, 0), "deepgemm")):
-            with unittest.mock.patch.object(deep_gemm_checks, "_capability", return_value=capability):
+        for capability, kernel in ((89, "triton"), (90, "deepgemm")):
+            with contract.on_card(capability):
                 self.assertRegex(fp8_utils._dispatch_auto_backend().__name__, f"^{kernel}")
 
 

@@ -1,6 +1,7 @@
 """vLLM's own layers, loaders and reloading. Without a GPU, on its CPU platform."""
 
 import contextlib
+import copy
 import os
 import shutil
 import tempfile
@@ -8,11 +9,14 @@ import unittest
 import unittest.mock
 
 import billfish
+import checkpoints
 import contract
 import plain
 import tiny_models
 import torch
 from billfish._tensors import aligned_bytes
+from billfish.engines import policy
+from checkpoints import CHECKPOINTS, FP8
 from contract import DEVICE, EXPERTS, HIDDEN, TOP_K, WIDTH
 
 os.environ["BILLFISH_LAYERS"] = "experts,linear"
@@ -24,8 +28,8 @@ from vllm import distributed, envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor import offloader
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, all2all_utils
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4,
@@ -39,11 +43,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.model_loader import get_model, reload
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
-from vllm.platforms import current_platform
+from vllm.platforms import PlatformEnum, current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def config_of(folder, load_format="auto"):
@@ -53,13 +56,24 @@ def config_of(folder, load_format="auto"):
 
 def setUpModule():
     global config
-    contract.require_release("vllm", "0.36.0")
+    contract.require_release("vllm")
     contract.publish_entry_points()
     load_general_plugins()
     config = config_of(contract.tiny_model("gpt_oss"))
     with set_current_vllm_config(config):
         distributed.init_distributed_environment(1, 0, f"file://{contract.scratch.name}/store", 0, "gloo")
         distributed.initialize_model_parallel(backend="gloo")
+
+
+def as_card(capability):
+    card = DeviceCapability(*divmod(capability, 10))
+    return unittest.mock.patch.multiple(
+        type(current_platform),
+        _enum=PlatformEnum.CUDA,
+        get_device_capability=classmethod(lambda *_, **__: card),
+        support_deep_gemm=classmethod(lambda _: capability >= 90),
+        supports_fp8=classmethod(lambda _: capability >= 89),
+    )
 
 
 class InVllm:
@@ -120,7 +134,7 @@ class InVllm:
         weights, inputs = self.random(), self.inputs(9)
         for chosen in (0, 1):
             model = self.build()
-            parameter = list(model.parameters())[chosen]
+            parameter = [each for each in model.parameters() if each.dim() > 1][chosen]
             parameter.data, parameter._vllm_is_uva_offloaded = view(parameter.data.cpu()), True
             self.load(model, weights)
             elsewhere = [each for each in model.parameters() if each.data_ptr() != views[-1].data_ptr()]
@@ -132,22 +146,27 @@ class InVllm:
     def test_offloading_that_runs_on_a_state_dict_stays_with_vllm(self):
         self.offloader(uva=False)
         contract.announce_once.cache_clear()
-        with self.assertLogs("billfish") as logs, self.without_its_kernels():
+        with self.assertLogs("billfish") as logs, skip_checkpoint_backend_selection():
             self.build()
         self.assertIn("without UVA stay on vLLM's kernels", logs.output[0])
 
 
 class ExpertsInVllm(InVllm):
-    without_its_kernels = staticmethod(skip_checkpoint_backend_selection)
-
     def construct(self, **more):
-        more = self.arguments | more
-        return FusedMoEFactory(
-            EXPERTS, TOP_K, HIDDEN, self.width, quant_config=self.quantization(), prefix="experts", **more
-        )
+        more = {"quant_config": self.quantization()} | self.arguments | more
+        return FusedMoEFactory(EXPERTS, TOP_K, HIDDEN, self.width, prefix="experts", **more)
 
     def run_layer(self, model, rows, ids, weights):
         return model[0].routed_experts.forward_modular(rows, weights, ids)
+
+    def write(self, runner, experts):
+        for number, expert in enumerate(experts):
+            # vLLM takes an up with no gate for a gate with no up.
+            for shard, weight in zip(("w1", "w3" if expert.gate else "w1", "w2"), expert, strict=True):
+                for suffix, tensor in self.tensors(weight).items() if weight else ():
+                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                    parameter = getattr(runner.routed_experts, name)
+                    parameter.weight_loader(parameter, tensor, name, shard, number)
 
     def test_the_whole_layer_routes_and_adds_its_shared_expert(self):
         experts, (rows, _, _) = self.random(), self.inputs(9)
@@ -162,20 +181,7 @@ class ExpertsInVllm(InVllm):
         )
 
 
-class V4Experts(ExpertsInVllm, contract.Experts):
-    arguments, values = {"swiglu_limit": 10.0}, "weight"
-
-    def quantization(self):
-        return get_quantization_config("deepseek_v4_fp8").from_config(FP8)
-
-    def write(self, runner, experts):
-        for number, expert in enumerate(experts):
-            for shard, weight in zip(("w1", "w3", "w2"), expert, strict=True):
-                for suffix, tensor in ((self.values, weight.values), ("weight_scale", weight.scales)):
-                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
-                    parameter = getattr(runner.routed_experts, name)
-                    parameter.weight_loader(parameter, tensor, name, shard, number)
-
+class Ranks:
     def test_ranks_add_up(self):
         """In turn, in this one process."""
         experts, inputs = self.random(), self.inputs(9)
@@ -189,16 +195,26 @@ class V4Experts(ExpertsInVllm, contract.Experts):
                     model = self.build(tp_size=2)
                     self.load(model, experts)
                 self.assertEqual(model[0].routed_experts.expert_map is not None, by_experts)
-                self.assertLess(contract.held_bytes(model), 0.55 * self.published_bytes(experts))
+                self.assertLess(contract.held_bytes(model), 0.55 * self.stored_bytes(experts))
                 parts.append(self.run_layer(model, *inputs).float())
             self.assert_rows_close(sum(parts), self.expected(experts, *inputs))
+
+
+class V4Experts(Ranks, ExpertsInVllm, contract.Experts):
+    arguments, values = {"swiglu_limit": 10.0}, "weight"
+
+    def quantization(self):
+        return get_quantization_config("deepseek_v4_fp8").from_config(FP8)
+
+    def tensors(self, weight):
+        return {self.values: weight.values, "weight_scale": weight.scales}
 
     def test_another_activation_stays_with_vllm(self):
         contract.announce_once.cache_clear()
         # Its own kernels may not be there.
         with self.assertLogs("billfish") as logs, skip_checkpoint_backend_selection():
-            method = self.build(activation="gelu")[0].routed_experts.quant_method
-        self.assertIn("gelu activation stay on vLLM's kernels", logs.output[0])
+            method = self.build(swiglu_alpha=2.0)[0].routed_experts.quant_method
+        self.assertIn("mxfp4 experts with this silu activation stay on vLLM's kernels", logs.output[0])
         self.assertEqual(type(method).__module__.partition(".")[0], "vllm")
 
 
@@ -219,9 +235,9 @@ class CompressedTensorsExperts(V4Experts):
 
     def test_an_unknown_subclass_stays_with_vllm(self):
         self.method = type("OtherMethod", (PackedMxfp4MoEMethod,), {})
-        with self.assertLogs("billfish") as logs, self.without_its_kernels():
+        with self.assertLogs("billfish") as logs, skip_checkpoint_backend_selection():
             self.assertIsInstance(self.build()[0].routed_experts.quant_method, self.method)
-        self.assertIn("experts with OtherMethod stay", logs.output[0])
+        self.assertIn("does not read the weights of its OtherMethod", logs.output[0])
 
 
 class IncExpertsReloadedDirectly(CompressedTensorsExperts):
@@ -246,27 +262,29 @@ class GptOssExperts(ExpertsInVllm, contract.Experts):
                 parameter.weight_loader(parameter, tensor, f"{stack}_{suffix}", None, None)
 
 
-class Fp8Linear(InVllm, contract.Linear):
-    method = "fp8"
-
-    def without_its_kernels(self):
-        return unittest.mock.patch("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel")
-
+class LinearInVllm(InVllm):
     def construct(self):
-        quantization = get_quantization_config(self.method).from_config(FP8)
-        return MergedColumnParallelLinear(HIDDEN, [WIDTH] * 2, quant_config=quantization, prefix="gate_up")
+        return MergedColumnParallelLinear(
+            HIDDEN, [WIDTH] * 2, quant_config=self.quantization(), prefix="gate_up"
+        )
 
     def write(self, layer, parts):
         for number, part in enumerate(parts):
-            for name, tensor in (
-                ("weight", part.values),
-                ("weight_scale_inv", part.scales),
-                ("bias", part.bias),
-            ):
+            for name, tensor in (self.tensors(part) | {"bias": part.bias}).items():
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, number)
 
     def run_layer(self, model, rows):
         return model[0](rows)[0]
+
+
+class Fp8Linear(LinearInVllm, contract.Linear):
+    method = "fp8"
+
+    def quantization(self):
+        return get_quantization_config(self.method).from_config(FP8)
+
+    def tensors(self, weight):
+        return {"weight": weight.values, "weight_scale_inv": weight.scales}
 
     def test_a_layer_that_vllm_widens_is_its_own(self):
         """As the keys of DeepSeek-V3.2's indexer are."""
@@ -283,6 +301,175 @@ class Fp8Linear(InVllm, contract.Linear):
 
 class V4LinearReloadedDirectly(Fp8Linear):
     method, e8m0, reload_mode = "deepseek_v4_fp8", True, "direct"
+
+
+class OfCheckpoint:
+    def quantization(self):
+        config = copy.deepcopy(self.checkpoint.config)
+        return get_quantization_config(config["quant_method"]).from_config(config)
+
+    def tensors(self, weight):
+        return self.checkpoint.tensors(weight)
+
+
+class ExpertsOfCheckpoint(OfCheckpoint, Ranks, ExpertsInVllm):
+    arguments = {"swiglu_limit": 10.0}
+
+
+class LinearOfCheckpoint(OfCheckpoint, LinearInVllm):
+    def by_columns(self, rank):
+        with (
+            unittest.mock.patch.multiple(distributed.get_tp_group(), rank_in_group=rank, world_size=2),
+            torch.device(DEVICE), set_default_torch_dtype(torch.bfloat16),
+        ):  # fmt: skip
+            return RowParallelLinear(HIDDEN, WIDTH, False, quant_config=self.quantization(), prefix="down")
+
+
+globals().update(
+    checkpoints.cases(
+        CHECKPOINTS
+        | {"Mxfp8": CHECKPOINTS["Mxfp8"]._replace(scales="weight_scale")},  # its models rename them
+        (ExpertsOfCheckpoint, contract.PublishedExperts),
+        (LinearOfCheckpoint, contract.PublishedLinear),
+    )
+)
+
+
+class ExpertsCutInsideBlocks(ExpertsOfCheckpoint, contract.PublishedExperts):
+    checkpoint, width = CHECKPOINTS["Fp8Block"], 384
+
+
+class Activations(contract.Activations, ExpertsOfCheckpoint, contract.PublishedExperts):
+    checkpoint, arguments, gating = CHECKPOINTS["ModelOptNvfp4"], {}, {}
+    activations = {
+        "gelu": {"activation": "gelu"},
+        "gelu_tanh": {"activation": "gelu_pytorch_tanh"},
+        "step": {"activation": "swiglustep", "swiglu_limit": 3.0},
+        "sloped": {
+            "activation": "swigluoai_uninterleave",
+            "swiglu_limit": 3.0,
+            "swiglu_alpha": 0.5,
+            "swiglu_beta": 1,
+        },
+        "situ": {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 9.0},
+        "relu2": {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
+        "on_input": {"apply_router_weight_on_input": True},
+    }
+
+
+class Dispatched(InVllm, plain.Case):
+    """Between vLLM's own dispatch and combine. The ranks are taken in turn, in this one process."""
+
+    test_running_before_loading_is_refused = test_an_offloaded_layer_stays_in_host_memory = None
+    test_offloading_that_runs_on_a_state_dict_stays_with_vllm = None
+
+    def setUp(self):
+        super().setUp()
+        self.layer = V4Experts()
+        self.experts, self.inputs = self.layer.random(), self.layer.inputs(10)
+
+    def rank(self, rank, backend):
+        with (
+            unittest.mock.patch.multiple(
+                config.parallel_config, enable_expert_parallel=True, all2all_backend=backend
+            ),
+            unittest.mock.patch.object(distributed.get_dp_group(), "rank_in_group", rank),
+            # It would ask DeepEP, which is not installed.
+            unittest.mock.patch.object(
+                all2all_utils, "maybe_roundup_layer_hidden_size", lambda size, *_: size
+            ),
+        ):
+            return self.layer.build(dp_size=2)
+
+    def test_gathered_tokens(self):
+        """Each rank has half of the tokens, and the collectives are done by hand."""
+        from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
+
+        (rows, ids, weights), sums = self.inputs, []
+        group = unittest.mock.Mock(world_size=2)
+        group.dispatch = lambda *_, **__: (rows, weights, ids)
+        group.allocate_combine_input = lambda *_, **__: None
+        group.combine_into_output = lambda whole, *_, **__: sums.append(whole.float())
+        self.enterContext(unittest.mock.patch.object(naive_dp_ep, "get_ep_group", lambda: group))
+        self.enterContext(unittest.mock.patch.object(all2all_utils, "get_ep_all2all_manager", lambda: group))
+        for rank in range(2):
+            model = self.rank(rank, "allgather_reducescatter")
+            self.load(model, self.experts)
+            self.layer.run_layer(model, *(each.chunk(2)[rank] for each in self.inputs))
+        self.assert_rows_close(sum(sums), self.layer.expected(self.experts, *self.inputs))
+
+    def test_rows_by_expert(self):
+        """DeepEP's low-latency layout, from vLLM's reference for it."""
+        from vllm.model_executor.layers.fused_moe.oracle import base
+        from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+
+        total = 0
+        for rank in range(2):
+            model, reference = (
+                self.rank(rank, "deepep_low_latency"),
+                BatchedPrepareAndFinalize(16, EXPERTS // 2, 1, rank),
+            )
+            with unittest.mock.patch.object(base, "maybe_make_prepare_finalize", return_value=reference):
+                self.load(model, self.experts)
+            total += self.layer.run_layer(model, *self.inputs).float()
+        self.assert_rows_close(total, self.layer.expected(self.experts, *self.inputs))
+
+    def test_another_backend_stays_with_vllm(self):
+        with skip_checkpoint_backend_selection():
+            logged = self.layer.logged(lambda: self.rank(0, "deepep_v2"))
+        self.assertIn("mxfp4 experts with deepep_v2 dispatch stay on vLLM's kernels", logged)
+
+    def write(self, runner, experts):
+        self.layer.write(runner, experts)
+
+
+class OneSwitch(plain.Case):
+    """BILLFISH_ENABLE=1 alone. vLLM is told which card it has, and chooses its kernel as it would there."""
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(set_current_vllm_config(config))
+        self.enterContext(contract.switched_on())
+
+    def logged(self, case, capability, **settings):
+        with as_card(capability), contract.on_card(capability), contract.settings(**settings):
+            return case.logged(case.build)
+
+    def test_it_leaves_what_was_not_timed(self):
+        fp8 = globals()["Fp8BlockPublishedExperts"]()
+        for case, card, line in (
+            (
+                V4Experts(),
+                80,
+                "mxfp4 experts stay on vLLM's DeferringMarlinExperts kernel, since",
+            ),
+            (
+                fp8,
+                90,
+                "fp8_block experts stay on vLLM's TritonExperts kernel, since Billfish has not been timed",
+            ),
+            (Fp8Linear(), 80, "fp8_block linear layers stay on vLLM's MarlinFp8Linear kernel, since"),
+        ):
+            self.assertIn(line, self.logged(case, card))
+
+    def test_a_layer_that_is_left_is_vllms_own(self):
+        with as_card(80):
+            layer = Fp8Linear().build()[0]
+        self.assertEqual((type(layer.quant_method).__name__, layer.weight.dim()), ("Fp8LinearMethod", 2))
+
+    def test_it_takes_what_it_runs_faster(self):
+        self.assertRegex(self.logged(V4Experts(), 90), "mxfp4 experts run on .* with fp8 activations")
+        with unittest.mock.patch.dict(policy._MEASURED, clear=True):
+            self.assertIn("stay on vLLM's Humming", self.logged(V4Experts(), 90))
+
+    def test_it_takes_what_vllm_has_no_kernel_for(self):
+        self.assertIn("mxfp4 experts run on", self.logged(V4Experts(), 70))
+
+    def test_named_layers_run_at_vllms_arithmetic(self):
+        fp8 = globals()["Fp8BlockPublishedExperts"]()
+        for case, card, activations in ((fp8, 90, "fp8"), (fp8, 80, "exact"), (V4Experts(), 89, "exact")):
+            self.assertIn(f"with {activations} activations", self.logged(case, card, LAYERS="experts"))
+        self.assertIn("since BILLFISH_LAYERS leaves them out", self.logged(Fp8Linear(), 80, LAYERS="experts"))
 
 
 class Models(plain.Case):
@@ -331,24 +518,17 @@ class Models(plain.Case):
 class OnDeepGemm(plain.Case):
     def enable_on(self, capability, alone=False):
         """vLLM is told that it has such a card. All that the plugin changes is put back afterwards."""
-        from billfish.engines import vllm_deep_gemm
+        from billfish.engines.vllm import deep_gemm as vllm_deep_gemm
         from vllm.model_executor.kernels import linear
         from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4
         from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
         from vllm.model_executor.layers.quantization.utils import fp8_utils
-        from vllm.platforms import PlatformEnum
-        from vllm.platforms.interface import DeviceCapability
         from vllm.utils import deep_gemm
 
-        patch, platform = unittest.mock.patch, type(current_platform)
-        card = DeviceCapability(*divmod(capability, 10))
-        kernels = linear._POSSIBLE_FP8_BLOCK_KERNELS
+        patch, kernels = unittest.mock.patch, linear._POSSIBLE_FP8_BLOCK_KERNELS
         undo = self.enterContext(contextlib.ExitStack())
         for each in (
-            patch.multiple(
-                platform, _enum=PlatformEnum.CUDA, get_device_capability=classmethod(lambda *_, **__: card),
-                support_deep_gemm=classmethod(lambda _: capability >= 90),
-            ),
+            as_card(capability),
             patch.object(vllm_deep_gemm, "_uses_deep_gemm_alone", lambda: alone),
             patch.dict(kernels, {PlatformEnum.CUDA: list(kernels[PlatformEnum.CUDA])}),
             patch.dict(envs.environment_variables),

@@ -29,7 +29,8 @@ def decoded(weight):
         values, (rows, columns) = weight.values.double(), weight.block
     else:
         codes = weight.values.view(torch.uint8).long()
-        values = E2M1[torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)]
+        codes = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)
+        values = E2M1[codes] if weight.scales.element_size() == 1 else codes.double() - 8
         rows, columns = 1, values.shape[-1] // weight.scales.shape[-1]
     scales = weight.scales.double().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
     values = values * scales[..., : values.shape[-2], : values.shape[-1]]

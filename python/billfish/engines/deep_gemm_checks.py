@@ -4,15 +4,10 @@ import os
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._patching import around
-from . import announce_once
-
-
-def _capability() -> tuple[int, int]:
-    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+from . import announce_once, policy
 
 
 def in_lmdeploy(linear: Any) -> None:
@@ -20,16 +15,16 @@ def in_lmdeploy(linear: Any) -> None:
 
     @around(linear, "quant_fp8_tma")
     def quantize(stock: Any, rows: Tensor, group: int, **options: Any) -> Any:
-        if _capability() >= (8, 9):
+        if policy.capability() >= 89:
             return stock(rows, group, **options)
         from ..deep_gemm.utils import per_token_cast_to_fp8  # Triton has no e4m3 on these cards
 
         return per_token_cast_to_fp8(rows, options.get("scale_fmt") == "ue8m0", group)
 
     def has_deep_gemm() -> bool:
-        if _capability() == (8, 9):  # its own Triton kernel runs there
+        if policy.capability() == 89:  # its own Triton kernel runs there
             return bool(linear.blocked_fp8_gemm_backend == "deepgemm")
-        return _capability() >= (8, 0)
+        return policy.capability() >= 80
 
     linear._has_deep_gemm = has_deep_gemm
 
@@ -65,6 +60,6 @@ def in_sglangs_linear(fp8_utils: Any) -> None:
 
     @around(fp8_utils, "_dispatch_auto_backend")
     def choose(stock: Any, *arguments: Any, **options: Any) -> Any:
-        if _capability() == (8, 9):
+        if policy.capability() == 89:
             return fp8_utils.triton_w8a8_block_fp8_linear
         return stock(*arguments, **options)

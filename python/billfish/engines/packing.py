@@ -7,10 +7,11 @@ compute nonsense. The address never changes, so captured graphs survive an updat
 dict holds published bytes in either state.
 """
 
+import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -18,12 +19,12 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._spec import SHARED_EXPERT, Handle
-from .._tensors import ALIGNMENT, aligned_bytes, require_among, require_shape, resolved
-from ..errors import InvalidArgumentError
+from .._spec import SHARED_EXPERT, Handle, Spec
+from .._tensors import ALIGNMENT, aligned_bytes, require_shape, resolved
+from ..errors import InvalidArgumentError, UnsupportedError
 from ..selection import Candidate
 from ..weight import Weight, encoding_of, spec_of, transfer, unstacked
-from . import announce_once
+from . import announce_once, policy
 
 
 class Parameters(NamedTuple):
@@ -32,11 +33,22 @@ class Parameters(NamedTuple):
     values: str
     scales: str
     bias: str | None = None
+    global_scale: str | float | None = None  # beside gates and ups it has a column for each
+    global_scale_divides: bool = False
 
 
 def _mode_of(parameter: Tensor) -> Any:
     """A parameter that was made in inference mode breaks if it is given data that was not."""
     return torch.inference_mode(parameter.is_inference())
+
+
+def _first_that_runs(
+    spec: Spec, activations: Sequence[str], device: torch.device, dtype: torch.dtype
+) -> Handle:
+    for each in activations[:-1]:
+        with contextlib.suppress(UnsupportedError):
+            return Handle(spec._replace(activations=each), device, dtype)
+    return Handle(spec._replace(activations=activations[-1]), device, dtype)
 
 
 class Packing:
@@ -54,34 +66,35 @@ class Packing:
         dtype: torch.dtype,
         offloading: bool = False,
         interleaved: bool = False,
+        engine_uses_fp8: bool = False,
         **settings: Any,
     ) -> None:
         """Chooses the backend, so a layer that cannot run is refused before any weight is read.
 
         With `offloading`, unpacked parameters share no memory, so that moving one frees its bytes.
         With `interleaved`, the rows of gate and up alternate. Without an `engine`, nothing is logged.
+        `engine_uses_fp8` says that the engine's own kernel would round the activations to e4m3.
         """
         self._offloading, self._interleaved = offloading, interleaved
         self._matrices, self._block = matrices, (block[0], block[1])
-        self._names = [name for matrix in matrices for name in matrix if name is not None]
+        self._names = [name for matrix in matrices for name in matrix if isinstance(name, str)]
+        self._gated = settings.get("gating") != "relu2"
         tensors = self.tensors(layer)
         self._layouts = [(tensor.shape, tensor.dtype) for tensor in tensors]
         self._offsets = [0, *itertools.accumulate(-(tensor.nbytes // -16) * 16 for tensor in tensors)]
         self.device = resolved(None if tensors[0].is_meta else tensors[0].device)
 
-        activations = os.environ.get("BILLFISH_ACTIVATIONS") or "exact"
-        require_among("BILLFISH_ACTIVATIONS", activations, ("exact", "fp8", "int8"))
         weights, *shared = self._weights(tensors)
-        spec = spec_of(weights, experts=len(weights) // 3)._replace(
-            activations=activations, power_of_two_scales=tensors[1].element_size() == 1, **settings
+        spec = spec_of(weights, experts=len(tensors[0]) if len(matrices) > 1 else 0)._replace(
+            power_of_two_scales=tensors[1].element_size() == 1, **settings
         )
         for gate, _up, _down in shared:
             spec = spec._replace(shared_width=gate.features, shared_encoding=encoding_of(gate))
-        self._handle = Handle(spec, self.device, dtype)
+        self._handle = _first_that_runs(spec, policy.activations(engine_uses_fp8), self.device, dtype)
         self._bytes = max(self._handle.storage_bytes, self._offsets[-1])
         report = (Candidate(*each) for each in self._handle.info()["report"])
         chosen = next(each for each in report if each.verdict == "chosen")
-        self._spec = spec._replace(backend=chosen.backend).text()
+        self._spec = self._handle.spec._replace(backend=chosen.backend).text()
         self.description = (
             f"{spec.encoding.format} {'experts' if spec.experts else 'linear layers'} run on "
             f"{chosen.backend} with {chosen.activations} activations"
@@ -111,6 +124,13 @@ class Packing:
         self, layer: Any, input: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None
     ) -> Tensor:
         return ops.experts(input, ids, weights, self._packed_storage(layer), self._spec, expert_map, 0)
+
+    def run_rows(self, layer: Any, input: Tensor, ids: Tensor, expected_rows: int) -> Tensor:
+        """Each row through one expert, and not weighted. Those of expert -1 are padding, and not written."""
+        weights, storage = torch.ones_like(ids, dtype=torch.float32), self._packed_storage(layer)
+        return ops.experts(
+            input, ids, weights, storage, self._spec, None, 0, None, None, True, expected_rows, False
+        )
 
     def pack(self, layer: torch.nn.Module) -> None:
         """It needs spare memory for one layer. If the weights are refused, they stay as they were."""
@@ -199,16 +219,34 @@ class Packing:
 
     def _weights(self, tensors: Sequence[Tensor]) -> list[list[Weight]]:
         """Those of the linear layer or of the routed experts, and then those of any shared expert."""
-        named: dict[str | None, Tensor] = {
+        named: dict[object, Tensor] = {
             name: tensor.data for name, tensor in zip(self._names, tensors, strict=True)
         }
-        weights = [
-            Weight(named[values], named[scales], None, named.get(bias), self._block, name=values)
-            for values, scales, bias in self._matrices
-        ]
-        if len(weights) == 1:
-            return [weights]
-        return [unstacked(*pair, self._interleaved) for pair in zip(weights[::2], weights[1::2], strict=True)]
+        stacks = []
+        for values, scales, bias, global_scale, divides in self._matrices:
+            if isinstance(global_scale, float):
+                named[global_scale] = torch.tensor(
+                    global_scale, dtype=torch.float32, device=named[values].device
+                )
+            parts = named[values], named[scales], named.get(global_scale), named.get(bias)
+            stacks.append(Weight(*parts, self._block, divides, name=values))
+        if len(stacks) == 1:
+            return [stacks]
+        return [self._experts(*pair) for pair in zip(stacks[::2], stacks[1::2], strict=True)]
+
+    def _experts(self, first: Weight, down: Weight) -> list[Weight]:
+        """Each expert's matrices in turn. `first` has the gates and the ups, or the ups alone."""
+        scales, plain = first.global_scale, replace(first, global_scale=None)
+        if self._gated:
+            weights = unstacked(plain, down, self._interleaved)
+        else:
+            weights = [each for pair in zip(plain.unbind(), down.unbind(), strict=True) for each in pair]
+        if scales is not None:
+            size = 3 if self._gated else 2
+            for expert, own in enumerate(scales.view(-1, size - 1)):
+                for place, scale in enumerate(own, size * expert):
+                    weights[place] = replace(weights[place], global_scale=scale)
+        return weights
 
     def _allocation(self, first: Tensor) -> Tensor | None:
         """The bytes from the first parameter on, if they can hold the layer."""
@@ -216,7 +254,7 @@ class Packing:
             raise InvalidArgumentError(
                 f"{self._names[0]} is on {first.device}; bring it back to {self.device} before updating it"
             )
-        memory, start = first.untyped_storage(), first.storage_offset()
+        memory, start = first.untyped_storage(), first.storage_offset() * first.element_size()
         if memory.nbytes() - start < self._bytes or first.data_ptr() % ALIGNMENT != 0:
             return None
         return torch.empty(0, dtype=torch.uint8, device=self.device).set_(memory, start, (self._bytes,))

@@ -4,20 +4,31 @@ import importlib
 import os
 
 from .. import _deep_gemm_hook
+from ..errors import UnsupportedError
+from . import is_enabled
+from .releases import require_fit
 
 
-def _enable(engine: str) -> None:
-    if os.environ.get("BILLFISH_LAYERS"):
-        importlib.import_module(f".{engine}", __package__).enable()
+def _enable(module: str) -> None:
+    importlib.import_module(module, __package__).enable()
 
 
 def for_vllm() -> None:
+    on_deep_gemm = os.environ.get(_deep_gemm_hook.VARIABLE) == "1"
+    if on_deep_gemm or is_enabled():
+        require_fit("vllm")
     # First, since vLLM remembers its answers about DeepGEMM, and the adapter's imports may ask.
-    if os.environ.get(_deep_gemm_hook.VARIABLE) == "1":
+    if on_deep_gemm:
         _deep_gemm_hook.add()
-        importlib.import_module(".vllm_deep_gemm", __package__).enable()
-    _enable("vllm")
+        _enable(".vllm.deep_gemm")
+    if is_enabled():
+        _enable(".vllm.hooks")
 
 
 def for_sglang() -> None:
-    _enable("sglang")
+    if is_enabled():
+        try:
+            require_fit("sglang")
+        except UnsupportedError as error:  # SGLang would only log it, and serve without Billfish
+            raise SystemExit(str(error)) from None
+        _enable(".sglang.hooks")

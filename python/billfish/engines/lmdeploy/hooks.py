@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._patching import after_import, around
 from .. import takes
+from ..releases import require_fit
 
 _V4_TYPE = "deepseek_v4"
 
@@ -113,5 +114,6 @@ _PATCHES = {
 @functools.cache
 def enable() -> None:
     """For the engines, models and layers that this process builds from now on."""
+    require_fit("lmdeploy")
     for name, patch in _PATCHES.items():
         after_import(f"lmdeploy.{name}", patch)

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ..._patching import around
 from ...errors import InvalidArgumentError, UnsupportedError
-from .. import announce_once, takes
+from .. import Obstacle
 from ..packing import Packing, Parameters
+from ..policy import Kind, Layers, odd_sizes
 
 _ENGINE = "LMDeploy"
 
@@ -24,7 +25,9 @@ class _Operator:
     """It reads its layer's parameters, and not those that `forward` is given, which are the same."""
 
     def __init__(self, spec: Any, batch_invariant: bool) -> None:
-        self._spec, self._batch_invariant = spec, batch_invariant
+        # All of LMDeploy's own kernels for these layers take e4m3 activations.
+        self._settings: dict[str, Any] = {"batch_invariant": batch_invariant, "engine_uses_fp8": True}
+        self._spec = spec
         self._layer: Any = None
         self._packing: Packing  # from the first call of pack on
 
@@ -63,8 +66,8 @@ class Fp4Experts(_Operator):
 
     def _adopt(self, layer: Any) -> Packing:
         stacks = [Parameters(f"{name}.weight", f"{name}.scale") for name in ("gate_up", "down")]
-        settings = {"limit": max(self._spec.swiglu_limit, 0.0), "batch_invariant": self._batch_invariant}
-        return Packing(_ENGINE, layer, stacks, (1, 32), torch.bfloat16, **settings)
+        limit = max(self._spec.swiglu_limit, 0.0)
+        return Packing(_ENGINE, layer, stacks, (1, 32), torch.bfloat16, limit=limit, **self._settings)
 
 
 class Fp8Experts(_Operator):
@@ -87,7 +90,7 @@ class Fp8Experts(_Operator):
             )
         stacks = [Parameters(f"{name}.weight", f"{name}.weight_scale_inv") for name in ("gate_up", "down")]
         block = [self._spec.block_size] * 2
-        return Packing(_ENGINE, layer, stacks, block, layer.dtype, batch_invariant=self._batch_invariant)
+        return Packing(_ENGINE, layer, stacks, block, layer.dtype, **self._settings)
 
 
 class Fp8Linear(_Operator, CudaLinearBlockedF8Impl):
@@ -98,34 +101,32 @@ class Fp8Linear(_Operator, CudaLinearBlockedF8Impl):
 
     def _adopt(self, layer: Any) -> Packing:
         matrix, block = Parameters("weight", "weight_scale_inv"), [self._spec.block_size] * 2
-        return Packing(_ENGINE, layer, [matrix], block, layer.dtype, batch_invariant=self._batch_invariant)
+        return Packing(_ENGINE, layer, [matrix], block, layer.dtype, **self._settings)
 
 
-_OPERATORS: dict[type, tuple[str, type[_Operator]]] = {
-    FusedMoEV4FP4BuildSpec: ("experts", Fp4Experts),
-    FusedMoEBlockedF8BuildSpec: ("experts", Fp8Experts),
-    LinearBlockedF8BuildSpec: ("linear", Fp8Linear),
+_OPERATORS: dict[type, tuple[Layers, str, type[_Operator]]] = {
+    FusedMoEV4FP4BuildSpec: ("experts", "mxfp4", Fp4Experts),
+    FusedMoEBlockedF8BuildSpec: ("experts", "fp8_block", Fp8Experts),
+    LinearBlockedF8BuildSpec: ("linear", "fp8_block", Fp8Linear),
 }
 
 
-def _obstacle(spec: Any) -> str | None:
-    if getattr(spec, "ep_size", 1) > 1:
-        return "experts under expert parallelism"
-    if getattr(spec, "custom_gateup_act", False):
-        return "experts with an activation of their own"
-    if getattr(spec, "fp8_dtype", torch.float8_e4m3fn) != torch.float8_e4m3fn:
-        return f"layers in {spec.fp8_dtype}"
-    if getattr(spec, "in_features", 0) % 32 != 0:
-        return f"linear layers with {spec.in_features} inputs"
-    return None
+def _obstacles(spec: Any) -> list[Obstacle]:
+    values = getattr(spec, "fp8_dtype", torch.float8_e4m3fn)
+    return [
+        (getattr(spec, "ep_size", 1) > 1, "expert parallelism"),
+        (getattr(spec, "custom_gateup_act", False), "an activation of their own"),
+        (values != torch.float8_e4m3fn, f"values in {values}"),
+        odd_sizes(getattr(spec, "in_features", 0)),
+    ]
 
 
 def build_op(stock: Any, backend: type, spec: Any, *, enable_deterministic: bool = False) -> Any:
-    if type(spec) in _OPERATORS and takes(_OPERATORS[type(spec)][0]):
-        if (obstacle := _obstacle(spec)) is None:
+    if type(spec) in _OPERATORS:
+        layers, format, operator = _OPERATORS[type(spec)]
+        if Kind(_ENGINE, layers, format).can_run(_obstacles(spec)):
             _hook_layers()
-            return _OPERATORS[type(spec)][1](spec, enable_deterministic)
-        announce_once(f"{obstacle} stay on LMDeploy's kernels")
+            return operator(spec, enable_deterministic)
     return stock(backend, spec, enable_deterministic=enable_deterministic)
 
 

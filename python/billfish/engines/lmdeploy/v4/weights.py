@@ -175,7 +175,13 @@ class Fp8Projection(Packed):
         self.widths = [each.own_shape[0] for each in matrices]
         weight = self.add_stack(builder, "weight", [list(matrices)], SCALE_BLOCK)
         self.packing = Packing(
-            None, self, [weight], [SCALE_BLOCK] * 2, torch.bfloat16, batch_invariant=builder.batch_invariant
+            None,
+            self,
+            [weight],
+            [SCALE_BLOCK] * 2,
+            torch.bfloat16,
+            engine_uses_fp8=True,
+            batch_invariant=builder.batch_invariant,
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -230,6 +236,7 @@ class Experts(Packed):
             [block] * 2,
             torch.bfloat16,
             limit=limit,
+            engine_uses_fp8=True,
             batch_invariant=builder.batch_invariant,
         )
 

@@ -9,8 +9,8 @@ from vllm import envs
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.utils import deep_gemm
 
-from .._patching import around
-from ..deep_gemm import native
+from ..._patching import around
+from ...deep_gemm import native
 
 
 def enable() -> None:

@@ -1,0 +1,1 @@
+"""Runs vLLM's quantised experts and linear layers. `plugins.for_vllm` is the way in."""
