@@ -1,5 +1,5 @@
 add_library(billfish_cli STATIC
-  check.cpp common.cpp comparison.cpp inspect.cpp program.cpp run.cpp sample.cpp terminal.cpp
+  check.cpp common.cpp comparison.cpp fit.cpp inspect.cpp inventory.cpp program.cpp run.cpp sample.cpp terminal.cpp
   bench/bench.cpp bench/cpu_ceilings.cpp bench/models.cpp bench/stopwatch.cpp bench/subject.cpp bench/workload.cpp
   doctor/calls.cpp doctor/doctor.cpp doctor/survey.cpp doctor/tiles.cpp doctor/trials.cpp)
 target_include_directories(billfish_cli PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -1,6 +1,7 @@
 // `billfish check`
 #include <algorithm>
 
+#include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "checkpoint/weight.hpp"
 #include "common.hpp"
@@ -25,25 +26,38 @@ bool is_fault_of_files(const std::exception& error) {
   return status_of(error) == BILLFISH_BAD_DATA || status_of(error) == BILLFISH_IO_ERROR;
 }
 
+bool is_whole(const billfish_share& share) { return share.tensor_ranks == 1 && share.expert_ranks == 1; }
+
+// A rank's part is made as an engine makes it, by the create and prepare calls.
+Layer load_layer(const Checkpoint& files, const checkpoint::MoeLayer& published, int index,
+                 const CheckOptions& options) {
+  Progress progress(fmt::format("Layer {}, loading", index));
+  billfish_options settings = options.target.options(BILLFISH_BF16, &progress);
+  if (is_whole(options.share)) return files.load_moe(index, settings);
+  settings.power_of_two_scales = checkpoint::has_power_of_two_scales(published) ? 1 : 0;
+  Layer layer = Layer::experts(published.shape, settings);
+  prepare_all(layer, published);
+  return layer;
+}
+
 void check_moe_layer(const Checkpoint& files, const checkpoint::MoeLayer& published, int index,
-                     const ModelOptions& options, Report& report) {
-  const Layer layer = [&] {
-    Progress progress(fmt::format("Layer {}, loading", index));
-    return files.load_moe(index, options.target.options(BILLFISH_BF16, &progress));
-  }();
+                     const CheckOptions& options, Report& report) {
+  const Layer layer = load_layer(files, published, index, options);
+  const bool with_router = is_whole(options.share) && published.router.absence.empty();
   const billfish_layer_info info = layer.info();
   warn_about(info);
   const Comparison result = [&] {
     Progress progress(fmt::format("Layer {}, comparing", index));
-    return compare(layer, published, options.target.settings.activations, progress);
+    return compare(layer, published, options.target.settings.activations, progress, with_router);
   }();
-  const auto& [router, output] = result;
+  const auto& [tokens, router, output] = result;
   ++(result.passed() ? report.passed : report.failed);
   report.layers.push_back({{"layer", index},
                            {"passed", result.passed()},
                            {"backend", info.backend},
                            {"device", info.device_name},
-                           {"tokens", router.tokens},
+                           {"tokens", tokens},
+                           {"router_checked", with_router},
                            {"error", output.error},
                            {"tolerance", output.tolerance},
                            {"router_error", router.error},
@@ -52,12 +66,14 @@ void check_moe_layer(const Checkpoint& files, const checkpoint::MoeLayer& publis
                            {"exact_matrices", info.exact_matrices},
                            {"requantized_matrices", info.requantized_matrices},
                            {"requantization_error", info.requantization_error}});
-  std::string line = fmt::format(
-      "Layer {} {} with {} on {}: output error {:.1e} (limit {:.1e}); router agrees on {} of {} tokens, "
-      "weight error {:.1e} (limit {:.1e})",
-      index, result.passed() ? "passed" : "FAILED", info.backend, info.device_name, output.error,
-      output.tolerance, router.tokens - router.wrong - router.near_ties, router.tokens, router.error,
-      kRouterTolerance);
+  std::string line = fmt::format("Layer {} {} with {} on {}: output error {:.1e} (limit {:.1e}); ", index,
+                                 result.passed() ? "passed" : "FAILED", info.backend, info.device_name,
+                                 output.error, output.tolerance);
+  line += with_router ? fmt::format("router agrees on {} of {} tokens, weight error {:.1e} (limit {:.1e})",
+                                    router.tokens - router.wrong - router.near_ties, router.tokens,
+                                    router.error, kRouterTolerance)
+                      : fmt::format("{} experts of width {}, with drawn routing", info.experts,
+                                    published.shape.width);
   if (router.near_ties > 0) line += fmt::format(", {} too close to call", router.near_ties);
   if (info.exact_matrices > 0)
     line += fmt::format("; {} matrices stay on exact activations", info.exact_matrices);
@@ -65,11 +81,11 @@ void check_moe_layer(const Checkpoint& files, const checkpoint::MoeLayer& publis
 }
 
 Report check_moe_layers(const Checkpoint& files, const checkpoint::Checkpoint& published,
-                        const ModelOptions& options) {
+                        const CheckOptions& options) {
   Report report;
   for (const int index : options.layer ? std::vector{*options.layer} : published.config().moe_layers) {
     try {
-      check_moe_layer(files, published.moe_layer(index), index, options, report);
+      check_moe_layer(files, published.moe_layer(index, options.share), index, options, report);
     } catch (const std::exception& error) {
       if (!is_fault_of_files(error)) throw;
       report.layers.push_back({{"layer", index}, {"passed", false}, {"problem", error.what()}});
@@ -84,7 +100,12 @@ std::vector<std::string> weights_outside_moe(const checkpoint::Checkpoint& publi
                                              std::optional<int> layer) {
   const checkpoint::Layout& layout = published.layout();
   std::vector<std::string> moe_prefixes;
-  for (const int index : published.config().moe_layers) moe_prefixes.push_back(layout.moe_prefix(index));
+  const bool routed_only = !published.config().family->routed_only.empty();
+  for (const int index : published.moe_layers()) {
+    for (std::string& prefix :
+         checkpoint::LayerNames(published.tensors(), layout, index).prefixes(routed_only))
+      moe_prefixes.push_back(std::move(prefix));
+  }
   std::vector<std::string> names;
   for (const auto& listed :
        published.tensors().names_under(layer ? fmt::format("{}{}.", layout.layers, *layer) : "")) {
@@ -159,12 +180,13 @@ Report check_other_weights(const Checkpoint& files, const checkpoint::Checkpoint
 
 }  // namespace
 
-int run_check(const ModelOptions& options) {
+int run_check(const CheckOptions& options) {
   const checkpoint::Checkpoint published(options.checkpoint, options.family);
   const checkpoint::ModelConfig& config = published.config();
   if (const auto gap = config.gap()) throw Failure(BILLFISH_BAD_DATA, *gap);
   static_cast<void>(config.last_moe_layer());  // checking nothing must not pass
   if (config.random_weights) print_message(kRandomWeightsNote);
+  note_routed_only(config);
   const Checkpoint files(options.checkpoint, options.family);
 
   const Report moe = check_moe_layers(files, published, options);

@@ -50,6 +50,12 @@ void warn_about(const billfish_layer_info& info) {
                 info.requantized_matrices, info.backend, 100 * info.requantization_error);
 }
 
+void note_routed_only(const checkpoint::ModelConfig& config) {
+  if (config.family->routed_only.empty()) return;
+  print_message("Billfish runs only the routed experts of a {} layer, since {}.", config.family->model_type,
+                config.family->routed_only);
+}
+
 int64_t expert_bytes(const Encoding& encoding, int64_t hidden, int64_t width) {
   const auto matrix_bytes = [&](int64_t features, int64_t k) {
     return features * value_row_bytes(encoding, k) +

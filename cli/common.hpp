@@ -5,6 +5,7 @@
 #include <billfish/billfish.hpp>
 #include <optional>
 
+#include "checkpoint/config.hpp"
 #include "core/error.hpp"
 #include "formats/table.hpp"
 #include "terminal.hpp"
@@ -35,6 +36,9 @@ std::vector<std::string> fallback_notes(const billfish_candidate* report);
 // Prints each of them, once in a process, and says so if loading changed any of the layer's weights.
 void warn_about(const billfish_layer_info& info);
 
+// Says so if only the routed experts of the model's layers are run.
+void note_routed_only(const checkpoint::ModelConfig& config);
+
 // As published. Scales count as one byte each, which is at most 0.3% out.
 int64_t expert_bytes(const Encoding& encoding, int64_t hidden, int64_t width);
 
@@ -47,6 +51,15 @@ struct ModelOptions {
   std::optional<int> layer;
   bool json = false;
   TargetFlags target;
+};
+
+struct InspectOptions : ModelOptions {
+  std::string card;  // empty for none
+  std::optional<int> ranks;
+};
+
+struct CheckOptions : ModelOptions {
+  billfish_share share{sizeof(billfish_share), 0, 1, 0, 1};
 };
 
 struct RunOptions : ModelOptions {
@@ -77,9 +90,9 @@ struct SampleOptions {
   int layers = 1;
 };
 
-int run_inspect(const ModelOptions& options);
+int run_inspect(const InspectOptions& options);
 int run_layer(const RunOptions& options);
-int run_check(const ModelOptions& options);
+int run_check(const CheckOptions& options);
 int run_bench(const BenchOptions& options);
 int run_doctor(const DoctorOptions& options);
 int run_sample(const SampleOptions& options);

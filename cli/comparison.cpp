@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <random>
 
 #include "cuda/runtime/buffer.hpp"
 #include "formats/random_weights.hpp"
@@ -60,6 +62,21 @@ HostRouting route_tokens(const Layer& layer, std::span<const uint16_t> input,
          .workspace_bytes = workspace.size()},
         table_rows.data<int64_t>(), ids.data<int32_t>(), weights.data<float>());
   return {ids.to_host<int32_t>(), weights.to_host<float>()};
+}
+
+HostRouting drawn_routing(int64_t tokens, int experts, int top_k) {
+  HostRouting routing{.weights = std::vector(tokens * top_k, 1 / static_cast<float>(top_k))};
+  // Expert parallelism may leave a rank fewer experts than a token chooses. The other slots are then empty.
+  std::vector<int32_t> order(std::max(experts, top_k));
+  std::iota(order.begin(), order.end(), 0);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the same input must give the same output
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int slot = 0; slot < top_k; ++slot) {
+      std::swap(order[slot], order[slot + random() % (order.size() - slot)]);
+      routing.ids.push_back(order[slot]);
+    }
+  }
+  return routing;
 }
 
 std::vector<uint16_t> run_tokens(const Layer& layer, std::span<const uint16_t> input,
@@ -184,7 +201,7 @@ RouterComparison compare_routing(const HostRouting& actual, const reference::Rou
 }
 
 Comparison compare(const Layer& layer, const checkpoint::MoeLayer& published,
-                   billfish_activations activations, Progress& progress) {
+                   billfish_activations activations, Progress& progress, bool with_router) {
   const ExpertsShape& shape = published.shape;
   const bool exact = activations == BILLFISH_ACTIVATIONS_EXACT;
   const int64_t tokens = kRoutedTokens + ceil_div(shape.experts, shape.top_k);
@@ -195,14 +212,18 @@ Comparison compare(const Layer& layer, const checkpoint::MoeLayer& published,
   const std::vector<uint16_t> bits = random_input(tokens, shape.hidden);
   const std::vector<double> input = reference::widen(bits, BILLFISH_BF16);
   const std::vector<int64_t> token_ids = spread_token_ids(tokens, published.router.settings.vocabulary);
-  const HostRouting routed = route_tokens(layer, bits, token_ids);
+  const HostRouting routed =
+      with_router ? route_tokens(layer, bits, token_ids) : drawn_routing(tokens, shape.experts, shape.top_k);
   const HostRouting routing = reaching_every_expert(routed, shape);
   const auto oracle = [&](Arithmetic arithmetic) {
     return oracle_output(published, input, routing, arithmetic, step);
   };
   const Expected expected(oracle, activations, shape.hidden, reference::kLayerTolerance);
-  return {compare_routing(routed, reference::route(published.router.view(), input, token_ids), shape.top_k),
-          accuracy_of(layer, bits, routing, expected, step)};
+  Comparison result{.tokens = tokens, .output = accuracy_of(layer, bits, routing, expected, step)};
+  if (with_router)
+    result.router =
+        compare_routing(routed, reference::route(published.router.view(), input, token_ids), shape.top_k);
+  return result;
 }
 
 Accuracy compare(const Layer& layer, const checkpoint::LinearLayer& published,

@@ -28,6 +28,8 @@ void prepare_all(Layer& layer, const checkpoint::MoeLayer& published, const bill
 // Inputs and outputs are dense rows of the layer's 16-bit type. Only a hash layer needs `token_ids`.
 HostRouting route_tokens(const Layer& layer, std::span<const uint16_t> input,
                          std::span<const int64_t> token_ids);
+// For a layer without a router: seeded experts that differ within a token, with equal weights that sum to 1.
+HostRouting drawn_routing(int64_t tokens, int experts, int top_k);
 // A linear layer ignores `routing`.
 std::vector<uint16_t> run_tokens(const Layer& layer, std::span<const uint16_t> input,
                                  const HostRouting& routing);
@@ -75,6 +77,7 @@ struct RouterComparison {
 };
 
 struct Comparison {
+  int64_t tokens = 0;
   RouterComparison router;
   Accuracy output;
 
@@ -83,9 +86,10 @@ struct Comparison {
 
 RouterComparison compare_routing(const HostRouting& actual, const reference::Routed& expected, int top_k);
 
-// On seeded inputs that reach every expert. `layer` takes BF16.
+// On seeded inputs that reach every expert. `layer` takes BF16. Without `with_router`, the routing is drawn,
+// and the router's comparison has no tokens.
 Comparison compare(const Layer& layer, const checkpoint::MoeLayer& published,
-                   billfish_activations activations, Progress& progress);
+                   billfish_activations activations, Progress& progress, bool with_router = true);
 Accuracy compare(const Layer& layer, const checkpoint::LinearLayer& published,
                  billfish_activations activations);
 

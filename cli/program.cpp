@@ -115,6 +115,19 @@ CLI::Option* add_layer(CLI::App& command, const std::string& help, std::optional
   return add_number(command, "--layer", help, 0, checkpoint::kMaxLayers - 1, layer);
 }
 
+void add_rank(CLI::App& command, const std::string& name, const std::string& help, int32_t& rank,
+              int32_t& ranks) {
+  add_value(command, name, "RANK/RANKS", help, [name, &rank, &ranks](const std::string& text) {
+    const size_t slash = text.find('/');
+    if (slash == std::string::npos)
+      fail(BILLFISH_INVALID_ARGUMENT, "{} is \"{}\", but must be a rank and a count, such as 0/8", name,
+           text);
+    ranks =
+        static_cast<int32_t>(parse_number("the RANKS of " + name, text.substr(slash + 1), 1, kMaxDimension));
+    rank = static_cast<int32_t>(parse_number("the RANK of " + name, text.substr(0, slash), 0, ranks - 1));
+  });
+}
+
 void add_json(CLI::App& command, bool& json) { add_switch(command, "--json", "Print one JSON object", json); }
 
 CLI::Option* add_device(CLI::App& command, const std::string& help, billfish_device& device) {
@@ -145,9 +158,12 @@ void add_in_place(CLI::App& command, TargetFlags& target) {
              target.settings.weights_in_place);
 }
 
-void describe_inspect(CLI::App& command, ModelOptions& options) {
+void describe_inspect(CLI::App& command, InspectOptions& options) {
   command.description("Show a checkpoint's layers, formats and sizes, from its headers alone");
   add_checkpoint(command, options)->required();
+  add_text(command, "--card", "NAME", "Say whether the weights fit this GPU, such as A800, RTX 4090 or 48GiB",
+           options.card);
+  add_number(command, "--ranks", "Split the weights among this many GPUs", 1, kMaxExperts, options.ranks);
   add_json(command, options.json);
 }
 
@@ -164,11 +180,15 @@ void describe_run(CLI::App& command, RunOptions& options) {
   add_in_place(command, options.target);
 }
 
-void describe_check(CLI::App& command, ModelOptions& options) {
+void describe_check(CLI::App& command, CheckOptions& options) {
   command.description(
       "Run MoE layers and quantised linear layers on this machine and compare them with the float64 oracle");
   add_checkpoint(command, options)->required();
   add_layer(command, "Check this layer alone (default: the whole model)", options.layer);
+  add_rank(command, "--tensor-parallel", "Check this rank's run of each expert's width, such as 0/8",
+           options.share.tensor_rank, options.share.tensor_ranks);
+  add_rank(command, "--expert-parallel", "Check this rank's experts, such as 0/8", options.share.expert_rank,
+           options.share.expert_ranks);
   add_json(command, options.json);
   add_target(command, options.target);
   add_in_place(command, options.target);

@@ -194,8 +194,10 @@ int run_layer(const RunOptions& options) {
   // Whatever headers can reveal is refused before the weights load, which takes a while.
   const checkpoint::Checkpoint files(options.checkpoint, options.family, /*any_model=*/!options.layer);
   refuse_harmful_output(options.output, options.input, files);
-  const Router router = options.layer ? files.moe_layer(*options.layer).router.settings : Router{};
-  const LinearShape shape = options.layer ? LinearShape{.features = router.hidden, .k = router.hidden}
+  const checkpoint::StoredMoe moe =
+      options.layer ? files.stored_moe(*options.layer) : checkpoint::StoredMoe{};
+  const int top_k = moe.shape.top_k;
+  const LinearShape shape = options.layer ? LinearShape{.features = moe.shape.hidden, .k = moe.shape.hidden}
                                           : files.linear(options.linear).shape;
   const SafetensorsFile input(options.input);
   const HiddenStates states(input, shape.k);
@@ -206,12 +208,16 @@ int run_layer(const RunOptions& options) {
   std::vector<checkpoint::TensorSpec> outputs{{"output", states.stored_dtype(), {tokens, shape.features}}};
   if (options.layer) {
     if (input.find("topk_ids") != nullptr || input.find("topk_weights") != nullptr) {
-      given = given_routing(input, tokens, router.top_k);
-    } else if (router.vocabulary > 0) {
-      token_ids = token_ids_of(input, options.input, tokens, router.vocabulary);
+      given = given_routing(input, tokens, top_k);
+    } else if (moe.router.weight == nullptr) {
+      given = drawn_routing(tokens, moe.shape.experts, top_k);
+      print_message("{} has no topk_ids, so the routing is drawn at random. It is not the model's.",
+                    options.input);
+    } else if (const Tensor* table = moe.router.hash_table) {
+      token_ids = token_ids_of(input, options.input, tokens, table->shape[0]);
     }
-    outputs.push_back({"topk_ids", "I32", {tokens, router.top_k}});
-    outputs.push_back({"topk_weights", "F32", {tokens, router.top_k}});
+    outputs.push_back({"topk_ids", "I32", {tokens, top_k}});
+    outputs.push_back({"topk_weights", "F32", {tokens, top_k}});
   }
   checkpoint::SafetensorsWriter writer(options.output, outputs);
 
@@ -222,6 +228,7 @@ int run_layer(const RunOptions& options) {
   writer.write(used.weights);
   writer.commit();
   if (files.config().random_weights) print_message(kRandomWeightsNote);
+  if (options.layer) note_routed_only(files.config());
   print_message("Wrote {} token(s) to {}, with {} on {}.", tokens, options.output, layer.info().backend,
                 layer.info().device_name);
   return kExitSuccess;

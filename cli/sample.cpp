@@ -19,7 +19,7 @@ using checkpoint::TensorSpec;
 
 // DeepSeek-V4-Flash.
 constexpr const checkpoint::Family& kFamily = checkpoint::kDeepSeekV4;
-constexpr const checkpoint::Layout& kLayout = checkpoint::kDeepSeekV4Layouts[0];
+constexpr const checkpoint::Layout& kLayout = kFamily.layout;
 constexpr int64_t kHidden = 4096;
 constexpr int64_t kWidth = 2048;
 constexpr int64_t kKeyValueWidth = 512;
@@ -83,9 +83,9 @@ struct Shard {
   }
 
   void add_expert(const std::string& prefix, const Encoding& encoding) {
-    add_weight(prefix + std::string(kLayout.separate.gate), encoding, kWidth, kHidden);
-    add_weight(prefix + std::string(kLayout.separate.up), encoding, kWidth, kHidden);
-    add_weight(prefix + std::string(kLayout.separate.down), encoding, kHidden, kWidth);
+    add_weight(prefix + std::string(kLayout.projections.gate), encoding, kWidth, kHidden);
+    add_weight(prefix + std::string(kLayout.projections.up), encoding, kWidth, kHidden);
+    add_weight(prefix + std::string(kLayout.projections.down), encoding, kHidden, kWidth);
   }
 };
 
@@ -105,7 +105,7 @@ Shard resident_shard(const SampleOptions& options, int layer) {
   const int top_k = top_k_of(options);
   Shard shard;
   if (layer < hash_layers_of(options)) {
-    shard.tensors.push_back({prefix + std::string(kLayout.hash_table), "I64", {kVocabulary, top_k}});
+    shard.tensors.push_back({prefix + std::string(checkpoint::kHashTable), "I64", {kVocabulary, top_k}});
     shard.makers.emplace_back(
         [=](SafetensorsWriter& writer, uint64_t) { writer.write(even_hash_table(experts, top_k)); });
   } else {
@@ -121,7 +121,7 @@ Shard resident_shard(const SampleOptions& options, int layer) {
     writer.write(
         reference::random_normal(experts * kHidden, BILLFISH_BF16, seed, 1 / std::sqrt(float{kHidden})));
   });
-  shard.add_expert(prefix + std::string(kLayout.separate.shared), kDenseEncoding);
+  shard.add_expert(prefix + std::string(kLayout.shared), kDenseEncoding);
   shard.add_weight(fmt::format("{}{}.attn.wkv", kLayout.layers, layer), kDenseEncoding, kKeyValueWidth,
                    kHidden);
   return shard;
@@ -132,7 +132,8 @@ std::vector<Shard> layer_shards(const SampleOptions& options, int layer) {
   for (int expert = 0; expert < options.experts; ++expert) {
     if (expert % kExpertsInAShard == 0) shards.emplace_back();
     shards.back().add_expert(
-        fmt::format("{}{}{}.", kLayout.moe_prefix(layer), kLayout.separate.routed, expert), kRoutedEncoding);
+        fmt::format("{}{}{}.", kLayout.moe_prefix(layer), checkpoint::kRoutedPrefix, expert),
+        kRoutedEncoding);
   }
   return shards;
 }
@@ -156,7 +157,7 @@ Json config_of(const SampleOptions& options) {
           {"n_shared_experts", 1},
           {"num_experts_per_tok", top_k_of(options)},
           {"vocab_size", kVocabulary},
-          {"scoring_func", checkpoint::score_name(kFamily.score)},
+          {"scoring_func", checkpoint::score_name(kFamily.score.fallback)},
           {"norm_topk_prob", true},
           {"routed_scaling_factor", 1.5},
           {"swiglu_limit", 10},

@@ -38,8 +38,10 @@ set(entries_sources
   ops/attention/api.cpp)
 
 set(checkpoint_sources
-  checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/file.cpp checkpoint/json.cpp checkpoint/layers.cpp
-  checkpoint/model_files.cpp checkpoint/quantization.cpp checkpoint/safetensors.cpp checkpoint/settings.cpp
+  checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/copies.cpp checkpoint/dense_layers.cpp
+  checkpoint/family.cpp checkpoint/file.cpp checkpoint/find_moe.cpp checkpoint/json.cpp checkpoint/layers.cpp
+  checkpoint/layout.cpp checkpoint/model_files.cpp checkpoint/quantization.cpp checkpoint/read_moe.cpp
+  checkpoint/safetensors.cpp checkpoint/settings.cpp checkpoint/share.cpp checkpoint/stored_matrix.cpp
   checkpoint/tensor_store.cpp checkpoint/unfinished.cpp checkpoint/weight.cpp)
 
 # The C entries that take a layer or a checkpoint, and the Python package's bindings, which register themselves and

@@ -18,7 +18,7 @@ Source source_for(const BenchOptions& options) {
   if (!options.checkpoint.empty()) {
     const checkpoint::Checkpoint files(options.checkpoint, options.family);
     const int index = options.layer.value_or(files.config().last_moe_layer());
-    return {share_of(files.moe_layer(index), options.experts, options.tp),
+    return {share_of(files, index, options.experts, options.tp),
             fmt::format("{}, layer {}{}", options.checkpoint, index,
                         files.config().random_weights ? " (random weights)" : "")};
   }
@@ -58,7 +58,8 @@ Json measure_row(const checkpoint::MoeLayer& layer, const Subject& subject, Work
   const double whole = measure(true, layer.shared.has_value()).microseconds;
 
   const auto tokens = static_cast<double>(workload.tokens());
-  const auto router_weights = static_cast<double>(layer.router.weight.size());
+  const auto router_weights =
+      static_cast<double>(layer.router.weight.size() + layer.router.f32_weight.size());
   Json row = {
       {"us", routed.microseconds},
       {"floor_us", ceilings.floor_microseconds(workload.work())},

@@ -100,12 +100,18 @@ ExpertsShape share_of(ExpertsShape shape, std::optional<int> experts, int ranks)
   return shape;
 }
 
-checkpoint::MoeLayer share_of(checkpoint::MoeLayer layer, std::optional<int> experts, int ranks) {
-  if (experts > layer.shape.experts) {
-    fail(BILLFISH_INVALID_ARGUMENT, "--experts is {}, but the layer has {}", *experts, layer.shape.experts);
+checkpoint::MoeLayer share_of(const checkpoint::Checkpoint& files, int index, std::optional<int> experts,
+                              int ranks) {
+  const ExpertsShape whole = files.stored_moe(index).shape;
+  if (experts > whole.experts) {
+    fail(BILLFISH_INVALID_ARGUMENT, "--experts is {}, but the layer has {}", *experts, whole.experts);
   }
-  const ExpertsShape shape = share_of(layer.shape, experts, ranks);
-  layer = checkpoint::part_for(layer, {.tensor_ranks = ranks, .expert_ranks = 1});
+  const ExpertsShape shape = share_of(whole, experts, ranks);
+  checkpoint::MoeLayer layer = files.moe_layer(index, {.tensor_ranks = ranks, .expert_ranks = 1});
+  if (!layer.router.absence.empty()) {
+    fail(BILLFISH_UNSUPPORTED, "bench times a router too, and Billfish runs only the routed experts of {}",
+         files.config().family->model_type);
+  }
   layer.shape = shape;
   layer.experts.resize(shape.experts);
   return layer;

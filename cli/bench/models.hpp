@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "checkpoint/layers.hpp"
+#include "checkpoint/checkpoint.hpp"
 
 namespace billfish::cli {
 
@@ -27,7 +27,8 @@ const Model& find_model(std::string_view name);
 
 // The share of the first of `ranks` tensor-parallel ranks, with `experts` experts if that is given.
 ExpertsShape share_of(ExpertsShape shape, std::optional<int> experts, int ranks);
-checkpoint::MoeLayer share_of(checkpoint::MoeLayer layer, std::optional<int> experts, int ranks);
+checkpoint::MoeLayer share_of(const checkpoint::Checkpoint& files, int index, std::optional<int> experts,
+                              int ranks);
 
 // The layer owns its weights. Its experts repeat, to save host memory; preparing gives each its own bytes.
 checkpoint::MoeLayer random_layer(const ExpertsShape& shape, billfish_score score,

@@ -30,12 +30,9 @@ std::map<const void*, Buffer> upload(const Device& device, checkpoint::MoeLayer&
     if (is_new) copy->second.write(0, data, stride * rows);
     data = copy->second.data();
   };
-  const auto upload_expert = [&](const Encoding& encoding, ExpertMatrices& expert) {
-    for (Matrix* matrix : {&expert.gate, &expert.up, &expert.down})
-      for_each_array(encoding, *matrix, upload_array);
-  };
-  for (ExpertMatrices& expert : layer.experts) upload_expert(layer.shape.encoding, expert);
-  if (layer.shared) upload_expert(layer.shape.shared_encoding, *layer.shared);
+  checkpoint::for_each_matrix(layer, [&](const Encoding& encoding, Matrix& matrix) {
+    for_each_array(encoding, matrix, upload_array);
+  });
   return copies;
 }
 
@@ -114,7 +111,10 @@ void Subject::copy_weights(const checkpoint::MoeLayer& layer) {
 void Subject::place_router(const checkpoint::RouterWeights& weights) {
   constexpr int kCopies = 64;  // as many as a round has calls
   const int copies = device_.kind == BILLFISH_CUDA ? kCopies : 1;
-  for (int copy = 0; copy < copies; ++copy) router_weights_.emplace_back(device_, weights.weight);
+  for (int copy = 0; copy < copies; ++copy) {
+    router_weights_.push_back(weights.f32_weight.empty() ? Buffer(device_, weights.weight)
+                                                         : Buffer(device_, weights.f32_weight));
+  }
   logit_bias_ = Buffer(device_, weights.logit_bias);
   selection_bias_ = Buffer(device_, weights.selection_bias);
   router_ = weights.settings;

@@ -461,13 +461,41 @@ BILLFISH_API void billfish_checkpoint_close(billfish_checkpoint* checkpoint);
  * own. */
 BILLFISH_API billfish_status billfish_tensor_check(const billfish_checkpoint* checkpoint, const char* name);
 
+/* The pointers in these two structs, and tensors' names, are valid while the checkpoint is open. */
+typedef struct billfish_checkpoint_info {
+  size_t struct_size;
+  const char* family;
+  int32_t layers;
+  int32_t moe_layer_count;
+  const int32_t* moe_layers; /* in order; the others are dense */
+} billfish_checkpoint_info;
+
+typedef struct billfish_tensor {
+  size_t struct_size;
+  const char* dtype; /* as safetensors spells it, such as "BF16" */
+  int64_t dimensions;
+  const int64_t* shape;
+  const void* data; /* in the mapped file: row-major, at any alignment */
+  int64_t bytes;
+} billfish_tensor;
+
+/* Fails, with the reason, for a model whose MoE layers Billfish cannot read. */
+BILLFISH_API billfish_status billfish_checkpoint_describe(const billfish_checkpoint* checkpoint,
+                                                          billfish_checkpoint_info* info);
+/* Any model's tensors, sorted by name and numbered from 0. NULL after the last. */
+BILLFISH_API const char* billfish_tensor_name(const billfish_checkpoint* checkpoint, int64_t index);
+/* Checks the tensor as billfish_tensor_check does. */
+BILLFISH_API billfish_status billfish_tensor_find(const billfish_checkpoint* checkpoint, const char* name,
+                                                  billfish_tensor* tensor);
+
 /* Loaded layers are prepared, own their weights and outlive the checkpoint. */
 BILLFISH_API billfish_status billfish_moe_load(const billfish_checkpoint* checkpoint, int32_t index,
                                                const billfish_options* options, billfish_layer** layer);
 /* `name` is the weight's name without ".weight". */
 BILLFISH_API billfish_status billfish_linear_load(const billfish_checkpoint* checkpoint, const char* name,
                                                   const billfish_options* options, billfish_layer** layer);
-/* The router of a layer from billfish_moe_load. Its pointers live as long as the layer. */
+/* The router of a layer from billfish_moe_load. Its pointers live as long as the layer. It is UNSUPPORTED for
+ * a family of which only the routed experts are loaded. */
 BILLFISH_API billfish_status billfish_layer_router(const billfish_layer* layer, billfish_router* router);
 
 /* One rank's part of a MoE layer. A count of 0 means 1. All the ranks' outputs add up to the layer's. */
@@ -495,6 +523,7 @@ typedef struct billfish_source {
   const billfish_matrix* shared_gate;
   const billfish_matrix* latent_in;
   const billfish_matrix* latent_out;
+  const char* router_absence; /* why a MoE layer's `router` is NULL, if it is */
 } billfish_source;
 
 /* `share` may be NULL. */

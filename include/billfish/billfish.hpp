@@ -226,6 +226,22 @@ class Checkpoint {
 
   [[nodiscard]] billfish_checkpoint* get() const noexcept { return handle_.get(); }
 
+  // What these three point to lives as long as the checkpoint.
+  [[nodiscard]] billfish_checkpoint_info info() const {
+    return detail::result_of<billfish_checkpoint_info>(billfish_checkpoint_describe, get());
+  }
+
+  [[nodiscard]] std::vector<const char*> tensor_names() const {
+    std::vector<const char*> names;
+    while (const char* name = billfish_tensor_name(get(), static_cast<int64_t>(names.size())))
+      names.push_back(name);
+    return names;
+  }
+
+  [[nodiscard]] billfish_tensor tensor(const std::string& name) const {
+    return detail::result_of<billfish_tensor>(billfish_tensor_find, get(), name.c_str());
+  }
+
   [[nodiscard]] Layer load_moe(int32_t index, const billfish_options& options = {}) const {
     return Layer(detail::result_of<billfish_layer*>(billfish_moe_load, get(), index, options));
   }

@@ -13,7 +13,7 @@ from ._tensors import dtype_named, integer, resolved
 from .errors import InvalidArgumentError
 from .experts import Expert, Experts
 from .linear import Linear
-from .moe import Moe
+from .moe import Moe, NoRouter
 from .router import Router
 from .selection import Options
 from .weight import Weight
@@ -27,7 +27,10 @@ def open_files(path: PathLike, family: str | None = None) -> Owned:
 
 
 class _Source:
-    """A layer's tensors as views of the mapped files, which they keep open. They must not be written."""
+    """A layer's tensors as views of the mapped files or of copies, which they keep alive.
+
+    They must not be written.
+    """
 
     def __init__(self, files: Owned, maker: str, *arguments: object) -> None:
         self._owners = files, Owned(query(maker, files.address, *arguments), "billfish_source_destroy")
@@ -76,7 +79,8 @@ def load_moe(
 ) -> Moe:
     """One MoE layer, or with (rank, ranks) that rank's part. All ranks' outputs add up to the whole.
 
-    `family` is the model_type to read an unknown model as.
+    `family` is the model_type to read an unknown model as. Of Gemma 4 and Kimi K3 only the routed experts
+    are loaded: call the result's `experts` with the model's own routing.
     """
     files = open_files(path, family)
     share = _rank_and_ranks("tensor_parallel", tensor_parallel)
@@ -89,6 +93,8 @@ def load_moe(
     settings["shared_gate"] = facts["shared_gate"] and source.weight(facts["shared_gate"])
     settings["latent"] = facts["latent"] and tuple(map(source.weight, facts["latent"]))
     experts = Experts(routed, shared=shared, device=device, dtype=dtype, **settings)
+    if "router_absence" in facts:
+        return Moe(NoRouter(facts["router_absence"]), experts)
     tensors = {name: view and source.view(*view) for name, view in facts["router_tensors"].items()}
     return Moe(Router(**facts["router"], **tensors).to(device), experts)
 

@@ -24,6 +24,7 @@ struct billfish_layer {
   select::Report report;
   // The rest is for a layer from a checkpoint.
   std::optional<Router> router;
+  std::string router_absence;
   std::vector<Buffer> router_tensors;
   std::shared_ptr<const void> files;  // that hold weights in place
 };
@@ -117,6 +118,8 @@ void report_progress(const billfish_options& options, int64_t done, int64_t tota
 }
 
 void load_router(const checkpoint::RouterWeights& source, const Target& target, billfish_layer& layer) {
+  layer.router_absence = source.absence;
+  if (!source.absence.empty()) return;
   const auto upload = [&]<typename T>(const std::vector<T>& values) {
     return layer.router_tensors.emplace_back(target.device, values).template data<T>();
   };
@@ -166,7 +169,8 @@ class Source : public billfish_source {
   explicit Source(checkpoint::MoeLayer layer)
       : billfish_source{sizeof(billfish_source)}, moe_(std::move(layer)) {
     experts_shape = &moe_.shape;
-    router = &router_;
+    router = moe_.router.absence.empty() ? &router_ : nullptr;
+    router_absence = router == nullptr ? moe_.router.absence.c_str() : nullptr;
     gate = has_gate(moe_.shape.gating) ? gates_.data() : nullptr;
     up = ups_.data();
     down = downs_.data();
@@ -368,6 +372,7 @@ billfish_status billfish_linear_load(const billfish_checkpoint* checkpoint, cons
 billfish_status billfish_layer_router(const billfish_layer* layer, billfish_router* router) {
   return guarded([&] {
     require_pointer("layer", layer);
+    if (!layer->router_absence.empty()) fail(BILLFISH_UNSUPPORTED, "{}", layer->router_absence);
     if (!layer->router) {
       fail(BILLFISH_INVALID_ARGUMENT, "layer has no router, since it is not from billfish_moe_load");
     }
@@ -381,7 +386,7 @@ billfish_status billfish_moe_source(const billfish_checkpoint* checkpoint, int32
     require_pointer("checkpoint", checkpoint);
     require_pointer("source", source);
     const billfish_share checked = checked_share(read_optional_struct("share", share));
-    *source = new Source(checkpoint::part_for(checkpoint->files.moe_layer(index), checked));
+    *source = new Source(checkpoint->files.moe_layer(index, checked));
   });
 }
 
@@ -400,6 +405,39 @@ billfish_status billfish_tensor_check(const billfish_checkpoint* checkpoint, con
     require_pointer("checkpoint", checkpoint);
     require_pointer("name", name);
     checkpoint->files.tensors().require_whole(name);
+  });
+}
+
+billfish_status billfish_checkpoint_describe(const billfish_checkpoint* checkpoint,
+                                             billfish_checkpoint_info* info) {
+  return guarded([&] {
+    require_pointer("checkpoint", checkpoint);
+    const std::vector<int>& moe_layers = checkpoint->files.moe_layers();
+    const checkpoint::ModelConfig& config = checkpoint->files.config();
+    // The table's names are literals, so they end in a NUL.
+    write_struct(
+        "info", info,
+        billfish_checkpoint_info{sizeof(billfish_checkpoint_info), config.family->model_type.data(),
+                                 config.layers, static_cast<int32_t>(moe_layers.size()), moe_layers.data()});
+  });
+}
+
+const char* billfish_tensor_name(const billfish_checkpoint* checkpoint, int64_t index) {
+  if (checkpoint == nullptr) return nullptr;
+  const checkpoint::TensorStore::Listing all = checkpoint->files.tensors().names_under("");
+  return index >= 0 && index < std::ssize(all) ? all[index].name.data() : nullptr;
+}
+
+billfish_status billfish_tensor_find(const billfish_checkpoint* checkpoint, const char* name,
+                                     billfish_tensor* tensor) {
+  return guarded([&] {
+    require_pointer("checkpoint", checkpoint);
+    require_pointer("name", name);
+    checkpoint->files.tensors().require_whole(name);
+    const checkpoint::Tensor& found = checkpoint->files.tensors().at(name);
+    write_struct("tensor", tensor,
+                 billfish_tensor{sizeof(billfish_tensor), found.dtype.c_str(), std::ssize(found.shape),
+                                 found.shape.data(), found.data, found.bytes});
   });
 }
 

@@ -456,6 +456,10 @@ void describe_source(Arguments& arguments) {
                      {"shared_limit", shape.shared_limit == 0 ? Json() : shared_limit},
                      {"weights_on_input", shape.weights_on_input != 0},
                      {"first_expert", source.first_expert}};
+  if (source.router == nullptr) {
+    json["router_absence"] = source.router_absence;
+    return answer(arguments, json);
+  }
   const billfish_router& router = *source.router;
   json["router"] = {{"top_k", router.top_k},
                     {"score", kScores.at(router.score)},

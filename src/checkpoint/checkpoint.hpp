@@ -6,11 +6,11 @@
 #include <memory>
 
 #include "checkpoint/config.hpp"
-#include "checkpoint/layers.hpp"
+#include "checkpoint/stored_moe.hpp"
 
 namespace billfish::checkpoint {
 
-class TensorStore;
+inline constexpr billfish_share kWholeLayer{sizeof(billfish_share), 0, 1, 0, 1};
 
 // Several threads may use one checkpoint at once.
 class Checkpoint {
@@ -22,18 +22,20 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& path, std::string_view family = {},
                       bool any_model = false);
 
-  // These open only the shards that hold the layer, and read only its router, its biases and a few samples of
-  // the rest. Matrices have struct_size, names and strides filled in. Their scales and values are left for
-  // preparation to check.
-  [[nodiscard]] MoeLayer moe_layer(int index) const;
+  // These open only the shards that hold the layer, and read only its router, its biases, a few samples of
+  // the rest, and whatever has to be copied. Matrices' scales and values are left for preparation to check.
+  // `share` has been checked.
+  [[nodiscard]] MoeLayer moe_layer(int index, const billfish_share& share = kWholeLayer) const;
   // `name` is the weight's name without ".weight".
   [[nodiscard]] LinearLayer linear(std::string_view name) const;
 
-  // Checks a MoE layer's names, dtypes and shapes, from headers alone. The limit is 0 if the config has none.
-  [[nodiscard]] ExpertsShape moe_shape(int index) const;
+  // Checks a MoE layer's names, dtypes and shapes from headers, and samples what they cannot show.
+  [[nodiscard]] StoredMoe stored_moe(int index) const;
+  // Fails if the model's MoE layers cannot be read.
+  [[nodiscard]] const std::vector<int>& moe_layers() const;
 
   [[nodiscard]] const ModelConfig& config() const { return config_; }
-  [[nodiscard]] const Layout& layout() const { return *layout_; }
+  [[nodiscard]] const Layout& layout() const { return config_.layout; }
   [[nodiscard]] const TensorStore& tensors() const { return *tensors_; }
 
  private:
@@ -42,7 +44,6 @@ class Checkpoint {
   ModelConfig config_;
   std::exception_ptr moe_unsupported_;
   std::shared_ptr<TensorStore> tensors_;
-  const Layout* layout_ = nullptr;
 };
 
 }  // namespace billfish::checkpoint

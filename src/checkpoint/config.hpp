@@ -6,7 +6,7 @@
 
 #include "checkpoint/family.hpp"
 #include "checkpoint/model_files.hpp"
-#include "formats/table.hpp"
+#include "formats/shape.hpp"
 
 namespace billfish::checkpoint {
 
@@ -17,6 +17,7 @@ struct ModelConfig {
   std::string file;
   std::string quant_file;  // empty without one
   const Family* family = nullptr;
+  Layout layout;             // which a Checkpoint fills in from the tensors
   std::string model_type;    // what the config calls the model
   bool by_likeness = false;  // the family is not the model's own, but one that the user named
   int layers = 0;
@@ -28,20 +29,31 @@ struct ModelConfig {
   int experts = 0;
   int top_k = 0;
   int shared_experts = 0;
+  int64_t shared_width = 0;  // of them all
+  int64_t latent = 0;
   std::optional<int64_t> vocabulary;
   billfish_score score = BILLFISH_SOFTMAX;
   bool selection_bias = false;
   int groups = 1;
   int groups_kept = 1;
   bool normalize = true;
-  std::optional<float> limit;
   std::optional<float> routed_scale;
-  std::vector<Encoding> fp8_blocks;                     // that FP8 weights may have, the likeliest first
+  billfish_gating gating = BILLFISH_SWIGLU;
+  std::optional<float> limit;  // 0 for none
+  float up_limit = 0;
+  float slope = 1;
+  std::vector<float> layer_limits;  // these two replace `limit`, unless they are empty
+  std::vector<float> shared_layer_limits;
+  std::vector<int> int4_groups;      // that INT4 weights may have
+  int gptq_zero = kInt4Zero - 1;     // how a GPTQ file stores the zero point of symmetric weights
+  std::vector<Encoding> fp8_blocks;  // that FP8 weights may have, the likeliest first
   billfish_format expert_format = BILLFISH_PLAIN_BF16;  // only a claim, which the tensors overrule
   bool random_weights = false;
 
   // Why the config, though it gives the model's shape, is not enough to run a MoE layer.
   [[nodiscard]] std::optional<std::string> gap() const;
+  // Without the encodings, which only the tensors can tell. The limit is 0 if the config has none.
+  [[nodiscard]] ExpertsShape shape_of(int layer) const;
   // Fails if every layer is dense.
   [[nodiscard]] int last_moe_layer() const;
 };
@@ -55,9 +67,16 @@ ModelConfig read_linear_config(const ModelFiles& files, const Family* named);
 
 std::string_view score_name(billfish_score score);
 
+// ---- dense_layers.cpp ----
+
+// Fills in the count of layers, and which have experts.
+void read_layers(const Settings& settings, ModelConfig& config);
+// Whether read_layers takes account of this key.
+bool is_about_layers(std::string_view key);
+
 // ---- quantization.cpp ----
 
-// Fills in the formats. Refuses, by name, experts in an integer format and methods that it does not know.
+// Fills in the formats. Refuses, by name, experts in a format that Billfish lacks, and unknown methods.
 void read_quantization(const ModelFiles& files, ModelConfig& config);
 
 }  // namespace billfish::checkpoint

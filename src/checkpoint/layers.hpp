@@ -1,8 +1,10 @@
-// Layers as a checkpoint describes them. Matrices point into its mapped files, which a layer keeps mapped.
+// Layers as a checkpoint describes them. Matrices point into its mapped files or into copies, which a layer
+// keeps alive.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/call.hpp"
@@ -14,16 +16,18 @@ namespace billfish::checkpoint {
 struct RouterWeights {
   Router settings{};  // without pointers, device or dtype
   std::vector<uint16_t> weight;
+  std::vector<float> f32_weight;  // in place of `weight`, where BF16 would round it
   std::vector<float> logit_bias;  // each may be empty
   std::vector<float> selection_bias;
   std::vector<int32_t> hash_table;
+  std::string absence;  // if not empty, the layer has no router that Billfish can run, and this says why
 
   // The settings, pointing to wherever `place` puts each vector. It gives null for an empty one.
   template <typename Place>
   [[nodiscard]] Router on(billfish_device device, Place place) const {
     Router router = settings;
     router.device = device;
-    router.weight = place(weight);
+    router.weight = f32_weight.empty() ? static_cast<const void*>(place(weight)) : place(f32_weight);
     router.logit_bias = place(logit_bias);
     router.selection_bias = place(selection_bias);
     router.hash_table = place(hash_table);
@@ -41,9 +45,7 @@ struct MoeLayer {
   std::optional<ExpertMatrices> shared;
   std::optional<Matrix> shared_gate;
   std::optional<ExpertMatrices> latent;  // `up` goes to the latent width, and `down` comes back
-  // These two are for one rank's part of a layer.
-  int first_expert = 0;
-  std::vector<std::shared_ptr<const std::vector<uint8_t>>> copied_scales;
+  int first_expert = 0;                  // of one rank's part
   std::shared_ptr<const void> files;
 
   // An expert, or a part whose number is below 0, as billfish_experts_prepare takes it.
@@ -57,14 +59,20 @@ struct MoeLayer {
   [[nodiscard]] std::vector<Matrix> each(Matrix ExpertMatrices::*role, bool then_shared = false) const;
 };
 
-// Calls visit(encoding, matrix) for every matrix of every expert. `Layer` is MoeLayer, const or not.
+// Calls visit(encoding, matrix) for every matrix. `Layer` is MoeLayer, const or not.
 template <typename Layer, typename Visit>
 void for_each_matrix(Layer& layer, Visit visit) {
-  const auto visit_expert = [&](const Encoding& encoding, auto& expert) {
-    for (auto* matrix : {&expert.gate, &expert.up, &expert.down}) visit(encoding, *matrix);
+  const ExpertsShape& shape = layer.shape;
+  const auto visit_expert = [&](const Projection& gate_up, const Projection& down, auto& expert) {
+    if (gate_up.gated) visit(gate_up.encoding, expert.gate);
+    visit(gate_up.encoding, expert.up);
+    visit(down.encoding, expert.down);
   };
-  for (auto& expert : layer.experts) visit_expert(layer.shape.encoding, expert);
-  if (layer.shared) visit_expert(layer.shape.shared_encoding, *layer.shared);
+  for (auto& expert : layer.experts) visit_expert(gate_up_of(shape), down_of(shape), expert);
+  if (layer.shared) visit_expert(shared_gate_up_of(shape), shared_down_of(shape), *layer.shared);
+  if (layer.shared_gate) visit(shared_gate_of(shape).encoding, *layer.shared_gate);
+  if (layer.latent)
+    visit_expert(projection_of(latent_in_of(shape)), projection_of(latent_out_of(shape)), *layer.latent);
 }
 
 struct LinearLayer {
@@ -77,10 +85,5 @@ struct LinearLayer {
 // never requantised.
 bool has_power_of_two_scales(const Encoding& encoding, const Matrix& matrix);
 bool has_power_of_two_scales(const MoeLayer& layer);
-
-// One rank's part of a MoE layer, under tensor and expert parallelism. The ranks' outputs add up to the
-// layer's. `share` has been checked. Nothing is read but the scales of block FP8 whose part starts inside a
-// block.
-MoeLayer part_for(MoeLayer layer, const billfish_share& share);
 
 }  // namespace billfish::checkpoint

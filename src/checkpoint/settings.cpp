@@ -8,8 +8,17 @@ namespace {
 
 constexpr size_t kMaxSettings = 100'000;
 constexpr std::string_view kPerLayerConfig = "per_layer_config";
+constexpr auto kNestingKeys =
+    std::to_array<std::string_view>({"thinker_config", "text_config", "llm_config", "language_config"});
 
 }  // namespace
+
+JsonPath inside_text_config(JsonPath keys) {
+  for (const std::string_view key : kNestingKeys) {
+    if (!keys.empty() && keys[0] == key) keys = keys.subspan(1);
+  }
+  return keys;
+}
 
 std::string dotted(JsonPath keys) {
   std::string path = keys[0];
@@ -31,11 +40,15 @@ bool contains_any(std::string_view text, std::span<const std::string_view> words
 
 Settings::Settings(const std::filesystem::path& path) : file_(path) {
   visit_json_file(path, kMaxConfigBytes, [&](JsonPath keys, const JsonValue& value) { keep(keys, value); });
+  for (const std::string_view key : kNestingKeys) {
+    const JsonValue* nested = find(key);
+    if (nested != nullptr && nested->kind == JsonValue::kObject) prefix_.append(key).append(".");
+  }
 }
 
 // Settings are single values and flat lists. What lies deeper can be large.
 void Settings::keep(JsonPath keys, const JsonValue& value) {
-  const JsonPath own = keys[0] == kTextConfig ? keys.subspan(1) : keys;
+  const JsonPath own = inside_text_config(keys);
   if (own.size() == 3 && own[0] == kPerLayerConfig) per_layer_.insert(own[2]);
   if (own.size() > 2) return;
   if (own.size() == 2 && own[1] == kFloatTag && (value.text == "Infinity" || value.text == "NaN")) {
@@ -57,9 +70,7 @@ const JsonValue* Settings::find_path(std::string_view path) const {
   return found == values_.end() || found->second.kind == JsonValue::kNull ? nullptr : &found->second;
 }
 
-std::string Settings::path_of(std::string_view key) const {
-  return find_path(kTextConfig) != nullptr ? fmt::format("{}.{}", kTextConfig, key) : std::string(key);
-}
+std::string Settings::path_of(std::string_view key) const { return prefix_ + std::string(key); }
 
 const JsonValue* Settings::find(std::string_view key) const { return find_path(path_of(key)); }
 
@@ -79,18 +90,33 @@ std::string_view Settings::outer_text(std::string_view key) const {
 }
 
 std::vector<std::string_view> Settings::keys() const {
-  const std::string prefix = path_of("");
   std::vector<std::string_view> found;
   for (const auto& [path, value] : values_) {
-    if (!path.starts_with(prefix) || value.kind == JsonValue::kNull) continue;
-    const std::string_view key = std::string_view(path).substr(prefix.size());
+    if (!path.starts_with(prefix_) || value.kind == JsonValue::kNull) continue;
+    const std::string_view key = std::string_view(path).substr(prefix_.size());
     if (key.find('.') == std::string_view::npos) found.push_back(key);
   }
   return found;
 }
 
-std::string_view Settings::spelling(const ConfigKeys& keys) const {
-  return find(keys[0]) == nullptr && !keys[1].empty() && find(keys[1]) != nullptr ? keys[1] : keys[0];
+std::string Settings::spelling(std::string_view usual, std::span<const std::string_view> others) const {
+  std::string found;
+  const auto take = [&](const std::string& key) {
+    if (found.empty()) found = key;
+    const JsonValue* value = find(key);
+    if (value == nullptr || value->describe() != find(found)->describe())
+      refuse(key, fmt::format("the same as {}", path_of(found)), BILLFISH_UNSUPPORTED);
+  };
+  const auto look_at = [&](std::string_view key) {
+    if (key.empty() || find(key) == nullptr) return;
+    require_uniform(key);
+    if (find(fmt::format("{}.0", key)) == nullptr) return take(std::string(key));
+    std::ranges::for_each(elements(key), take);
+  };
+  look_at(usual);
+  std::ranges::for_each(others, look_at);
+  require_uniform(usual);
+  return found.empty() ? std::string(usual) : found;
 }
 
 std::string Settings::describe(std::string_view key) const {

@@ -11,13 +11,15 @@
 namespace billfish::checkpoint {
 
 inline constexpr size_t kMaxConfigBytes = size_t{16} << 20;
-// Multimodal models keep their language model's settings under this key.
-inline constexpr std::string_view kTextConfig = "text_config";
 
-// A setting's spellings; the first one present counts.
+// A setting's spellings.
 using ConfigKeys = std::array<std::string_view, 2>;
 
-// Where there is a kTextConfig, keys are looked for only there, as the language model's code sees no others.
+// Multimodal models nest their language model's settings, most often in text_config. This leaves out the keys
+// that lead there.
+JsonPath inside_text_config(JsonPath keys);
+
+// Where settings are nested, keys are looked for only there, as the language model's code sees no others.
 // Only is_null() tells a null from a key that is left out.
 class Settings {
  public:
@@ -28,12 +30,13 @@ class Settings {
   [[nodiscard]] bool is_null(std::string_view key) const;
   // Refuses a key that transformers' per_layer_config overrides for some layers.
   void require_uniform(std::string_view key) const;
-  // The text of a key outside kTextConfig.
+  // The text of a key outside the nested settings.
   [[nodiscard]] std::string_view outer_text(std::string_view key) const;
   // The language model's own keys.
   [[nodiscard]] std::vector<std::string_view> keys() const;
-  // The first spelling that is present, or else the usual one.
-  [[nodiscard]] std::string_view spelling(const ConfigKeys& keys) const;
+  // The spelling that is present, or else `usual`. Two that disagree are refused. If the value is a list with
+  // the same entry for every layer, this is the key of an entry.
+  [[nodiscard]] std::string spelling(std::string_view usual, std::span<const std::string_view> others) const;
 
   // "key is value", to go in an error message.
   [[nodiscard]] std::string describe(std::string_view key) const;
@@ -54,6 +57,7 @@ class Settings {
   [[nodiscard]] std::string path_of(std::string_view key) const;
 
   std::string file_;
+  std::string prefix_;  // of the language model's keys
   std::map<std::string, JsonValue, std::less<>> values_;
   std::set<std::string, std::less<>> per_layer_;
 };

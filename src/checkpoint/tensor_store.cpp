@@ -76,6 +76,7 @@ void TensorStore::read_headers(const ModelFiles& files) {
 
 void TensorStore::add_name(std::string_view name, size_t shard) {
   auto* copy = static_cast<char*>(names_text_.allocate(name.size() + 1, 1));
+  copy[name.size()] = '\0';
   names_.push_back({{copy, name.copy(copy, name.size())},
                     static_cast<uint32_t>(names_.size()),
                     static_cast<uint32_t>(shard)});
@@ -133,11 +134,6 @@ const Tensor& TensorStore::at(const Entry& listed) const {
 void TensorStore::require_whole(const std::string& name) const {
   const Tensor& tensor = at(name);
   open(find(name)->shard).require_whole(tensor);
-}
-
-void TensorStore::require_whole(const billfish_matrix& matrix) const {
-  require_whole(matrix.name);
-  if (matrix.scales_name != nullptr) require_whole(matrix.scales_name);
 }
 
 const SafetensorsFile& TensorStore::open(size_t shard) const {

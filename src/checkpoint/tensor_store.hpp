@@ -18,7 +18,7 @@ inline constexpr size_t kMaxShards = 32768;
 class TensorStore {
  public:
   struct Entry {
-    std::string_view name;
+    std::string_view name;                  // with a NUL after it
     uint32_t position;                      // in the order of adding
     uint32_t shard;                         // the last that the name was added with
     std::optional<uint32_t> earlier_shard;  // if it was added more than once
@@ -36,10 +36,10 @@ class TensorStore {
   [[nodiscard]] const Tensor& at(const Entry& listed) const;
   // Refuses a tensor that an unfinished download has left a gap in, or whose file has changed.
   void require_whole(const std::string& name) const;
-  void require_whole(const billfish_matrix& matrix) const;
 
   // The index, or else the only file, or else the folder.
   [[nodiscard]] const std::string& source() const { return source_; }
+  [[nodiscard]] bool has_index() const { return has_index_; }
   [[nodiscard]] size_t shards() const { return shards_.size(); }
   [[nodiscard]] const std::filesystem::path& shard_path(size_t shard) const { return shards_[shard].path; }
   [[nodiscard]] const SafetensorsFile& open(size_t shard) const;

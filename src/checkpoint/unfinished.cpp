@@ -53,8 +53,8 @@ bool starts_within_a_row(const Tensor& tensor, int64_t offset) {
 
 bool is_weight_matrix(const Tensor& tensor) {
   const std::string& name = tensor.name;
-  return tensor.shape.size() >= 2 &&
-         (name.ends_with("weight") || name.ends_with("packed") || name.ends_with("blocks"));
+  return tensor.shape.size() >= 2 && (name.ends_with("weight") || name.ends_with("packed") ||
+                                      name.ends_with("blocks") || name.ends_with("_proj"));
 }
 
 // Fails if the zeros around `known` are a gap. `known` has only zeros, may be empty, and lies in `data`,

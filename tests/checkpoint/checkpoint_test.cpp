@@ -187,10 +187,11 @@ LABELLED_TEST_F(Files, EveryTensorOfALayerIsChecked, label::large()) {
       const int layer = name[name.find_first_of("01")] - '0';
       const auto is_named = [&] {
         model.write_single(scratch_ / "changed");
-        return refused([&] { (void)Checkpoint(scratch_ / "changed").moe_shape(layer); },
+        return refused([&] { (void)Checkpoint(scratch_ / "changed").stored_moe(layer); },
                        {"model.safetensors", name},
-                       tensor.dtype == "F8_E5M2" && name.ends_with(".weight") ? BILLFISH_UNSUPPORTED
-                                                                              : BILLFISH_BAD_DATA);
+                       tensor.dtype == "F8_E5M2" && (name.ends_with(".weight") || name.ends_with("blocks"))
+                           ? BILLFISH_UNSUPPORTED
+                           : BILLFISH_BAD_DATA);
       };
       const StoredTensor clean = tensor;
       tensor.shape.push_back(1);
@@ -228,7 +229,7 @@ TEST_F(Files, ExpertsOfOneLayerShareAFormat) {
   for (const char* ending : {".weight", ".scale"})
     model_.tensors[name + ending] = other.tensors[name + ending];
   model_.write_sharded(folder_);
-  EXPECT_TRUE(layer_refused(1, {name, "FP8 in 128 x 128 blocks", "MXFP4"}));
+  EXPECT_TRUE(layer_refused(1, {name, "FP8 in 128 x 128 blocks", "MXFP4"}, BILLFISH_UNSUPPORTED));
 }
 
 TEST_F(Files, DamagedRoutersAndBiasesAreRefused) {

@@ -166,6 +166,12 @@ TEST_F(Config, EachToolsClaimIsRead) {
   model_ = TinyModel::qwen3(Tool::kPlain);
   const std::vector<std::array<std::string, 2>> cases{
       {"null", " bf16 "},
+      {R"({"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": true})", " int4 "},
+      {R"({"quant_method": "fp8", "weight_block_size": [1, 32]})", " mxfp8 "},
+      {R"({"quant_method": "mxfp8", "weight_block_size": [1, 32]})", " mxfp8 "},
+      {R"({"quant_method": "fbgemm_fp8"})", " fp8_row "},
+      {R"({"format": "float-quantized", "config_groups": {"a": {"weights": {"type": "float", "strategy": "channel"}}}})",
+       " fp8_row "},
       {R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})", " nvfp4 "},
       {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.q_proj": {"quant_algo": "NVFP4"},
            "a.mlp.experts": {"quant_algo": "FP8"}, "a.k_proj": {"quant_algo": "W4A16_AWQ"}}})",
@@ -178,14 +184,25 @@ TEST_F(Config, EachToolsClaimIsRead) {
     EXPECT_TRUE(mentions(summary_of(with("quantization_config", settings)), {claim}));
 }
 
-TEST_F(Config, IntegerFormatsAndRotationsAreRefusedByName) {
+TEST_F(Config, OtherIntegersAndRotationsAreRefusedByName) {
   model_ = TinyModel::qwen3(Tool::kPlain);
   const std::vector<std::array<std::string, 2>> cases{
       {R"({"quant_method": "awq", "bits": 4})", "awq"},
-      {R"({"quant_method": "gptq"})", "gptq"},
+      {R"({"quant_method": "gptq", "bits": 8})", "bits is 8"},
+      {R"({"quant_method": "gptq", "bits": 4, "sym": false})", "zero points"},
+      {R"({"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": true})", "reordered groups"},
+      {R"({"quant_method": "gptq", "bits": 4, "group_size": 16})", "group_size is 16"},
+      {R"({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"})", "marlin"},
+      {R"({"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:auto_awq"})", "auto_awq"},
+      {R"({"quant_method": "fp8", "weight_block_size": [1, 128]})", "[1, 128]"},
+      {R"({"quant_method": "fp8", "fmt": "e5m2"})", "e5m2"},
+      {R"({"quant_algo": "NVFP4_AWQ"})", "AWQ"},
       {R"({"quant_method": "fp_quant", "format": "mxfp4"})", "fp_quant"},
-      {R"({"quant_method": "compressed-tensors", "format": "pack-quantized"})", "pack-quantized"},
-      {R"({"format": "naive-quantized", "config_groups": {"a": {"weights": {"type": "int"}}}})", R"("int")"},
+      {R"({"config_groups": {"a": {"weights": {"type": "int", "num_bits": 4, "group_size": 32, "actorder": "group"}}}})",
+       "actorder"},
+      {R"({"config_groups": {"a": {"targets": ["re:.*experts.*"], "weights": {"type": "int", "num_bits": 8}},
+           "b": {"weights": {"type": "float", "num_bits": 8}}}})",
+       "a.weights.num_bits is 8"},
       {R"({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "uint4"}}})", "uint4"},
       {R"({"format": "nvfp4-pack-quantized", "transform_config": {"config_groups": {"R4": {}}}})", "R4"}};
   for (const auto& test : cases) {
@@ -233,7 +250,8 @@ TEST_F(PublishedFiles, EveryConfigIsUnderstood) {
   EXPECT_EQ(seen, expected.size());
 }
 
-TEST_F(PublishedFiles, RelativesOfV3AndQwen3AreKnownByName) {
+TEST_F(PublishedFiles, EveryOtherFamilysConfigIsUnderstood) {
+  const std::string minimax = "minimax_m2 layers=62/0 3072x1536 experts=256+0 top-8 ";
   const std::string glm = "glm_moe_dsa layers=78/0 6144x2048 experts=256+1 top-8 ";
   const std::map<std::string, std::string> expected{
       {"zai-org--GLM-5.2-FP8", glm + "fp8_block sigmoid limit=0 scale=2.5"},
@@ -245,7 +263,33 @@ TEST_F(PublishedFiles, RelativesOfV3AndQwen3AreKnownByName) {
       {"nvidia--Kimi-K2.6-NVFP4",
        "deepseek_v3 layers=61/0 7168x2048 experts=384+1 top-8 nvfp4 sigmoid limit=0 scale=2.827"},
       {"Qwen--Qwen3-VL-30B-A3B-Instruct",
-       "qwen3_vl_moe layers=48/0 2048x768 experts=128+0 top-8 bf16 softmax limit=0 scale=1"}};
+       "qwen3_vl_moe layers=48/0 2048x768 experts=128+0 top-8 bf16 softmax limit=0 scale=1"},
+      {"MiniMaxAI--MiniMax-M2.5", minimax + "fp8_block sigmoid limit=0 scale=1"},
+      {"nvidia--MiniMax-M2.5-NVFP4", minimax + "nvfp4 sigmoid limit=0 scale=1"},
+      {"MiniMaxAI--MiniMax-M3",
+       "minimax_m3 layers=60/0 6144x3072 experts=128+1 top-4 bf16 sigmoid limit=7 scale=2"},
+      {"meta-llama--Llama-4-Scout-17B-16E-Instruct",
+       "llama4 layers=48/0 5120x8192 experts=16+1 top-1 bf16 sigmoid limit=0 scale=1"},
+      {"mistralai--Mixtral-8x7B-v0.1",
+       "mixtral layers=32/0 4096x14336 experts=8+0 top-2 bf16 softmax limit=0 scale=1"},
+      {"moonshotai--Kimi-K2.5",
+       "deepseek_v3 layers=61/0 7168x2048 experts=384+1 top-8 int4 sigmoid limit=0 scale=2.827"},
+      {"moonshotai--Kimi-K3",
+       "kimi_k3 layers=93/0 7168x3072 experts=896+2 top-16 mxfp4 sigmoid limit=4 scale=1"},
+      {"nvidia--Gemma-4-26B-A4B-NVFP4",
+       "gemma4 layers=30/0 2816x704 experts=128+0 top-8 nvfp4 softmax limit=0 scale=1"},
+      {"nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4",
+       "nemotron_h layers=52/0 2688x1856 experts=128+1 top-6 nvfp4 sigmoid limit=0 scale=2.5"},
+      {"nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+       "nemotron_h layers=88/0 4096x2688 experts=512+1 top-22 fp8_block sigmoid limit=0 scale=5"},
+      {"nvidia--NVIDIA-Nemotron-3-Ultra-550B-A55B-NVFP4",
+       "nemotron_h layers=108/0 8192x5120 experts=512+1 top-22 nvfp4 sigmoid limit=0 scale=5"},
+      {"nvidia--Qwen3.5-122B-A10B-NVFP4",
+       "qwen3_5_moe layers=48/0 3072x1024 experts=256+1 top-8 nvfp4 softmax limit=0 scale=1"},
+      {"nvidia--Qwen3.6-35B-A3B-NVFP4",
+       "qwen3_5_moe layers=40/0 2048x512 experts=256+1 top-8 nvfp4 softmax limit=0 scale=1"},
+      {"stepfun-ai--Step-3.7-Flash-FP8",
+       "step3p7 layers=45/0 4096x1280 experts=288+1 top-8 fp8_block sigmoid limit=0 scale=3"}};
   for (const auto& [name, text] : expected) {
     EXPECT_EQ(summary(data_path("more-configs/" + name + "_config.json")), text + " block=128x128");
   }
@@ -266,7 +310,7 @@ LABELLED_TEST_F(PublishedFiles, GptOssIndexListsEveryTensorOfTheLayout, label::l
                 scratch / "model.safetensors.index.json");
   const checkpoint::Checkpoint files(scratch.path());
   EXPECT_EQ(files.tensors().shards(), 3U);
-  EXPECT_TRUE(refused([&] { (void)files.moe_shape(0); }, {"model-00000-of-00002.safetensors", "missing"}));
+  EXPECT_TRUE(refused([&] { (void)files.stored_moe(0); }, {"model-00000-of-00002.safetensors", "missing"}));
 
   const std::string original_names = read_file(data_path("index/gpt-oss-20b_original_dtypes.json"));
   for (const auto& [name, tensor] : TinyModel::gpt_oss(false).tensors)

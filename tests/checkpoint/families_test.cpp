@@ -30,18 +30,44 @@ class Families : public ::testing::Test {
 
 TEST_F(Families, ASettingThatTheModelsCodeLacksIsRefused) {
   const std::vector<std::tuple<const TinyModel*, std::string, std::string>> cases{
-      {&gpt_oss_, "swiglu_alpha", "1"},          {&gpt_oss_, "norm_topk_prob", "false"},
-      {&gpt_oss_, "routed_scaling_factor", "2"}, {&gpt_oss_, "scoring_func", R"("sigmoid")"},
-      {&qwen3_, "routed_scaling_factor", "2.5"}, {&qwen3_, "swiglu_limit", "7"},
-      {&qwen3_, "scoring_func", R"("sigmoid")"}, {&qwen3_, "topk_method", R"("noaux_tc")"},
-      {&qwen3_, "n_shared_experts", "1"},        {&v3_, "swiglu_limit", "10"},
-      {&v3_, "scoring_func", R"("softmax")"},    {&v4_, "norm_topk_prob", "false"},
+      {&qwen3_, "swiglu_alpha", "2"},
+      {&qwen3_, "moe_latent_size", "64"},
+      {&qwen3_, "mlp_bias", "true"},
+      {&qwen3_, "use_routing_bias", "true"},
+      {&qwen3_, "hidden_act", R"("relu")"},
+      {&qwen3_, "moe_top_k", "1"},
+      {&v3_, "router_scaling_factor", "7"},
+      {&v3_, "moe_router_logit_softcapping", "30"},
+      {&v3_, "moe_apply_router_weight_on_input", "true"},
+      {&v3_, "shared_expert_intermediate_size", "32"},
+      {&gpt_oss_, "norm_topk_prob", "false"},
+      {&gpt_oss_, "routed_scaling_factor", "2"},
+      {&gpt_oss_, "scoring_func", R"("sigmoid")"},
+      {&qwen3_, "routed_scaling_factor", "2.5"},
+      {&qwen3_, "swiglu_limit", "7"},
+      {&qwen3_, "scoring_func", R"("sigmoid")"},
+      {&qwen3_, "topk_method", R"("noaux_tc")"},
+      {&qwen3_, "n_shared_experts", "1"},
+      {&v3_, "swiglu_limit", "10"},
+      {&v3_, "scoring_func", R"("softmax")"},
+      {&v4_, "norm_topk_prob", "false"},
       {&v4_, "scoring_func", R"("softmax")"}};
   for (const auto& [model, key, value] : cases) {
     model_ = *model;
     model_.config[key] = value;
     EXPECT_TRUE(is_unsupported({fmt::format("{} is {}", key, value)}));
   }
+}
+
+TEST_F(Families, AListMustGiveEveryLayerTheSame) {
+  model_ = qwen3_;
+  model_.config["num_experts_per_tok"] = "[2, 2]";
+  expect_layer(written(), model_, 1);
+  model_.config["num_experts_per_tok"] = "[2, 1]";
+  EXPECT_TRUE(is_unsupported({"num_experts_per_tok.1 is 1"}));
+  model_ = qwen3_;
+  model_.config["swiglu_limits"] = "[0, 7]";
+  EXPECT_TRUE(is_unsupported({"swiglu_limits.1 is 7"}));
 }
 
 TEST_F(Families, SuchASettingMayHaveItsUsualValue) {
@@ -183,7 +209,8 @@ TEST_F(Families, NoTensorOfALayerIsPassedOver) {
       {&v3_, mlp + "experts.3.norm.weight"},
       {&v3_, mlp + "experts.3.up_proj"},
       {&v4_, "layers.1.ffn.gate.tid2eid"},
-      {&gpt_oss_, mlp + "experts.gate_up_proj"},
+      {&gpt_oss_, mlp + "experts.gate_up_proj_lora"},
+      {&qwen3_, "model.layers.1.shared_mlp.output_linear.weight"},
       {&gpt_oss_, mlp + "shared_experts.up_proj.weight"}};
   for (const auto& [model, name] : cases) {
     model_ = *model;

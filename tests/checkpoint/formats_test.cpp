@@ -129,38 +129,46 @@ TEST_F(Formats, APlainWeightWithScalesIsRefused) {
 }
 
 TEST_F(Formats, TensorsThatChangeTheProductAreNotIgnored) {
-  for (const char* ending : {".pre_quant_scale", ".weight_zero_point", ".bias", ".qweight"}) {
+  for (const char* ending : {".pre_quant_scale", ".weight_zero_point", ".bias"}) {
     set_part(ending, "F32", {96});
     EXPECT_TRUE(layer_refused({kWeight + std::string(ending)}, BILLFISH_UNSUPPORTED));
     model_.tensors.erase(kWeight + std::string(ending));
   }
 }
 
-TEST_F(Formats, IntegersAreToldFromTheirTensors) {
+TEST_F(Formats, OtherIntegersAreToldFromTheirTensors) {
   model_ = TinyModel::qwen3(Tool::kQuarkMxfp4);
-  set_part(".weight_scale", "BF16", {96, 5});
+  set_part(".weight_scale", "BF16", {96, 1});
   EXPECT_TRUE(layer_refused({kWeight, "integer"}, BILLFISH_UNSUPPORTED));
   set_part(".weight", "I32", {96, 20});
   EXPECT_TRUE(layer_refused({kWeight, "I32", "integer"}, BILLFISH_UNSUPPORTED));
 }
 
-TEST_F(Formats, Fp8WithAScaleInEachRowIsRefusedByName) {
+TEST_F(Formats, TheShapeOfItsScalesTellsTheKindOfFp8) {
   model_ = TinyModel::qwen3(Tool::kCompressedFp8);
+  const auto format = [&] { return written().linear(kWeight).shape.encoding.format; };
   set_part(".weight_scale", "U8", {96, 5});
-  EXPECT_TRUE(layer_refused({kWeight, "MXFP8"}, BILLFISH_UNSUPPORTED));
-  set_part(".weight_scale", "F32", {96, 1});
-  EXPECT_TRUE(layer_refused({kWeight, "each row"}, BILLFISH_UNSUPPORTED));
+  EXPECT_EQ(format(), BILLFISH_MXFP8);
+  for (const Dimensions& shape : {Dimensions{96, 1}, Dimensions{96}}) {
+    set_part(".weight_scale", "F32", shape);
+    EXPECT_EQ(format(), BILLFISH_FP8_ROW);
+  }
+  set_part(".weight_scale", "F32", {96, 2});
+  EXPECT_TRUE(layer_refused({kWeight, "groups of other than 32"}, BILLFISH_UNSUPPORTED));
 }
 
-TEST_F(Formats, AWidenedRouterIsReadAndAWiderOneRefused) {
+TEST_F(Formats, ARouterIsF32OnlyWhereBf16WouldRoundIt) {
   const std::vector<double> wide = reference::widen(model_.layers[1].router.weight, BILLFISH_BF16);
   std::vector<float> values(wide.begin(), wide.end());
   StoredTensor& router = model_.tensors[std::string(kMoe) + "gate.weight"];
   router = {"F32", router.shape, bytes_of(values)};
-  expect_layer(written(), model_, 1);
+  EXPECT_EQ(written().moe_layer(1).router.weight, model_.layers[1].router.weight);
   values[7] = 0.1F;
   router.bytes = bytes_of(values);
-  EXPECT_TRUE(layer_refused({"gate.weight: element 7", "BF16"}, BILLFISH_UNSUPPORTED));
+  const checkpoint::RouterWeights read = written().moe_layer(1).router;
+  EXPECT_EQ(read.f32_weight, values);
+  EXPECT_EQ(read.view().weight, read.f32_weight.data());
+  EXPECT_EQ(read.view().weight_dtype, BILLFISH_F32);
 }
 
 TEST_F(Formats, ScalesThatFitTwoOfTheConfigsBlocksAreRefused) {

@@ -94,6 +94,50 @@ TEST_F(Program, InspectGivesAModelsSizeFromItsConfigAlone) {
   EXPECT_EQ(outcome.json()["per_rank.0.total_bytes"], "null");
 }
 
+TEST_F(Program, InspectSaysWhetherAModelFitsACard) {
+  // DeepSeek-V4-Flash, whose headers have 156.0 GB outside the draft layers.
+  for (const auto& [key, value] : std::map<std::string, int>{{"num_hidden_layers", 43},
+                                                             {"n_routed_experts", 256},
+                                                             {"hidden_size", 4096},
+                                                             {"moe_intermediate_size", 2048},
+                                                             {"vocab_size", 129280},
+                                                             {"num_attention_heads", 64},
+                                                             {"head_dim", 512},
+                                                             {"q_lora_rank", 1024},
+                                                             {"o_lora_rank", 1024},
+                                                             {"o_groups", 8}}) {
+    model_.config[key] = std::to_string(value);
+  }
+  write_file(scratch_ / "flash.json", model_.config_text());
+  auto json =
+      billfish({"inspect", "flash.json", "--card", "NVIDIA A800-SXM4-80GB", "--ranks", "4", "--json"}).json();
+  EXPECT_NEAR(std::stod(json["fit.bytes_per_rank"]), 156.0e9 / 4, 1.56e9 / 4);
+  EXPECT_EQ(json["fit.estimated"], "true");
+  EXPECT_EQ(json["fit.fits"], "true");
+  EXPECT_EQ(json["fit.least_ranks"], "3");
+  EXPECT_TRUE(mentions(billfish({"inspect", "flash.json", "--card", "dgx spark"}).out,
+                       {"does not fit", "at least 2"}));
+  EXPECT_TRUE(mentions(billfish({"inspect", "flash.json", "--card", "4090", "--ranks", "8"}).out,
+                       {"8 x RTX 4090: it fits"}));
+  json = billfish({"inspect", "model", "--card", "1GiB", "--json"}).json();
+  EXPECT_EQ(json["fit.bytes_per_rank"], json["per_rank.0.total_bytes"]);
+  EXPECT_TRUE(ends_with_code(billfish({"inspect", "model", "--card", "Voodoo"}), 2, {"Voodoo", "H200"}));
+}
+
+TEST_F(Program, InspectRefusesALayerThatNoDownloadWouldComplete) {
+  model_.tensors.erase("layers.1.ffn.gate.bias");
+  model_.write_sharded(folder_);
+  EXPECT_TRUE(ends_with_code(billfish({"inspect", "model"}), 1, {"layers.1.ffn.gate.bias is missing"}));
+}
+
+TEST_F(Program, CheckTakesARanksShare) {
+  EXPECT_TRUE(
+      mentions(billfish({"check", "model", "--tensor-parallel", "1/2", "--expert-parallel", "1/2"}).out,
+               {"3 experts of width 32", "2 layer(s) passed"}));
+  for (const char* wrong : {"2/2", "1", "0/0", "0/4"})
+    EXPECT_TRUE(ends_with_code(billfish({"check", "model", "--tensor-parallel", wrong}), 2)) << wrong;
+}
+
 TEST_F(Program, InspectTellsAPartialDownloadFromDamage) {
   fs::remove(folder_ / "values-0.safetensors");
   const Outcome partial = billfish({"inspect", "model", "--json"});

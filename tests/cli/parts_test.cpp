@@ -60,6 +60,32 @@ TEST(Expected, ExcusesNothingWhenTheNarrowArithmeticOverflows) {
   EXPECT_FALSE(accuracy_beside(HUGE_VAL).passed());
 }
 
+TEST(PublicCheckpoint, ListsLayersAndGivesAnyTensor) {
+  TinyModel model = TinyModel::qwen3(Tool::kFp8);
+  const Scratch scratch;
+  model.write_sharded(scratch.path());
+  const Checkpoint files(scratch.path());
+  const billfish_checkpoint_info info = files.info();
+  EXPECT_STREQ(info.family, "qwen3_moe");
+  EXPECT_EQ(info.layers, 2);
+  EXPECT_EQ(std::vector(info.moe_layers, info.moe_layers + info.moe_layer_count), std::vector{1});
+  EXPECT_EQ(files.tensor_names().size(), model.tensors.size());
+  for (const char* name : files.tensor_names()) {
+    const billfish_tensor tensor = files.tensor(name);
+    const StoredTensor& written = model.tensors.at(name);
+    EXPECT_EQ(tensor.dtype, written.dtype);
+    EXPECT_EQ(std::vector(tensor.shape, tensor.shape + tensor.dimensions), written.shape);
+    EXPECT_EQ(std::string_view(static_cast<const char*>(tensor.data), tensor.bytes), written.bytes);
+  }
+  EXPECT_THROW((void)files.tensor("absent"), Error);
+
+  model.config["model_type"] = R"("novel")";
+  write_file(scratch / "config.json", model.config_text());
+  const Checkpoint unknown(scratch.path());
+  EXPECT_THROW((void)unknown.info(), Error);
+  EXPECT_EQ(unknown.tensor_names().size(), model.tensors.size());
+}
+
 TEST(LayerComparison, NoticesOneWrongExpertThatTheRouterNeverChooses) {
   TinyModel model = TinyModel::deepseek();
   model.tensors.at("layers.1.ffn.gate.bias").bytes = bytes_of(std::vector<float>{0, 0, 0, 0, -100});

@@ -57,23 +57,26 @@ std::vector<std::string> of_each_model(std::string (*file)(const WrittenModel&))
 }
 
 // A sanitizer cannot see past the end of a tensor, since the next one is mapped there.
-void require_inside(const checkpoint::TensorStore& tensors, const char* name, const void* start, int64_t rows,
-                    int64_t stride, int64_t row_bytes) {
-  const checkpoint::Tensor& tensor = tensors.at(name);
-  const int64_t offset = static_cast<const uint8_t*>(start) - tensor.data;
-  require(offset >= 0 && offset + (rows - 1) * stride + row_bytes <= tensor.bytes,
-          "a matrix leaves its tensor");
+void require_inside(const checkpoint::StoredArray& array, int64_t rows, int64_t row_bytes) {
+  if (array.tensor == nullptr) return;
+  const int64_t bytes = std::max(checkpoint::dtype_bits(array.tensor->dtype).value_or(0) / 8, 1);
+  const int64_t last =
+      array.offset + (rows - 1) * array.row_stride + (row_bytes / bytes - 1) * array.column_stride;
+  require(array.offset >= 0 && last + bytes <= array.tensor->bytes, "a matrix leaves its tensor");
 }
 
-void require_inside(const checkpoint::TensorStore& tensors, const Encoding& encoding,
-                    const ExpertMatrices& expert) {
-  for (const Matrix& matrix : {expert.gate, expert.up, expert.down}) {
-    require_inside(tensors, matrix.name, matrix.values, matrix.features, matrix.values_stride,
-                   value_row_bytes(encoding, matrix.k));
-    if (!has_scales(encoding)) continue;
-    require_inside(tensors, matrix.scales_name, matrix.scales, scale_rows(encoding, matrix.features),
-                   matrix.scales_stride,
-                   scale_columns(encoding, matrix.k) * dtype_bytes(matrix.scales_dtype));
+void require_inside(const checkpoint::StoredExpert& expert) {
+  for (const checkpoint::StoredMatrix& matrix : {expert.gate.value_or(expert.up), expert.up, expert.down}) {
+    const Encoding& encoding = matrix.published;
+    const int64_t rows = matrix.published_features;
+    const int64_t k = matrix.published_k;
+    require_inside(
+        matrix.values, rows,
+        has_scales(encoding) ? value_row_bytes(encoding, k) : k * dtype_bytes(matrix.values.dtype));
+    require_inside(matrix.scales, scale_rows(encoding, rows),
+                   scale_columns(encoding, k) * dtype_bytes(matrix.scales.dtype));
+    require_inside(matrix.global_scale, 1, dtype_bytes(matrix.global_scale.dtype));
+    require_inside(matrix.bias, rows, dtype_bytes(matrix.bias.dtype));
   }
 }
 
@@ -102,9 +105,10 @@ bool gives_layer(const fs::path& path) {
     }
     is_accepted(folder, [&] { (void)files.linear(TinyModel::kLinear); });
     is_accepted(folder, [&] { (void)files.moe_layer(0); });
-    const checkpoint::MoeLayer layer = files.moe_layer(kLayer);
-    for (const ExpertMatrices& expert : layer.experts) require_inside(tensors, layer.shape.encoding, expert);
-    if (layer.shared) require_inside(tensors, layer.shape.shared_encoding, *layer.shared);
+    const checkpoint::StoredMoe layer = files.stored_moe(kLayer);
+    for (const checkpoint::StoredExpert& expert : layer.experts) require_inside(expert);
+    if (layer.shared) require_inside(*layer.shared);
+    (void)files.moe_layer(kLayer);
   });
 }
 
@@ -177,6 +181,9 @@ std::vector<std::string> config_examples() {
     model.config.insert({{"mlp_layer_types", R"(["dense", "sparse"])"},
                          {"moe_layer_freq", "[0, 1]"},
                          {"mlp_only_layers", "[0]"},
+                         {"moe_layers_enum", R"("0,1")"},
+                         {"swiglu_limits", "[0, 0]"},
+                         {"hybrid_override_pattern", R"("ME")"},
                          {"quantization", R"({"quantized_layers": {"a.experts": {"quant_algo": "NVFP4"}},
                            "config_groups": {"a": {"weights": {"type": "float", "block_structure": [128, 128]}}},
                            "global_quant_config": {"weight": {"dtype": "fp4"}}})"}});

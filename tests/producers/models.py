@@ -32,7 +32,13 @@ _SETTINGS: dict[str, dict[str, object]] = {
     },
     "glm4_moe": {**_GROUPED, "n_shared_experts": 2, "head_dim": 128},
     "qwen3_moe": {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True, "head_dim": 128},
-    "qwen2_moe": {"num_experts": 8, "norm_topk_prob": True, "shared_expert_intermediate_size": 128},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 64},
+    "qwen2_moe": {
+        "num_experts": 8,
+        "mlp_only_layers": [0],
+        "norm_topk_prob": True,
+        "shared_expert_intermediate_size": 128,
+    },
 }
 
 
@@ -42,9 +48,9 @@ def write_original(model_type: str, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(model_type, **_COMMON, **_SETTINGS[model_type])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, tensor in model.state_dict().items():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith("_bias"):
             tensor.normal_(std=0.1)
-        elif name.endswith("mlp.gate.weight"):
+        elif name.endswith(("mlp.gate.weight", "mlp.router.weight")):
             tensor.copy_((torch.randn(tensor.shape) / HIDDEN**0.5).bfloat16())
         elif "_proj" in name and tensor.dim() >= 2:
             *leading, rows, k = tensor.shape
@@ -73,4 +79,5 @@ def run_moe(folder: Path, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     )
     layer = model.model.layers[MOE_LAYER].mlp
     with torch.no_grad():
-        return layer(tokens.float()[None])[0], layer.gate(tokens.float())[2]
+        router = layer.gate if hasattr(layer, "gate") else layer.router
+        return layer(tokens.float()[None])[0].reshape(tokens.shape), router(tokens.float())[2]

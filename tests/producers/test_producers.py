@@ -11,6 +11,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
+import billfish
 import by_compressed_tensors
 import by_modelopt
 import by_transformers
@@ -64,6 +65,10 @@ class ProducerTest(unittest.TestCase):
         self.assertEqual(actual["topk_ids"].sort().values.tolist(), chosen.sort().values.tolist())
         error = (actual["output"] - expected).norm(dim=1) / expected.norm(dim=1)
         self.assertLessEqual(error.max().item(), LAYER_TOLERANCE)
+        shares = [{"tensor_parallel": (t, 4), "expert_parallel": (e, 2)} for t in range(4) for e in range(2)]
+        ranks = [billfish.load_moe(self.folder, models.MOE_LAYER, device="cpu", **share) for share in shares]
+        error = (sum(rank(tokens).float() for rank in ranks) - expected).norm(dim=1) / expected.norm(dim=1)
+        self.assertLessEqual(error.max().item(), LAYER_TOLERANCE)
 
     def expect(self, weights: models.Weights, formats: dict[str, str]) -> None:
         """`formats` is what the producer must have written, lest a case pass on unquantised weights."""
@@ -77,9 +82,10 @@ class ProducerTest(unittest.TestCase):
         self.billfish("check")
 
     def expect_refusal(self, *words: str) -> None:
-        message = self.billfish("check", code=1).stderr
-        for word in words:
-            self.assertIn(word, message)
+        for command in ("inspect", "check"):
+            message = self.billfish(command, code=1).stderr
+            for word in words:
+                self.assertIn(word, message)
 
     def edit_config(self, **changes: Any) -> None:
         path = self.folder / "config.json"
@@ -110,11 +116,39 @@ class CompressedTensors(ProducerTest):
         weights = self.write("deepseek_v3", MXFP4A16=ROUTED, FP8_BLOCK=[r"re:.*(self_attn|shared).*_proj$"])
         self.expect(weights, {"routed experts": "mxfp4", "shared experts": "fp8_block"})
 
-    def test_integers_are_refused_with_or_without_the_config(self) -> None:
-        self.write("qwen3_moe", W4A16=["Linear"])
-        self.expect_refusal("pack-quantized", "integer")
+    def test_int4_in_groups(self) -> None:
+        weights = self.write("deepseek_v3", W4A16=[r"re:.*mlp.*_proj"])
+        self.expect(weights, {"routed experts": "int4", "shared experts": "int4", "dense layers": "int4"})
+
+    def test_fp8_by_rows(self) -> None:
+        weights = self.write("qwen3_moe", FP8_DYNAMIC=["Linear"])
+        self.expect(weights, {"routed experts": "fp8_row", "attention": "fp8_row"})
+
+    def test_mxfp8(self) -> None:
+        weights = self.write("qwen3_moe", MXFP8=["Linear"])
+        self.expect(weights, {"routed experts": "mxfp8", "attention": "mxfp8"})
+
+    def test_down_projections_in_a_format_of_their_own(self) -> None:
+        weights = self.write("glm4_moe", W4A16=[r"re:.*(gate|up)_proj"], FP8_DYNAMIC=[r"re:.*down_proj"])
+        self.expect_moe(weights)
+        self.billfish("check")
+
+    def expect_refusal_with_or_without_the_config(self, scheme: str, setting: str, tensor: str) -> None:
+        self.write("qwen3_moe", **{scheme: ["Linear"]})
+        self.expect_refusal(setting)
         self.edit_config(quantization_config=None)
-        self.expect_refusal(f"{MOE}.experts.0.gate_proj.weight_packed", "integer")
+        self.expect_refusal(f"{MOE}.experts.0.gate_proj.{tensor}")
+        attention = "model.layers.0.self_attn.o_proj"
+        refusal = self.billfish("run", "--linear", attention, "--input", "in", "--output", "out", code=1)
+        self.assertIn(attention, refusal.stderr)
+
+    def test_zero_points_are_refused(self) -> None:
+        self.expect_refusal_with_or_without_the_config(
+            "W4A16_ASYM", "symmetric is false", "weight_zero_point"
+        )
+
+    def test_8_bit_integers_are_refused(self) -> None:
+        self.expect_refusal_with_or_without_the_config("W8A16", "num_bits is 8", "weight_packed")
 
 
 class ModelOpt(ProducerTest):
@@ -137,6 +171,19 @@ class ModelOpt(ProducerTest):
         weights = by_modelopt.write(self.original("qwen3_moe"), self.folder, by_modelopt.FP8_BLOCK)
         self.expect(weights, {"attention": "fp8_block", "routed experts": "fp8_block"})
 
+    def test_fp8_by_rows(self) -> None:
+        weights = by_modelopt.write(self.original("qwen3_moe"), self.folder, by_modelopt.FP8_ROWS)
+        self.expect(weights, {"attention": "fp8_row", "routed experts": "fp8_row"})
+
+    def test_mxfp8(self) -> None:
+        weights = by_modelopt.write(self.original("qwen3_moe"), self.folder, by_modelopt.MXFP8)
+        self.expect(weights, {"attention": "mxfp8", "routed experts": "mxfp8"})
+
+    def test_gpt_oss_in_stacks_with_the_inputs_first(self) -> None:
+        weights = by_modelopt.write(self.original("gpt_oss"), self.folder, by_modelopt.NVFP4)
+        self.assertEqual(json.loads(self.billfish("inspect", "--json").stdout)["expert_format"], "nvfp4")
+        self.expect_moe(weights)
+
 
 class Transformers(ProducerTest):
     def test_fp8_block(self) -> None:
@@ -147,6 +194,6 @@ class Transformers(ProducerTest):
         weights = by_transformers.write(self.original("deepseek_v3"), self.folder, 32, "ue8m0")
         self.expect(weights, {"routed experts": "fp8_block", "shared experts": "fp8_block"})
 
-    def test_a_gated_shared_expert_is_refused(self) -> None:
-        by_transformers.write(self.original("qwen2_moe"), self.folder, 128, "float")
-        self.expect_refusal("qwen2_moe", "shared_expert_intermediate_size")
+    def test_a_gated_shared_expert(self) -> None:
+        weights = by_transformers.write(self.original("qwen2_moe"), self.folder, 128, "float")
+        self.expect(weights, {"routed experts": "fp8_block", "shared experts": "fp8_block"})
