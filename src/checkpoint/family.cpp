@@ -95,11 +95,6 @@ constexpr Family kStep = like(kPlainSigmoid, "step3p5", [](Family& f) {
   f.routed_scale.keys = {"moe_router_scaling_factor"};
 });
 
-constexpr Family kHyV4 = like_v3("hy_v4", 2.827F, 1, [](Family& f) {
-  f.limit = {{"swiglu_limit"}, 10};
-  f.limits_shared = false;
-});
-
 // ---- A softmax ----
 
 constexpr Family kDeepSeekV2 = like_v3("deepseek_v2", 1, 0, [](Family& f) {
@@ -249,8 +244,11 @@ constexpr std::array kFamilies{
            f.dense_layers = 1;
            f.routed_scale = {{"router_scaling_factor"}, 2.826F};
          }),
-    kHyV4,
-    like(kHyV4, "hy_v4_vl"),
+    like_v3("hy_v4_vl", 2.827F, 1,
+            [](Family& f) {
+              f.limit = {{"swiglu_limit"}, 10};
+              f.limits_shared = false;
+            }),
     Family{.model_type = "jamba",
            .layout = {.moe = ".feed_forward.", .router_weight = "router.weight"},
            .width = "intermediate_size",

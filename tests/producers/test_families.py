@@ -53,7 +53,7 @@ CHANGED = [
     ("granitemoeshared", {"shared_intermediate_size": 96}),
     ("hunyuan_v1_moe", {"moe_topk": [2] * LAYERS}),
     ("hy_v3", {"router_scaling_factor": 1.7, "num_shared_experts": 2}),
-    ("hy_v4", {"swiglu_limit": 2.0}),
+    ("hy_v4_vl", {"swiglu_limit": 2.0}),
     ("jamba", {"expert_layer_period": 3, "expert_layer_offset": 0}),
     (
         "kimi_linear",
@@ -87,21 +87,34 @@ def program(*arguments):
 
 
 class Families(unittest.TestCase):
-    def expect_layers(self, blocks, folder):
-        report = program("inspect", folder, "--json")
-        self.assertEqual(report.returncode, 0, report.stderr)
-        self.assertEqual(json.loads(report.stdout)["moe_layers"], list(blocks.layers))
-        self.assertEqual(json.loads(report.stdout)["complete_layers"], list(blocks.layers))
+    def expect_layers(self, blocks, folder, tensor_ranks=1, expert_ranks=1):
+        result = program("inspect", folder, "--json")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        report = json.loads(result.stdout)
+        self.assertEqual(report["moe_layers"], list(blocks.layers))
+        self.assertEqual(report["complete_layers"], list(blocks.layers))
         x = torch.randn(24, HIDDEN, generator=torch.Generator().manual_seed(1)).bfloat16() * 4
         for layer in list(blocks.layers)[-2:]:
-            moe = billfish.load_moe(folder, layer, device="cpu")
-            if json.loads(report.stdout)["routed_only"]:
+            ranks = [
+                billfish.load_moe(
+                    folder,
+                    layer,
+                    device="cpu",
+                    tensor_parallel=(t, tensor_ranks),
+                    expert_parallel=(e, expert_ranks),
+                )
+                for t in range(tensor_ranks)
+                for e in range(expert_ranks)
+            ]
+            if report["routed_only"]:
                 routing = torch.rand(len(x), EXPERTS).argsort()[:, :TOP_K], torch.rand(len(x), TOP_K)
-                expected, actual = blocks.output(layer, x.float(), *routing), moe.experts(x, *routing)
-                self.assertRaisesRegex(billfish.UnsupportedError, "only the routed experts", moe, x)
+                expected = blocks.output(layer, x.float(), *routing)
+                actual = sum(rank.experts(x, *routing).float() for rank in ranks)
+                self.assertRaisesRegex(billfish.UnsupportedError, "only the routed experts", ranks[0], x)
             else:
-                expected, actual = blocks.output(layer, x.float()[None])[0], moe(x)
-            error = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+                expected = blocks.output(layer, x.float()[None])[0]
+                actual = sum(rank(x).float() for rank in ranks)
+            error = (actual - expected).norm(dim=1) / expected.norm(dim=1)
             self.assertLessEqual(error.max().item(), TOLERANCE)
 
     def expect_family(self, model_type, settings):
@@ -112,7 +125,9 @@ class Families(unittest.TestCase):
                 blocks, blocks.write(Path(scratch, "bare"), blocks.config, published_names=True)
             )
             nested = {"model_type": "seeing", "text_config": blocks.full_config}
-            self.expect_layers(blocks, blocks.write(Path(scratch, "full"), nested, published_names=False))
+            full = blocks.write(Path(scratch, "full"), nested, published_names=False)
+            # Some of these ranks get none of a narrow shared expert.
+            self.expect_layers(blocks, full, tensor_ranks=2, expert_ranks=3)
 
     def test_every_family_with_its_own_defaults(self):
         known = re.search("must be one of (.*)", program("inspect", ".", "--family", "?").stderr)[1].split(

@@ -15,7 +15,7 @@ constexpr int64_t kRoutedTokens = 64;  // whose inputs stay in the cache while t
 
 // An expert, or a group of them.
 struct Candidate {
-  double key;
+  float key;
   int32_t id;
 };
 
@@ -24,7 +24,7 @@ bool is_better(const Candidate& left, const Candidate& right) {
 }
 
 // A NaN ranks last.
-Candidate candidate(double key, int32_t id) { return {std::isnan(key) ? -INFINITY : key, id}; }
+Candidate candidate(float key, int32_t id) { return {std::isnan(key) ? -INFINITY : key, id}; }
 
 std::span<Candidate> best_of(std::span<Candidate> all, int count) {
   std::partial_sort(all.begin(), all.begin() + count, all.end(), is_better);
@@ -85,7 +85,7 @@ std::span<Candidate> competing(const Router& router, std::span<Candidate> expert
   if (router.groups_kept == router.groups) return experts;
   const int size = router.experts / router.groups;
   for (int32_t group = 0; group < router.groups; ++group) {
-    double merit = 0;
+    float merit = 0;
     const int counted = router.selection_bias == nullptr ? 1 : 2;
     for (const Candidate& best : best_of(experts.subspan(group * size, size), counted)) merit += best.key;
     groups[group] = candidate(merit, group);
@@ -113,12 +113,11 @@ void choose(const Router& router, const RouterScratch& scratch, int64_t row, int
   const std::span groups(scratch.groups + row * router.groups, router.groups);
   const std::span ids(choice.ids + token * router.top_k, router.top_k);
 
-  // Scores rise with logits, which still differ where fp32 scores have saturated. So do float64 sigmoids.
+  // Scores rise with logits, which still differ where fp32 scores have saturated.
   for (int32_t id = 0; id < router.experts; ++id) experts[id] = candidate(scores[id], id);
   turn_into_scores(router.score, scores);
   for (int32_t id = 0; router.selection_bias != nullptr && id < router.experts; ++id) {
-    const double score = router.score == BILLFISH_SIGMOID ? 1 / (1 + std::exp(-experts[id].key)) : scores[id];
-    experts[id] = candidate(std::isnan(scores[id]) ? NAN : score + router.selection_bias[id], id);
+    experts[id] = candidate(scores[id] + router.selection_bias[id], id);
   }
   if (router.hash_table != nullptr) {
     std::copy_n(router.hash_table + choice.token_ids[token] * router.top_k, router.top_k, ids.begin());

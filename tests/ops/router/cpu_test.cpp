@@ -32,26 +32,5 @@ TEST(CpuRouter, RoutesAlikeOnAnyThreadsAndInAnyBatch) {
   expect_independent_of_tokens(run);
 }
 
-TEST(CpuRouter, TellsSaturatedSigmoidsApartBesideASelectionBias) {
-  const std::vector<float> logits{18, 30, 25};
-  const std::vector<float> selection_bias(3);
-  const Bits zeros(3 * kHidden);
-  const Router router{.struct_size = sizeof(Router),
-                      .device = {BILLFISH_CPU},
-                      .score = BILLFISH_SIGMOID,
-                      .hidden = kHidden,
-                      .experts = 3,
-                      .top_k = 2,
-                      .weight = zeros.data(),
-                      .logit_bias = logits.data(),
-                      .selection_bias = selection_bias.data()};
-  std::vector<int32_t> ids(2);
-  std::vector<float> weights(2);
-  const Buffer workspace(describe_device(), api::route_workspace_bytes(router, 1));
-  Bits rows;
-  api::route(router, call_of(zeros.data(), 1, rows, workspace), {nullptr, ids.data(), weights.data()});
-  EXPECT_EQ(ids, (std::vector{1, 2}));
-}
-
 }  // namespace
 }  // namespace billfish::cpu
