@@ -162,18 +162,30 @@ def dequantised(model_type):
     return model.float().cpu().requires_grad_(False)
 
 
+def _copy_experts(ours, theirs):
+    experts = [ours.export(number) for number in range(ours.num_experts)]
+    *inward, down = (torch.stack([*map(plain.decoded, role)]) for role in zip(*experts, strict=True) if role[0])
+    if hasattr(theirs, "mlp"):  # DBRX's
+        for parameter, stack in zip((theirs.mlp.w1, theirs.mlp.v1, theirs.mlp.w2), (*inward, down.mT), strict=True):
+            parameter.copy_(stack.flatten(0, 1))
+        return
+    joined = torch.stack(inward, dim=1 if getattr(theirs, "is_concatenated", True) else 2).flatten(1, 2)
+    first = theirs.gate_up_proj if len(inward) == 2 else theirs.up_proj
+    for parameter, stack in ((first, joined), (theirs.down_proj, down)):
+        parameter.copy_(stack.mT if getattr(theirs, "is_transposed", True) else stack)  # as Llama 4's are
+
+
+@torch.no_grad()
 def with_values_of(packed, original):
     """A copy of transformers' own model, whose parameters are what the packed one's stand for."""
     model = copy.deepcopy(original).requires_grad_(False)
     for name, module in packed.named_modules():
         if isinstance(module, billfish.Experts):
-            theirs = model.get_submodule(name)
-            for number in range(module.num_experts):
-                gate, up, down = map(plain.decoded, module.export(number))
-                both = torch.stack([gate, up], dim=0 if theirs.is_concatenated else 1).flatten(0, 1)
-                theirs.gate_up_proj[number] = both.T if theirs.is_transposed else both
-                theirs.down_proj[number] = down.T if theirs.is_transposed else down
-        elif hasattr(module, "export") and ".parts." not in name:
+            _copy_experts(module, model.get_submodule(name))
+        elif hasattr(module, "parts"):
+            weight = model.get_submodule(name).weight
+            weight.copy_(torch.cat([plain.decoded(part.export()) for part in module.parts]).view(weight.shape))
+        elif isinstance(module, billfish.Linear) and ".parts." not in name:
             model.get_submodule(name).weight.copy_(plain.decoded(module.export()))
     for name, parameter in packed.named_parameters():
         model.get_parameter(name).copy_(parameter)

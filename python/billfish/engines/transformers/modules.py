@@ -63,7 +63,7 @@ class Placeholder(torch.nn.Module):
         super().__init__()
         self.__dict__["_replaced"] = replaced
         if hasattr(replaced, NORM):
-            self.add_module(NORM, getattr(replaced, NORM))
+            self._modules[NORM] = getattr(replaced, NORM)
         # device_map="auto" counts this as the packed bytes: see Quantizer.param_element_size.
         self.register_buffer("storage", torch.empty(1, dtype=torch.uint8, device="meta"), persistent=False)
 

@@ -88,7 +88,7 @@ class Origin:
         """`unchanged` is the config as the files have it."""
         files, sources = plan.files, plan.targets.sources
         self.folder: Path = files.folder
-        self.spellings = spellings
+        self.spellings, self.twins = spellings, plan.twins
         # Each plain parameter's key. Where transformers made it from several tensors, it is the first's.
         self.keys = {name: sources[name][0].key for name in plan.plain if sources[name]}
         loaded = {source.key: name for name in plan.plain for source in sources[name]}

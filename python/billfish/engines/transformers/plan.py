@@ -4,6 +4,7 @@ Each tensor of the files is used, carried along for saving, or refused by name. 
 has a tensor, of its shape.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -57,10 +58,12 @@ class Plan:
         self._layouts = {name: each for name, module in self._modules.items() if (each := layout_of(module))}
         self._tied: dict[str, str] = dict(model.all_tied_weights_keys)
         self.replacements: dict[str, Replacement] = {}
+        self.twins: dict[str, str] = {}  # the modules that are tied to a replaced one, each with that one
         replaced = self._choose_replacements(model, scheme)
         self.unstacked = [key for each in self.replacements.values() if each.unstacks for key in each.keys]
         # The parameters and buffers that transformers loads.
         self.plain = [name for name in self.targets.state if name not in replaced]
+        self.untied = [name for name, other in self._tied.items() if name in replaced or other in replaced]
         self._check_plain(model)
         used = {key for each in self.replacements.values() for key in each.keys}
         used |= {source.key for name in self.plain for source in self.targets.sources[name]}
@@ -77,7 +80,10 @@ class Plan:
             )
         replaced: set[str] = set()
         bodies = self._bodies(model)
+        twins, tied = self._twins(), {*self._tied, *self._tied.values()}
         for name, module in self._modules.items():
+            if name in twins:
+                continue
             if layout := self._layouts.get(name):
                 own = {f"{name}.{each}" for each in layout.parameters}
                 if scheme or own & quantised.keys() or reader.matrices.transformers_misreads(name, layout):
@@ -87,10 +93,13 @@ class Plan:
             elif name.rpartition(".")[2] == "experts" and not is_transformers_own(module):
                 self._refuse_other_experts(name, module, scheme is not None)
             elif self._takes_linear(name, module, scheme is not None):
-                format = scheme and self._format_for(model, name, scheme, bodies)
+                is_tied = f"{name}.weight" in tied and name not in twins.values()
+                format = scheme and not is_tied and self._format_for(model, name, scheme, bodies)
                 if format or f"{name}.weight" in quantised:
                     self.replacements[name] = reader.linear(name, module, format or None)
                     replaced |= {f"{name}.weight", f"{name}.bias"}
+        self.twins = {name: other for name, other in twins.items() if other in self.replacements}
+        replaced |= {f"{name}.{own}" for name in self.twins for own in self._modules[name].state_dict()}
         for name, key in quantised.items():
             if name not in replaced:
                 raise UnsupportedError(
@@ -102,6 +111,24 @@ class Plan:
                 f"a {model.config.model_type} model has no layer that Billfish can quantise"
             )
         return replaced
+
+    def _twins(self) -> dict[str, str]:
+        """Each module that has no tensors, with the one of its class that has them for both."""
+        twins = {}
+        for pair in self._tied.items():
+            for name, other in itertools.permutations(each.rpartition(".")[0] for each in pair):
+                module = self._modules.get(name)
+                if module is None or type(module) is not type(self._modules.get(other)):
+                    continue
+                pairs = [(f"{name}.{own}", f"{other}.{own}") for own in module.state_dict()]
+                if all(
+                    (self._tied.get(mine) == theirs or self._tied.get(theirs) == mine)
+                    and not self.targets.sources[mine]
+                    and self.targets.sources[theirs]
+                    for mine, theirs in pairs
+                ):
+                    twins[name] = other
+        return twins
 
     def _quantised_parameters(self) -> dict[str, str]:
         """Each with one of the tensors that hold its codes."""
@@ -155,7 +182,7 @@ class Plan:
 
     def _format_for(self, model: Any, name: str, scheme: Scheme, bodies: set[str]) -> str | None:
         """What a linear layer is quantised to, if it is."""
-        module, weight = self._modules[name], f"{name}.weight"
+        module = self._modules[name]
         kept = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
         block = name.rpartition(".")[0]
         siblings = (f"{block}.{child}" for child, _ in self._modules[block].named_children())
@@ -163,7 +190,6 @@ class Plan:
         keeps_its_values = (
             module is model.get_output_embeddings()
             or self._owner(name) not in bodies
-            or any(weight in pair for pair in self._tied.items())
             or is_router(name)
             or module.out_features
             in [self._layouts[each].count for each in siblings if each in self._layouts]

@@ -101,8 +101,10 @@ class Quantizer(HfQuantizer):
                 from .llama4 import SparseMoe  # this imports transformers' classes for Llama 4
 
                 model.get_submodule(name.rpartition(".")[0]).__class__ = SparseMoe
+        for name in (*self._plan.replacements, *self._plan.twins):
             model.set_submodule(name, Placeholder(model.get_submodule(name)))
-            model.all_tied_weights_keys.pop(f"{name}.weight", None)
+        for name in self._plan.untied:
+            del model.all_tied_weights_keys[name]
         for name, module in model.named_modules():
             if type(module) is torch.nn.Linear and not is_router(name):
                 module.__class__ = PlainLinear
@@ -128,6 +130,8 @@ class Quantizer(HfQuantizer):
             if isinstance(module, NormedExperts):
                 module.take_norm_of(model.get_submodule(name))
             model.set_submodule(name, module.train(model.training))
+        for name, other in plan.twins.items():
+            model.set_submodule(name, model.get_submodule(other))
         self._record_origin(model, spellings)
         summary = _summary(model, plan.unused)
         if type(model.base_model).__module__.startswith("transformers.models.deepseek_v4."):

@@ -88,9 +88,15 @@ def _packed(model: Any, origin: Origin, given: Tensors | None) -> Iterator[tuple
         # A layer's parts are two levels down.
         if (
             isinstance(module, PreparedModule)
-            and not {name, name.rsplit(".", 2)[0]} & origin.spellings.keys()
+            and not any(each in origin.spellings or each in origin.twins for each in (name, name.rsplit(".", 2)[0]))
         ):
             raise UnsupportedError(f"{name} cannot be saved: it is packed now, but not in the model's files")
+    for name, other in origin.twins.items():
+        copies = {key: given.pop(key) for key in [*given] if key.startswith(f"{name}.")} if given else {}
+        if modules.get(name) is not modules.get(other) or not all(
+            given and same_bytes(each, given.get(other + key.removeprefix(name), each)) for key, each in copies.items()
+        ):
+            raise UnsupportedError(f"{name} cannot be saved: it differs from {other}, to which the files tie it")
     for name, spelling in origin.spellings.items():
         if name not in modules:
             continue
