@@ -56,7 +56,9 @@ class EveryMoe(tiny_models.ModelCase):
         model = billfish.from_pretrained(folder, quantize=format, device="cpu")
         self.assertIs(type(model), type(original))
         experts = packed_experts(model)
-        self.assertEqual({each.format for each in experts.values()}, set() if model_type in NOT_PACKED else {format})
+        self.assertEqual(
+            {each.format for each in experts.values()}, set() if model_type in NOT_PACKED else {format}
+        )
         stacks = [name for name, each in model.named_parameters() if each.dim() == 3 and ".experts." in name]
         self.assertEqual(stacks, [], "some experts are not packed")
 
@@ -68,7 +70,9 @@ class EveryMoe(tiny_models.ModelCase):
         if experts:
             for name, parameter in rounded.named_parameters():
                 parameter *= 0.5 if re.search(r"\.experts\.|put_linear\.", name) else 1
-            self.assertGreater(error_of(every_moe.logits(rounded), expected), 2 * TOLERANCE, "its experts hardly matter")
+            self.assertGreater(
+                error_of(every_moe.logits(rounded), expected), 2 * TOLERANCE, "its experts hardly matter"
+            )
 
         model.save_pretrained(saved := self.folder())
         again = billfish.from_pretrained(saved, device="cpu")

@@ -164,9 +164,13 @@ def dequantised(model_type):
 
 def _copy_experts(ours, theirs):
     experts = [ours.export(number) for number in range(ours.num_experts)]
-    *inward, down = (torch.stack([*map(plain.decoded, role)]) for role in zip(*experts, strict=True) if role[0])
+    *inward, down = (
+        torch.stack([*map(plain.decoded, role)]) for role in zip(*experts, strict=True) if role[0]
+    )
     if hasattr(theirs, "mlp"):  # DBRX's
-        for parameter, stack in zip((theirs.mlp.w1, theirs.mlp.v1, theirs.mlp.w2), (*inward, down.mT), strict=True):
+        for parameter, stack in zip(
+            (theirs.mlp.w1, theirs.mlp.v1, theirs.mlp.w2), (*inward, down.mT), strict=True
+        ):
             parameter.copy_(stack.flatten(0, 1))
         return
     joined = torch.stack(inward, dim=1 if getattr(theirs, "is_concatenated", True) else 2).flatten(1, 2)
@@ -184,7 +188,9 @@ def with_values_of(packed, original):
             _copy_experts(module, model.get_submodule(name))
         elif hasattr(module, "parts"):
             weight = model.get_submodule(name).weight
-            weight.copy_(torch.cat([plain.decoded(part.export()) for part in module.parts]).view(weight.shape))
+            weight.copy_(
+                torch.cat([plain.decoded(part.export()) for part in module.parts]).view(weight.shape)
+            )
         elif isinstance(module, billfish.Linear) and ".parts." not in name:
             model.get_submodule(name).weight.copy_(plain.decoded(module.export()))
     for name, parameter in packed.named_parameters():

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers.models.auto import modeling_auto as auto_names
 from transformers.utils.quantization_config import QuantizationConfigMixin
 from typing_extensions import Unpack
 
@@ -30,10 +29,6 @@ _NOT_FOR_LOADING = (
     "ignore_mismatched_sizes",
 )
 _HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download", "proxies")
-_GENERATING = (
-    (transformers.AutoModelForMultimodalLM, auto_names.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES),
-    (transformers.AutoModelForSeq2SeqLM, auto_names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
-)
 
 
 def require_16_bits(dtype: object) -> None:
@@ -103,8 +98,11 @@ def from_pretrained(
     elif device is not None:
         raise InvalidArgumentError("there is both a device and a device_map in loading; give one of them")
 
+    from .classes import classes_for, config_of  # these two need a release that has passed the check above
+    from .plan import MissingPartError
+
     name = os.fspath(name_or_path)
-    config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **loading)
+    config, unused = config_of(name, loading)
     hub = {key: loading[key] for key in _HUB_KEYS if key in loading}
     # transformers does not download this file, which alone names the format of some ModelOpt models.
     transformers.utils.cached_file(name, MODELOPT_CONFIG, _raise_exceptions_for_missing_entries=False, **hub)
@@ -112,30 +110,11 @@ def from_pretrained(
     config.quantization_config = {"quant_method": METHOD}
     passed = {key: value for key, value in loading.items() if key in unused or not hasattr(config, key)}
     passed |= {"use_safetensors": True, "config": config, "dtype": dtype, "quantization_config": settings}
-    from .targets import MissingTensorError  # not before the release has been checked
-
-    first, *others = _classes_for(config)
+    first, *others = classes_for(config)
     try:
         return first.from_pretrained(name, **passed)
-    except MissingTensorError:
+    except MissingPartError:
         if not others:
             raise
     # Copies of a multimodal model's text part often keep its config.
     return others[0].from_pretrained(name, **passed)
-
-
-def _classes_for(config: Any) -> list[Any]:
-    """The class to load, and the text part's if that is another."""
-    causal = [transformers.AutoModelForCausalLM]
-    # By name, since looking up a class imports its module.
-    published = [name for name in config.architectures or () if hasattr(transformers, name)]
-    for auto, names in _GENERATING:
-        if (own := names.get(config.model_type)) is None:
-            continue
-        if config.model_type not in auto_names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            return [auto]
-        if own in published and config.sub_configs:
-            return [auto, *causal]
-    if config.model_type in auto_names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not published:
-        return causal
-    return causal if getattr(config, "auto_map", None) else [getattr(transformers, published[0])]

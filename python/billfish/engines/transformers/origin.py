@@ -19,7 +19,14 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".o
 _NOT_COPIED = (CONFIG_NAME, MODELOPT_CONFIG, ADAPTER_CONFIG_NAME)
 _MOST_HELD_BYTES = 64 << 20  # of one file; the largest tokenizers have half of it
 # They say how a model was loaded, and not what it is.
-_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "quantization_config", "architectures")
+_INCIDENTAL = (
+    "_name_or_path",
+    "transformers_version",
+    "dtype",
+    "quantization_config",
+    "architectures",
+    "model_type",
+)
 
 
 def _names_in(folder: Path) -> list[Path]:

@@ -49,6 +49,10 @@ def _parents(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts) - 1, -1, -1)]
 
 
+class MissingPartError(MissingTensorError):
+    """The files have nothing for a whole part of the model, such as its vision tower."""
+
+
 class Plan:
     def __init__(self, model: Any, files: ModelFiles, scheme: Scheme | None) -> None:
         # An empty tensor marks a stack that has been saved as separate experts: see Origin.
@@ -57,6 +61,7 @@ class Plan:
         self._modules = dict(model.named_modules())
         self._layouts = {name: each for name, module in self._modules.items() if (each := layout_of(module))}
         self._tied: dict[str, str] = dict(model.all_tied_weights_keys)
+        self._require_every_part()
         self.replacements: dict[str, Replacement] = {}
         self.twins: dict[str, str] = {}  # the modules that are tied to a replaced one, each with that one
         replaced = self._choose_replacements(model, scheme)
@@ -69,7 +74,15 @@ class Plan:
         used |= {source.key for name in self.plain for source in self.targets.sources[name]}
         self.carried = [key for key in files.forms if key not in used]
         self.unused = self._unused()
-        self._check_unused(model, used)
+        self._check_unused(model)
+
+    def _require_every_part(self) -> None:
+        for part, module in self._modules.items():
+            if part and isinstance(module, PreTrainedModel):
+                own = [f"{part}.{name}" for name, _ in module.named_parameters()]
+                tied = (self._tied.get(name, name) for name in own)
+                if own and not any(self.targets.sources.get(name) for name in (*own, *tied)):
+                    raise MissingPartError(own[0])
 
     def _choose_replacements(self, model: Any, scheme: Scheme | None) -> set[str]:
         """Gives the parameters that they stand for."""
@@ -231,7 +244,7 @@ class Plan:
                 )
         return [key for key in self.carried if key not in describing]
 
-    def _check_unused(self, model: Any, used: set[str]) -> None:
+    def _check_unused(self, model: Any) -> None:
         """Draft layers and the like are carried. A part of a layer that runs is not passed over."""
         unprefixed = self.targets.unprefixed
         blocks = {unprefixed(name).rpartition(".")[0]: name.rpartition(".")[0] for name in self._layouts}
@@ -241,7 +254,9 @@ class Plan:
             if name in self._layouts or isinstance(module, torch.nn.Linear | torch.nn.Embedding)
         }
         # By the files' own names too, since a converter's patterns match only a weight itself.
-        matrices = {key.removesuffix(".weight"): key for key in used if key.endswith(".weight")}
+        converted = (each.key for name in self.plain for each in self.targets.sources[name] if each.converter)
+        packed = (key for each in self.replacements.values() for key in each.keys)
+        matrices = {key.rpartition(".")[0]: key for key in (*converted, *packed) if ".weight" in key}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         for key in self.unused:
             renamed = self.targets.renamed(key)
@@ -251,8 +266,7 @@ class Plan:
             owners = [
                 with_weights.get(each) or (is_matrix and blocks.get(each)) for each in _parents(renamed)[:-1]
             ]
-            stem, _, ending = key.rpartition(".")
-            for found in filter(None, [*owners, ending.startswith("weight_") and matrices.get(stem)]):
+            for found in filter(None, [*owners, matrices.get(key.rpartition(".")[0])]):
                 raise UnsupportedError(
                     f"{key} belongs to {found}, but a {model.config.model_type} model has no use for it, "
                     "and its answers would be wrong without it"

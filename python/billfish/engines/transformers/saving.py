@@ -86,17 +86,19 @@ def _packed(model: Any, origin: Origin, given: Tensors | None) -> Iterator[tuple
     modules, plain = _modules_of(model), _plain_state(model)
     for name, module in modules.items():
         # A layer's parts are two levels down.
-        if (
-            isinstance(module, PreparedModule)
-            and not any(each in origin.spellings or each in origin.twins for each in (name, name.rsplit(".", 2)[0]))
+        if isinstance(module, PreparedModule) and not any(
+            each in origin.spellings or each in origin.twins for each in (name, name.rsplit(".", 2)[0])
         ):
             raise UnsupportedError(f"{name} cannot be saved: it is packed now, but not in the model's files")
     for name, other in origin.twins.items():
         copies = {key: given.pop(key) for key in [*given] if key.startswith(f"{name}.")} if given else {}
         if modules.get(name) is not modules.get(other) or not all(
-            given and same_bytes(each, given.get(other + key.removeprefix(name), each)) for key, each in copies.items()
+            given and same_bytes(each, given.get(other + key.removeprefix(name), each))
+            for key, each in copies.items()
         ):
-            raise UnsupportedError(f"{name} cannot be saved: it differs from {other}, to which the files tie it")
+            raise UnsupportedError(
+                f"{name} cannot be saved: it differs from {other}, to which the files tie it"
+            )
     for name, spelling in origin.spellings.items():
         if name not in modules:
             continue

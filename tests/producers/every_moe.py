@@ -39,7 +39,13 @@ _GEMMA = {"num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_si
 _SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
 _MAMBA = {"n_groups": 1, "layers_block_type": ["linear_attention", "moe"]}
 _SAM = {"sam_config": {"downsample_channels": [32, HIDDEN]}}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 16, "indexer_compress_ratio": 4}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
 _SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"moe_top_k": EXPERTS}},
     "deepseek_ocr2": {"text_config": _SPARSE | {"num_experts_per_tok": EXPERTS}, "vision_config": _SAM},
@@ -47,8 +53,17 @@ _SETTINGS = {
     "diffusion_gemma": {"text_config": _GEMMA, "canvas_length": 12},
     "doge": {"is_moe": True},
     "dots1": {"n_routed_experts": EXPERTS, "num_experts_per_tok": EXPERTS, "n_shared_experts": 1},
-    "dots3_note": {"vision_config": {"adapter_in_dim": HIDDEN}, "audio_config": {"adapter_input_size": HIDDEN}},
-    "ernie4_5_vl_moe": {"text_config": {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": [WIDTH, 32]}},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": HIDDEN},
+        "audio_config": {"adapter_input_size": HIDDEN},
+    },
+    "ernie4_5_vl_moe": {
+        "text_config": {
+            "num_attention_heads": 1,
+            "num_key_value_heads": 1,
+            "moe_intermediate_size": [WIDTH, 32],
+        }
+    },
     "flint": {"mlp_only_layers": [0]},
     "gemma4": {"text_config": _GEMMA | {"enable_moe_block": True}},
     "gemma4_text": _GEMMA | {"enable_moe_block": True},
@@ -57,12 +72,21 @@ _SETTINGS = {
     "kolibri1_1": {"kv_source_layers": [0, 1], "mlp_only_layers": [0], "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mistral_large4": {"text_config": {"kv_source_layers": [0, 1], "indexer_types": ["full", "full"]}},
-    "muse_spark": {"audio_config": {"hidden_sizes": [32] * 4, "depths": [1] * 4, "patch_sizes": [2] * 4, "num_hidden_layers": 4}},
+    "muse_spark": {
+        "audio_config": {
+            "hidden_sizes": [32] * 4,
+            "depths": [1] * 4,
+            "patch_sizes": [2] * 4,
+            "num_hidden_layers": 4,
+        }
+    },
     "nemo_speechlm": {"text_config": _MAMBA},
     "nemotron_h": _MAMBA,
     "nemotron_h_omni": {"text_config": _MAMBA, "vision_config": {"video_temporal_patch_size": 2}},
     "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
-    "qwen3_omni_moe": {"talker_config": {"spatial_merge_size": 2, "text_config": {"shared_expert_intermediate_size": WIDTH}}},
+    "qwen3_omni_moe": {
+        "talker_config": {"spatial_merge_size": 2, "text_config": {"shared_expert_intermediate_size": WIDTH}}
+    },
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "step3p7": {"text_config": _SPARSE | {"sliding_window": 8, "swiglu_limits": [0, 1.5]}},
@@ -89,7 +113,9 @@ def model_classes():
     module_of = configuration_auto.model_type_to_module_name
     types = [each for each in configuration_auto.CONFIG_MAPPING_NAMES if module_of(each) in expert_classes()]
     mention = re.compile("num_experts_per_tok|" + "|".join(f'"{each}"' for each in types))
-    modules = {file.parent.name for file in _SOURCE.glob("*/configuration_*.py") if mention.search(file.read_text())}
+    modules = {
+        file.parent.name for file in _SOURCE.glob("*/configuration_*.py") if mention.search(file.read_text())
+    }
     modules |= expert_classes().keys()
     return {
         model_type: name
@@ -157,5 +183,7 @@ def logits(model):
     if "decoder_input_ids" in inspect.signature(model.forward).parameters:
         inputs["decoder_input_ids"] = tokens
     if model.config.model_type == "deepseek_v4":
-        inputs["output_router_logits"] = True  # This keeps its attention transformers' own, with unrounded keys.
+        inputs["output_router_logits"] = (
+            True  # This keeps its attention transformers' own, with unrounded keys.
+        )
     return model(**inputs).logits.float()
