@@ -21,12 +21,12 @@ _AUTO_CLASSES = (
 )
 HIDDEN, WIDTH, EXPERTS, LAYERS, VOCABULARY = 128, 64, 4, 2, 128
 
-# A default above the size here is cut down to it. The first pattern that matches a setting's whole name counts.
+# A larger default is cut down to the size of the first pattern that matches the setting's whole name.
 _SIZES = {
     r".*vocab_size(_base|_per_layer_input)?|codebook_size": VOCABULARY,
     r"(moe_|expert_|share_expert_|shared_).*(_size|dim)|expert_ffn_hidden_size": WIDTH,
     r".*intermediate_size.*|ffn_hidden_size|d_ff|.*ffn_dim|mlp_dim": 96,
-    r".*hidden_size|d_model|.*lora_rank|(ple_)?embed_dim|(\w+_)?(in|out|input|output)_dims?|decoder_dim": HIDDEN,
+    r".*hidden_size|d_model|.*lora_rank|(\w+_)?(embed|in|out|input|output|decoder)_dims?": HIDDEN,
     r"(num|n|moe_num)_(local_|routed_)?experts|zero_expert_num": EXPERTS,
     r"num_experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts": EXPERTS,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,

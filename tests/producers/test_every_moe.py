@@ -1,6 +1,6 @@
 """A tiny model of each MoE class in transformers is quantised, run, saved and loaded again.
 
-The table in docs/moe-models.md is this test's result. With WRITE_TABLE=1 the test writes it, and otherwise checks it.
+The table in docs/moe-models.md is its result. It checks that, or with WRITE_TABLE=1 writes it.
 """
 
 import os
@@ -53,7 +53,10 @@ class EveryMoe(tiny_models.ModelCase):
         """Gives what the table says of its experts."""
         original.save_pretrained(folder := self.folder())
         format = FORMATS[zlib.crc32(model_type.encode()) % len(FORMATS)]
-        model = billfish.from_pretrained(folder, quantize=format, device="cpu")
+        try:
+            model = billfish.from_pretrained(folder, quantize=format, device="cpu")
+        except billfish.UnsupportedError as error:
+            return f"Refused: {error}"
         self.assertIs(type(model), type(original))
         experts = packed_experts(model)
         self.assertEqual(

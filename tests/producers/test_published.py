@@ -64,7 +64,7 @@ class Case(tiny_models.ModelCase):
         return publishers.publish(model, self.folder(), layouts, quantization, rename)
 
     def check(self, folder, reference, formats):
-        """It runs packed in `formats`, gives the reference's logits, and saves the files that it came from."""
+        """It runs packed in `formats`, gives the reference's logits, and saves its files as they were."""
         model = load(folder)
         self.assertIs(type(model), type(reference))
         packed = [each for each in model.modules() if isinstance(each, billfish.Experts | billfish.Linear)]

@@ -43,7 +43,7 @@ def keeps_rows_whole(source: Source, stacked: bool) -> bool:
 def rows_of(
     targets: Targets, name: str, sources: Sequence[Source], features: Sequence[int], stacked: bool
 ) -> torch.Tensor:
-    """The number of each of the parameter's rows, counting through its sources, which have so many `features`."""
+    """Each of the parameter's rows, as a number that counts through its sources' `features`."""
     numbers = torch.arange(sum(features), device="cpu")
     if not (operations := _operations(sources[0], stacked)):
         return numbers

@@ -39,7 +39,7 @@ def _cut(whole: Matrix, choices: Sequence[torch.Tensor]) -> list[Matrix]:
 
 
 class Matrices:
-    """Each call maps the files anew. With `plain`, the matrices are of any float type, and are yet to be quantised."""
+    """Each call maps the files anew. With `plain`, the matrices are yet to be quantised."""
 
     def __init__(self, files: ModelFiles, targets: Targets, plain: bool) -> None:
         self._files, self._targets, self._plain = files, targets, plain
@@ -74,7 +74,7 @@ class Matrices:
         return [matrix for expert in zip(*roles, strict=True) for matrix in expert]
 
     def transformers_misreads(self, name: str, layout: Layout) -> bool:
-        """Whether it would leave these unquantised experts random, or take a square stack the wrong way round."""
+        """Whether it would leave unquantised experts random, or take a stack the wrong way round."""
         sources = [
             each for stack in layout.stacks for each in self._targets.sources[f"{name}.{stack.parameter}"]
         ]
@@ -137,7 +137,7 @@ class Matrices:
         for expert, role in places:
             if (expert, role) not in homes:
                 raise BadDataError(f"the files have nothing for {name}.{expert}.{role}.weight")
-        found = {}
+        found: dict[tuple[int | None, str], Matrix] = {}
         for source, whole in zip(sources, self._separate(name, sources, layout.has_bias), strict=True):
             roles, weight = roles_in(source), whole.weight
             features, k = layout.shapes[roles[0]]

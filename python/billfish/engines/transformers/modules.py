@@ -57,7 +57,7 @@ class PlainLinear(torch.nn.Linear):
 
 
 class Placeholder(torch.nn.Module):
-    """Holds a module's place while transformers loads the rest, and has only the experts' norm for it to load."""
+    """Holds a module's place while transformers loads the rest, and keeps only the experts' norm."""
 
     def __init__(self, replaced: torch.nn.Module) -> None:
         super().__init__()

@@ -130,7 +130,7 @@ class Plan:
         twins = {}
         for pair in self._tied.items():
             for name, other in itertools.permutations(each.rpartition(".")[0] for each in pair):
-                module = self._modules.get(name)
+                module: Any = self._modules.get(name)
                 if module is None or type(module) is not type(self._modules.get(other)):
                     continue
                 pairs = [(f"{name}.{own}", f"{other}.{own}") for own in module.state_dict()]
@@ -186,7 +186,7 @@ class Plan:
         return next(each for each in _parents(name) if isinstance(self._modules[each], PreTrainedModel))
 
     def _bodies(self, model: Any) -> set[str]:
-        """The models inside `model` that have experts or are its language model: no head, and no vision tower."""
+        """The parts that have experts or are the language model, which leaves out heads and encoders."""
         models = [name for name, module in self._modules.items() if isinstance(module, PreTrainedModel)]
         text = type(model.config.get_text_config())
         innermost = set(models) - {self._owner(name) for name in models if name}

@@ -73,7 +73,7 @@ class Rows:
         side = math.gcd(block, *(place for each in changes for place in each.tolist()))
         if side != block and side % FORMATS[weight.format].k_multiple != 0:
             raise UnsupportedError(
-                f"the model reorders the rows of {weight.name} or cuts them apart inside its blocks of {block}"
+                f"the model reorders or splits the rows of {weight.name} inside its blocks of {block}"
             )
         return [Rows(each, side, each[::side] // block) for each in choices]
 
