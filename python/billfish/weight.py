@@ -63,7 +63,7 @@ class Weight:
             part["bias"] = self.bias[..., start:stop:step]
         if self.scales is not None:
             side = encoding_of(self).block[0]
-            if start % side != 0 or (step > 1 and side > 1):
+            if side < self.features and (start % side != 0 or (step > 1 and side > 1)):
                 raise InvalidArgumentError(
                     f"rows from {start} in steps of {step} cut the blocks of {self.name}"
                 )

@@ -37,7 +37,11 @@ _SIZES = {
 # What the rules above cannot work out.
 _GEMMA = {"num_experts": EXPERTS, "top_k_experts": EXPERTS, "moe_intermediate_size": WIDTH}
 _SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
-_MAMBA = {"n_groups": 1, "layers_block_type": ["linear_attention", "moe"]}
+_MAMBA = {
+    "n_groups": 1,
+    "num_key_value_heads": 2,
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+}
 _SAM = {"sam_config": {"downsample_channels": [32, HIDDEN]}}
 _INDEXER = {
     "indexer_n_heads": 2,

@@ -248,6 +248,12 @@ class Layouts(Case):
         decoded = tiny_models.with_values_of(model, reference)
         torch.testing.assert_close(decoded.state_dict(), reference.state_dict(), rtol=1e-6, atol=0)
 
+    def test_a_grouped_layer_with_one_scale(self):
+        self.check(*self.publish("deepseek_v4", {r"wo_a\.weight": matrix_in(fp8_tensor)}, None), "fp8_block")
+
+    def test_unquantised_experts_that_transformers_deals_out_to_two_modules(self):
+        self.check(*self.publish("ernie4_5_vl_moe", {}, None), "")
+
     def test_a_copy_of_the_text_part_with_the_whole_models_config(self):
         folder, reference = self.publish("qwen3_5_moe", {ROUTED: matrix_in(fp8_block)}, FP8)
         tensors = self.tensors(folder)

@@ -10,6 +10,7 @@ from ... import ops
 from ...experts import Experts
 from ...linear import Linear
 from ...weight import Weight
+from .files import same_bytes
 from .layouts import NORM
 
 # Under this, calling the library costs more than its kernel saves.
@@ -162,6 +163,9 @@ class GroupedLinear(torch.nn.Module):
     def export(self) -> Weight:
         parts: list[Weight] = [part.export() for part in self.parts]
         by_rows = [name for name in parts[0].tensors() if name != "global_scale"]
-        return replace(
-            parts[0], **{name: torch.cat([getattr(part, name) for part in parts]) for name in by_rows}
-        )
+        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in by_rows}
+        if "scales" in joined and parts[0].block[0] > parts[0].features:  # all rows had the same scales
+            if not all(same_bytes(each, joined["scales"][0]) for each in joined["scales"]):
+                return replace(parts[0], **joined, block=(parts[0].features, parts[0].block[1]))
+            joined["scales"] = joined["scales"][:1]
+        return replace(parts[0], **joined)

@@ -97,7 +97,7 @@ class Origin:
         self.folder: Path = files.folder
         self.spellings, self.twins = spellings, plan.twins
         # Each plain parameter's key. Where transformers made it from several tensors, it is the first's.
-        self.keys = {name: sources[name][0].key for name in plan.plain if sources[name]}
+        self.keys = {name: plan.targets.first_key(name) for name in plan.plain if sources[name]}
         loaded = {source.key: name for name in plan.plain for source in sources[name]}
         self.forms: dict[str, Form] = {key: files.forms[key] for key in loaded}
         # The keys that transformers stacked, split or reordered, by a name that its inverse also leads to.

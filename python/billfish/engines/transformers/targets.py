@@ -96,6 +96,13 @@ class Targets(Renaming):
             raise BadDataError(f"both {first.key} and {others[0].key} are {name}")
         return first
 
+    def first_key(self, name: str) -> str:
+        """It is the same for all the parameters that a converter makes at once."""
+        converter = self.sources[name][0].converter
+        first, *others = [name] if converter is None else converter.target_patterns
+        leader = next((name.replace(other, first) for other in others if other in name), name)
+        return (self.sources.get(leader) or self.sources[name])[0].key
+
     def find(self, key: str) -> tuple[list[str], Source]:
         """The parameters that are made from `key`, and how."""
         plain = _as_if_plain(key)
