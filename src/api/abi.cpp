@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <variant>
 
+#include "api/checkpoint_handle.hpp"
 #include "api/checks.hpp"
 #include "api/layer.hpp"
 #include "api/whole_layer.hpp"
-#include "checkpoint/checkpoint.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "core/boundary.hpp"
 #include "core/call_checks.hpp"
@@ -27,10 +27,6 @@ struct billfish_layer {
   std::string router_absence;
   std::vector<Buffer> router_tensors;
   std::shared_ptr<const void> files;  // that hold weights in place
-};
-
-struct billfish_checkpoint {
-  checkpoint::Checkpoint files;
 };
 
 namespace {

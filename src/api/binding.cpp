@@ -1,6 +1,7 @@
 // The Python bindings of layers and checkpoints, and what Python asks about the library as a whole.
 #include <nlohmann/json.hpp>
 
+#include "api/checkpoint_handle.hpp"
 #include "core/call_checks.hpp"
 #include "core/tensor_binding.hpp"
 #include "formats/shape.hpp"
@@ -425,6 +426,39 @@ void linear_source(Arguments& arguments) {
   answer(arguments, address_of(source));
 }
 
+// Each part of a quantised stack is its tensor's name, one matrix's rows and columns, and four byte counts.
+void describe_stack(Arguments& arguments) {
+  const auto* checkpoint = arguments.handle<billfish_checkpoint>("checkpoint");
+  const std::string name = arguments.text("name");
+  const int32_t experts = arguments.int32("experts", 1);
+  const int64_t features = arguments.int32("features", 1);
+  const int64_t k = arguments.int32("k", 1);
+  const bool inputs_first = arguments.int32("inputs_first") != 0;
+  const bool joined = arguments.int32("joined") != 0;
+  const bool bias = arguments.int32("bias") != 0;
+  const auto stack = checkpoint->files.stack(name, experts, {features, k, joined, bias}, inputs_first);
+  const Encoding& encoding = stack.encoding;
+  Json json{{"block", {block_rows(encoding), block_k(encoding)}},
+            {"scales_dtype", torch_name(stack.scales_dtype())},
+            {"divides", stack.global_scale_divides},
+            {"checked", Json::array()}};
+  const auto add = [&](const char* part, const checkpoint::StoredArray& array, int64_t rows,
+                       int64_t columns) {
+    if (array.tensor == nullptr) return;
+    json["parts"][part] = {
+        array.tensor->name,  rows,           columns, array.expert_stride, array.row_stride,
+        array.column_stride, array.up_offset};
+  };
+  add("values", stack.values, features, k);
+  add("scales", stack.scales, scale_rows(encoding, features), scale_columns(encoding, k));
+  add("global_scale", stack.global_scale, 1, 1);
+  add("bias", stack.bias, features, 1);
+  for (const auto* tensor : {stack.extras.zero_points, stack.extras.column_groups}) {
+    if (tensor != nullptr) json["checked"].push_back(tensor->name);
+  }
+  answer(arguments, json);
+}
+
 // The keys of "experts" and "router" are keywords of those Python modules.
 void describe_source(Arguments& arguments) {
   const billfish_source& source = *arguments.handle<billfish_source>("source");
@@ -476,10 +510,10 @@ void describe_source(Arguments& arguments) {
   answer(arguments, json);
 }
 
-const std::array kCheckpointBindings{Binding("open", open_checkpoint), Binding("check_tensor", check_tensor),
-                                     Binding("moe_source", moe_source),
-                                     Binding("linear_source", linear_source),
-                                     Binding("describe_source", describe_source)};
+const std::array kCheckpointBindings{
+    Binding("open", open_checkpoint),          Binding("check_tensor", check_tensor),
+    Binding("moe_source", moe_source),         Binding("linear_source", linear_source),
+    Binding("describe_stack", describe_stack), Binding("describe_source", describe_source)};
 
 }  // namespace
 }  // namespace billfish::binding

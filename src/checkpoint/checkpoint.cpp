@@ -25,6 +25,13 @@ Checkpoint::Checkpoint(const std::filesystem::path& path, std::string_view famil
   });
 }
 
+StoredMatrix Checkpoint::stack(const std::string& name, int experts, const WeightShape& shape,
+                               bool inputs_first) const {
+  const StoredMatrix stored = StoredWeight(*tensors_, config_, name, experts).as_shaped(shape, inputs_first);
+  static_cast<void>(MatrixReader(tensors_).read(stored.of_expert(0)));
+  return stored;
+}
+
 LinearLayer Checkpoint::linear(std::string_view name) const {
   const std::string stem(name);
   for (const std::string_view ending : kValueEndings) {

@@ -7,6 +7,7 @@
 
 #include "checkpoint/config.hpp"
 #include "checkpoint/stored_moe.hpp"
+#include "checkpoint/weight.hpp"
 
 namespace billfish::checkpoint {
 
@@ -28,6 +29,9 @@ class Checkpoint {
   [[nodiscard]] MoeLayer moe_layer(int index, const billfish_share& share = kWholeLayer) const;
   // `name` is the weight's name without ".weight".
   [[nodiscard]] LinearLayer linear(std::string_view name) const;
+  // Where a stack's arrays lie, for a caller that takes views of them. It reads and checks the first matrix.
+  [[nodiscard]] StoredMatrix stack(const std::string& name, int experts, const WeightShape& shape,
+                                   bool inputs_first) const;
 
   // Checks a MoE layer's names, dtypes and shapes from headers, and samples what they cannot show.
   [[nodiscard]] StoredMoe stored_moe(int index) const;

@@ -136,6 +136,12 @@ StoredMatrix StoredMatrix::with_columns(Span span) const {
   return part;
 }
 
+DType StoredMatrix::scales_dtype() const {
+  const FormatInfo& format = format_info(encoding);
+  if (format.takes_scales(scales.dtype)) return scales.dtype;
+  return format.has_float_scales() ? BILLFISH_F32 : format.scales[0];
+}
+
 bool StoredMatrix::depends_on_contents() const {
   if (!has_scales(encoding)) return values.dtype != BILLFISH_BF16;
   return encoding.format == BILLFISH_INT4 || !format_info(encoding).takes_scales(scales.dtype);
@@ -171,9 +177,7 @@ Matrix MatrixReader::read(const StoredMatrix& stored) {
                 .values = keep(values),
                 .values_stride = values.row_stride};
   if (const StoredArray& scales = stored.scales; scales.tensor != nullptr) {
-    const FormatInfo& format = format_info(stored.encoding);
-    const DType widest = format.has_float_scales() ? BILLFISH_F32 : format.scales[0];
-    matrix.scales_dtype = format.takes_scales(scales.dtype) ? scales.dtype : widest;
+    matrix.scales_dtype = stored.scales_dtype();
     const Grid grid = scales_of(stored, matrix.scales_dtype);
     matrix.scales_name = scales.tensor->name.c_str();
     matrix.scales = keep(grid);

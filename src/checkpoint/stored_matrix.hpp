@@ -62,6 +62,8 @@ struct StoredMatrix {
   [[nodiscard]] std::pair<StoredMatrix, StoredMatrix> halves(bool interleaved) const;
   [[nodiscard]] StoredMatrix with_rows(Span span) const;
   [[nodiscard]] StoredMatrix with_columns(Span span) const;
+  // The dtype that the library gets its scales in.
+  [[nodiscard]] DType scales_dtype() const;
   // Whether reading may refuse it for numbers that a sound file has: zero points, reordered groups, or a
   // dtype that cannot be narrowed.
   [[nodiscard]] bool depends_on_contents() const;

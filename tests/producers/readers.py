@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 
-def dequantised(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
+def dequantised(folder: Path, prefix: str | tuple[str, ...]) -> dict[str, torch.Tensor]:
     """The tensors under `prefix`, by the producer that the config names."""
     with safe_open(folder / "model.safetensors", "pt") as file:
         tensors = {key: file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118

@@ -223,6 +223,26 @@ class Layouts(Case):
                     layout = stacked(format, turn=turn, endings={"weight_packed": "_packed"})
                     self.check(*self.publish("qwen3_vl_moe", {STACKS: layout}, None), name)
 
+    def test_a_stack_whose_gate_and_up_have_a_scale_each(self):
+        def by_halves(format, ending):
+            def layout(key, stack):
+                files, dense = stacked(format)(key, stack.view(2 * len(stack), -1, stack.shape[-1]))
+                files = {name: each.unflatten(0, (-1, 2)) for name, each in files.items()}
+                joined = {name: each.flatten(1, 2) for name, each in files.items() if each.dim() == 4}
+                self.assertEqual(files[f"{key}_{ending}"].shape, (len(stack), 2))
+                return files | joined, dense.view(stack.shape)
+
+            return {"gate_up_proj": layout, STACKS: stacked(format)}
+
+        self.check(*self.publish("qwen3_vl_moe", by_halves(nvfp4, "weight_scale_2"), MODELOPT), "nvfp4")
+        self.check(*self.publish("qwen3_vl_moe", by_halves(fp8_tensor, "weight_scale"), MIXED), "fp8_block")
+
+    def test_stacks_that_are_named_as_linear_layers(self):
+        def layout(key, stack):
+            return stacked(gptq)(f"{key}.weight", stack)
+
+        self.check(*self.publish("qwen3_vl_moe", {STACKS: layout}, GPTQ), "int4")
+
     def test_wider_scales_of_separate_matrices(self):
         for format, name, quantization in ((mxfp8, "mxfp8", MXFP8), (nvfp4, "nvfp4", MODELOPT)):
             with self.subTest(name):
@@ -292,12 +312,16 @@ class Refusals(Case):
         tensors, up = self.tensors(folder), "model.layers.1.moe.up_proj."
         scales = tensors[f"{up}weight_scale"]
         for key, tensor, words in (
-            ("weight_zero_point", torch.ones(4), r"up_proj\.weight_zero_point belongs"),
-            ("pre_quant_scale", torch.ones(4), r"up_proj\.pre_quant_scale belongs"),
-            ("weight_scale_2", None, "weight_scale.*without a global scale"),
-            ("weight_scale", None, r"up_proj\.weight, but no scales"),
-            ("weight_scale", scales[:, 1:], r"weight_scale is .*\[4, 63, 8\]"),
-            ("weight_scale", scales.float() * 1.01, "weight_scale is torch.float32"),
+            ("weight_zero_point", torch.ones(4), r"up_proj\.weight_zero_point, which means zero points"),
+            ("pre_quant_scale", torch.ones(4), r"up_proj\.pre_quant_scale, whose"),
+            ("weight_scale_2", None, "weight_scale_2 is missing"),
+            ("weight_scale", None, r"up_proj\.weight_scale is missing"),
+            ("weight_scale", scales[:, 1:], r"weight_scale has shape \[4, 63, 8\]"),
+            (
+                "weight_scale",
+                scales.float() * torch.tensor([1, 1, 1.01, 1]).view(4, 1, 1),
+                "weight_scale.*cannot hold",
+            ),
             ("weight", tensors[f"{up}weight"][1:], r"up_proj\.weight has shape \[3, 64, 64\]"),
             ("weight", None, r"gate_proj\.weight has shape"),
         ):
@@ -319,6 +343,26 @@ class Changes(Case):
         experts.update([billfish.Expert(gate, replace(up, global_scale=2 * up.global_scale), down)], 2)
         with self.assertRaisesRegex(billfish.UnsupportedError, "gate_up_proj cannot be saved.*global_scale"):
             model.save_pretrained(saved)
+
+    def test_a_stacks_scales_are_widened_for_an_expert_that_needs_it(self):
+        def with_bytes(matrix):
+            weight = billfish.quantize(matrix, "fp8_block", power_of_two_scales=True)
+            return {"weight": weight.values, "scale_inv": weight.scales.view(torch.uint8)}, matrix
+
+        folder, _ = self.publish(
+            "qwen3_vl_moe", {STACKS: stacked(with_bytes)}, FP8, text_config={"moe_intermediate_size": 128}
+        )
+        model = load(folder, power_of_two_scales=False)
+        experts = next(each for each in model.modules() if isinstance(each, billfish.Experts))
+        experts.update(
+            [
+                billfish.Expert(
+                    *(replace(each, scales=0.7 * each.scales.float()) for each in experts.export(0))
+                )
+            ]
+        )
+        model.save_pretrained(saved := self.folder())
+        self.assertTrue(torch.equal(every_moe.logits(load(saved)), every_moe.logits(model)))
 
     def test_copies_and_state_dicts_of_each_kind_of_module(self):
         for model_type in ("ergo", "llama4_text", "jetmoe", "minimax_m3_vl", "diffusion_gemma"):

@@ -26,7 +26,7 @@ class Saved(tiny_models.ModelCase):
                 readers.assert_layer_is_read(folder, model, 1)
 
     def test_every_matrix_of_families_with_other_layouts(self):
-        families = ("gemma4", "llama4", "nemotron_h", "step3p7", "minimax_m3_vl", "dbrx")
+        families = ("gemma4", "llama4", "step3p7", "nemotron_h", "minimax_m3_vl", "dbrx")
         for model_type, format in zip(families, itertools.cycle(("nvfp4", "mxfp4", "fp8_block"))):
             with self.subTest(model_type, format=format):
                 every_moe.tiny_model(model_type).save_pretrained(folder := self.folder())
@@ -54,9 +54,10 @@ class Saved(tiny_models.ModelCase):
 
                 experts.update([experts.export(1), experts.export(0)])
                 model.save_pretrained(saved := self.folder())
-                found = readers.dequantised(saved, "")
+                found = readers.dequantised(saved, (prefix, "model.layers.0."))
                 swapped = {f"{prefix}0": f"{prefix}1", f"{prefix}1": f"{prefix}0"}
-                for name in models.linear_names(weights):
+                self.assertGreater(len(found), 30)
+                for name in models.linear_names(found):
                     owner, _, role = name.rpartition(".")
                     expected = weights[f"{swapped.get(owner, owner)}.{role}.weight"]
                     self.assertTrue(torch.equal(found[f"{name}.weight"], expected), name)

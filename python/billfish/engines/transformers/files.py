@@ -65,7 +65,6 @@ class ModelFiles:
         # Opening refuses damaged files by their cause, and formats that Billfish does not have.
         self.library = open_files(index if listed else whole)
         self.paths = files
-        self.config = json_in(self.folder / CONFIG_NAME)
         self.forms: dict[str, Form] = {}
         self._homes: dict[str, Path] = {}
         for file in files:

@@ -12,7 +12,7 @@ from ...weight import Weight
 from .converters import keeps_rows_whole, rows_of, transposes
 from .files import ModelFiles
 from .layouts import GATE, GATE_UP, UP, Layout, Shape, Stack
-from .stacks import StackReader, fits
+from .stacks import QUOTIENT, fits, read_stack
 from .stored import Rows, Stored
 from .targets import Source, Targets
 
@@ -23,6 +23,7 @@ class Matrix(NamedTuple):
     power_of_two_scales: bool
     expert: int | None = None  # in a stack
     rows: Rows | None = None
+    half: int = 0
 
 
 def require_same_shape(key: str, found: Sequence[int], name: str, wanted: Sequence[int]) -> None:
@@ -30,11 +31,16 @@ def require_same_shape(key: str, found: Sequence[int], name: str, wanted: Sequen
         raise BadDataError(f"{key} has shape {list(found)}, but the config gives {name} {list(wanted)}")
 
 
+def _rows(weight: Weight, choices: Sequence[torch.Tensor]) -> Sequence[Rows | None]:
+    """None stands for all of them."""
+    is_whole = len(choices) == 1 and choices[0].equal(torch.arange(weight.features, device="cpu"))
+    return [None] if is_whole else Rows.of(weight, choices)
+
+
 def _cut(whole: Matrix, choices: Sequence[torch.Tensor]) -> list[Matrix]:
-    if len(choices) == 1 and choices[0].equal(torch.arange(whole.weight.features, device="cpu")):
-        return [whole]
     return [
-        whole._replace(weight=each.take(whole.weight), rows=each) for each in Rows.of(whole.weight, choices)
+        whole if each is None else whole._replace(weight=each.take(whole.weight), rows=each)
+        for each in _rows(whole.weight, choices)
     ]
 
 
@@ -43,7 +49,6 @@ class Matrices:
 
     def __init__(self, files: ModelFiles, targets: Targets, plain: bool) -> None:
         self._files, self._targets, self._plain = files, targets, plain
-        self._stacks = StackReader(files)
 
     def of_linear(self, name: str, shape: Shape, has_bias: bool) -> list[Matrix]:
         """Several, where transformers joins the rows of several tensors."""
@@ -157,9 +162,8 @@ class Matrices:
         """One, or one for each role. They have that shape, and by transformers' rules that direction."""
         target = f"{name}.{stack.parameter}"
         # A converter that dequantises has the scales among its sources.
-        beside = {
-            key for each in self._targets.needed(target) for key in self._stacks.tensors_beside(each.key)
-        }
+        keys = [each.key for each in self._targets.needed(target)]
+        beside = {key + ending for key in keys for ending in ("_scale", *QUOTIENT)}
         sources = self._targets.in_order(target, without=beside)
         features, k = layout.shapes[stack.roles[0]]
         turns = any(not each.check_dims for each in transposes(sources[0]))
@@ -201,12 +205,25 @@ class Matrices:
         choices = [rows[layout.rows_of(role, stack.roles)] for role in stack.roles]
         roles = []
         for number, (source, bias) in enumerate(zip(sources, biases, strict=True)):
-            whole = Matrix(*self._stacks.read(source.key, layout.count, shape, inputs_first != flipped, bias))
             own = choices if len(sources) == 1 else [choices[number] - number * shape[0]]
             if any(each.min() < 0 or each.max() >= shape[0] for each in own):
                 raise UnsupportedError(f"{target} mixes the rows of {source.key} with others")
-            for role in _cut(whole, own):
+            mapped = read_stack(
+                self._files,
+                source.key,
+                layout.count,
+                shape,
+                inputs_first=inputs_first != flipped,
+                joined=len(own) > 1,
+                bias=bias,
+            )
+            powers_of_two = mapped.has_power_of_two_scales
+            for half, taken in enumerate(_rows(mapped.weight(0), own)):
+                weight = mapped.weight(half) if taken is None else taken.take(mapped.weight(half))
                 roles.append(
-                    [role._replace(weight=each, expert=e) for e, each in enumerate(role.weight.unbind())]
+                    [
+                        Matrix(each, mapped.stored, powers_of_two, e, taken, half)
+                        for e, each in enumerate(weight.unbind())
+                    ]
                 )
         return roles

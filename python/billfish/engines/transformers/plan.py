@@ -23,10 +23,10 @@ from .targets import MissingTensorError, Targets
 
 # Beside a weight, these change no product. The model itself says whether it has a bias.
 _HARMLESS = re.compile(
-    r"(bias|(input|input_global|output|activation|[kv])_scale|input_zero_point|weight_shape|amax)$"
+    r"(bias|(input|input_global|output|activation|[kv])_scale|input_zero_point|input_scale_ub|weight_shape|amax)$"
 )
 # The library reads these beside a matrix, and refuses any that would change it.
-_CHECKED = ("qzeros", "g_idx", "weight_g_idx", "weight_zero_point", "weight_shape")
+_CHECKED = ("qzeros", "g_idx", "weight_g_idx", "weight_shape")
 # Narrower layers are gates and the like, which are cheap to keep and costly to round.
 _LEAST_FEATURES = 32
 # Mamba's mixers multiply by this layer's weight, and do not call the layer.
@@ -239,9 +239,7 @@ class Plan:
         for replacement in self.replacements.values():
             for stored in {piece.stored for piece in replacement.spelling or ()}:
                 stem = stored.name.rpartition(".")[0]
-                describing.update(
-                    stored.derived_from if stored.count else (f"{stem}.{each}" for each in _CHECKED)
-                )
+                describing.update(stored.beside if stored.count else (f"{stem}.{each}" for each in _CHECKED))
         return [key for key in self.carried if key not in describing]
 
     def _check_unused(self, model: Any) -> None:

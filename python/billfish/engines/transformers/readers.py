@@ -47,7 +47,7 @@ def _published(find: Find, matrices: list[Matrix]) -> Replacement:
         _keys_of(matrices),
         sum(tensor.nbytes for each in matrices for tensor in each.weight.tensors().values()),
         all(each.power_of_two_scales for each in matrices),
-        [Piece(each.stored, kind_of(each.weight), each.expert, each.rows) for each in matrices],
+        [Piece(each.stored, kind_of(each.weight), each.expert, each.rows, each.half) for each in matrices],
     )
 
 

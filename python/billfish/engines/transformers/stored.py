@@ -95,15 +95,35 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
+class Array:
+    """Where one part of a matrix, such as its scales, lies in a tensor of the files."""
+
+    key: str
+    form: Form
+    shape: tuple[int, int]
+    strides: tuple[int, ...]  # of the experts, rows and columns
+    up_offset: int = 0  # where a joined gate and up have one scale each
+    fixed: torch.Tensor | None = None  # its value, if that was computed from other tensors
+
+    @staticmethod
+    def dense(key: str, form: Form, rows: int, columns: int, inputs_first: bool = False) -> "Array":
+        return Array(
+            key, form, (rows, columns), (rows * columns, *((1, rows) if inputs_first else (columns, 1)))
+        )
+
+    def view(self, tensor: torch.Tensor, count: int, half: int) -> torch.Tensor:
+        offset = tensor.storage_offset() + half * self.up_offset
+        return tensor.as_strided((count, *self.shape), self.strides, offset)
+
+
+@dataclass(frozen=True, eq=False)
 class Stored:
-    parts: dict[str, tuple[str, Form]]  # the key and form of each of a Weight's tensors
+    parts: dict[str, Array]  # by the name that a Weight gives each
     features: int
     divides: bool
     count: int | None = None  # of a stack
-    transposed: tuple[str, ...] = ()  # the parts that have the inputs first
-    # The parts that were computed from other tensors, and so can be saved only as they were.
-    derived: dict[str, torch.Tensor] = field(default_factory=dict)
-    derived_from: tuple[str, ...] = ()
+    computed: dict[str, Array] = field(default_factory=dict)  # these parts can be saved only as they were
+    beside: tuple[str, ...] = ()  # a stack's other tensors, which have been accounted for
 
     @staticmethod
     def of(weight: Weight, forms: Mapping[str, Form] | None = None) -> "Stored":
@@ -114,72 +134,53 @@ class Stored:
             "global_scale": weight.global_scale_name,
             "bias": weight.name.rpartition(".")[0] + ".bias",
         }
-        parts = {
-            part: (str(keys[part]), Form.of(tensor) if forms is None else forms[str(keys[part])])
-            for part, tensor in weight.tensors().items()
-        }
-        transposed = ("values", "scales") if weight.name.endswith(".qweight") else ()  # GPTQ's
-        return Stored(parts, weight.features, weight.global_scale_divides, transposed=transposed)
+        parts, is_gptq = {}, weight.name.endswith(".qweight")
+        for part, tensor in weight.tensors().items():
+            key, rows = str(keys[part]), len(tensor) if tensor.dim() else 1
+            form = Form.of(tensor) if forms is None else forms[key]
+            parts[part] = Array.dense(key, form, rows, math.prod(form.shape) // rows, is_gptq)
+        return Stored(parts, weight.features, weight.global_scale_divides)
 
     @property
     def name(self) -> str:
-        return self.parts["values"][0]
+        return self.parts["values"].key
 
     @property
     def keys(self) -> list[str]:
-        return [key for key, _ in self.parts.values()]
+        return [array.key for array in self.parts.values()]
 
     def spell(self, pieces: Sequence[tuple["Piece", Weight]]) -> Named:
         """Its tensors, from the weights that all of its pieces now have."""
-        for part in (*self.parts, *self.derived):
-            whole = self._joined(part, [(piece, self._part_of(weight, part)) for piece, weight in pieces])
-            if part in self.derived:
-                self._require_same(part, whole.flatten(), self.derived[part].flatten())
-                continue
-            key, form = self.parts[part]
-            if whole.dim() > 0 and math.prod(form.shape) == 1:  # one for all the experts
-                self._require_same(part, whole, whole[:1].expand_as(whole))
-                whole = whole[0]
-            # Publishers give the same codes several dtypes.
-            if part == "values" or whole.element_size() == form.dtype.itemsize == 1:
-                whole = whole.view(form.dtype)
-            else:
-                whole = in_dtype_if_exact(whole, form.dtype)
-            bits = _copyable(whole).mT if part in self.transposed else _copyable(whole)
-            yield key, bits.reshape(form.shape).view(whole.dtype)
+        for part, array in (self.parts | self.computed).items():
+            tensors = [self._as_stored(weight, part, array) for _, weight in pieces]
+            if len({each.dtype for each in tensors}) > 1:
+                tensors = [self._as_stored(weight, part, array, wide=True) for _, weight in pieces]
+            whole = tensors[0].new_empty(array.form.shape) if array.fixed is None else array.fixed
+            places = []
+            for (piece, _), tensor in zip(pieces, tensors, strict=True):
+                matrix = array.view(_copyable(whole), self.count or 1, piece.half)[piece.expert or 0]
+                rows = slice(None) if piece.rows is None or part == "global_scale" else piece.rows.index(part)
+                places.append((matrix, rows, _copyable(tensor)))
+            if array.fixed is None:
+                for matrix, rows, tensor in places:
+                    matrix[rows] = tensor
+                yield array.key, whole
+            # Pieces may share scales in the files, and have been given different ones since.
+            if "scale" in part and not all(matrix[rows].equal(tensor) for matrix, rows, tensor in places):
+                raise UnsupportedError(
+                    f"{self.name} cannot be saved: the files have no place for the {part} that it now has"
+                )
 
-    def _part_of(self, weight: Weight, part: str) -> torch.Tensor:
+    def _as_stored(self, weight: Weight, part: str, array: Array, wide: bool = False) -> torch.Tensor:
         tensor: torch.Tensor = getattr(weight, part)
-        if part != "global_scale":
-            return tensor
-        return (1 / tensor if weight.global_scale_divides != self.divides else tensor).reshape(1)
-
-    def _joined(self, part: str, pieces: list[tuple["Piece", torch.Tensor]]) -> torch.Tensor:
-        if self.count is None and pieces[0][0].rows is None:
-            return pieces[0][1]
-        if len({tensor.dtype for _, tensor in pieces}) > 1:
-            pieces = [(piece, tensor.float()) for piece, tensor in pieces]
-        placed, length = [], 0
-        for piece, tensor in pieces:
-            if piece.rows is None or part == "global_scale":
-                numbers = torch.arange(len(tensor), device="cpu")
-            else:
-                numbers = piece.rows.scales if part == "scales" else piece.rows.numbers
-            placed.append((piece.expert or 0, numbers, _copyable(tensor)))
-            length = max(length, int(numbers.max()) + 1)
-        first = placed[0][2]
-        whole = first.new_empty(self.count or 1, length, *first.shape[1:])
-        for expert, numbers, tensor in placed:
-            whole[expert, numbers] = tensor
-        for expert, numbers, tensor in placed if part.endswith(("scales", "scale")) else ():
-            self._require_same(part, whole[expert, numbers], tensor)
-        return (whole if self.count else whole[0]).view(pieces[0][1].dtype)
-
-    def _require_same(self, part: str, left: torch.Tensor, right: torch.Tensor) -> None:
-        if not torch.equal(_copyable(left), _copyable(right)):
-            raise UnsupportedError(
-                f"{self.name} cannot be saved: the files have no place for the {part} that it now has"
-            )
+        if part == "global_scale" and weight.global_scale_divides != self.divides:
+            tensor = 1 / tensor
+        if wide:
+            return tensor.float().reshape(-1, array.shape[1])
+        # Publishers give the same codes several dtypes.
+        if part == "values" or tensor.element_size() == array.form.dtype.itemsize == 1:
+            return tensor.view(array.form.dtype)
+        return in_dtype_if_exact(tensor, array.form.dtype).reshape(-1, array.shape[1])
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,7 @@ class Piece:
     kind: str
     expert: int | None = None
     rows: Rows | None = None  # or all of them
+    half: int = 0  # 1 for the up of a joined gate and up
 
     @property
     def features(self) -> int:

@@ -111,7 +111,7 @@ class Targets(Renaming):
         if name not in self.state and plain in self.state:
             name, pattern = self._target(plain, [], [])
         if name not in self.state:
-            return self._unknown_to_transformers(key, one)
+            return self._unknown_to_transformers(key, plain)
         if pattern is None:
             return [name], Source(key)
         converter = next(each for each in self._converters if pattern in each.source_patterns)
@@ -128,8 +128,13 @@ class Targets(Renaming):
         module = min(int(one[2]) // count, len(names) - 1)
         return [names[module]], source._replace(expert=int(one[2]) - module * count, role=role)
 
-    def _unknown_to_transformers(self, key: str, one: re.Match[str] | None) -> tuple[list[str], Source]:
+    def _unknown_to_transformers(self, key: str, plain: str) -> tuple[list[str], Source]:
         """It stacks separate experts only for the families that were published so."""
+        one = _ONE_EXPERT.fullmatch(plain)
+        # Some tools name a stack's tensors as they do a linear layer's.
+        if not one and plain.endswith("_proj.weight"):
+            name = self._target(plain.removesuffix(".weight"), self._renamings, [])[0]
+            return [name] if name in self.state else [], Source(key)
         for stack in STACKS.get(one[3], ()) if one else ():
             assert one is not None
             for renamings in (self._renamings, []):
