@@ -130,10 +130,10 @@ class Plan:
         twins = {}
         for pair in self._tied.items():
             for name, other in itertools.permutations(each.rpartition(".")[0] for each in pair):
-                module: Any = self._modules.get(name)
+                module = self._modules.get(name)
                 if module is None or type(module) is not type(self._modules.get(other)):
                     continue
-                pairs = [(f"{name}.{own}", f"{other}.{own}") for own in module.state_dict()]
+                pairs = [(f"{name}.{own}", f"{other}.{own}") for own in self._modules[name].state_dict()]
                 if all(
                     (self._tied.get(mine) == theirs or self._tied.get(theirs) == mine)
                     and not self.targets.sources[mine]

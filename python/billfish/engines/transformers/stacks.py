@@ -5,8 +5,6 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from ..._binding import query
 from ..._formats import FORMATS, VALUES_PER_ENTRY
 from ..._tensors import dtype_named
