@@ -56,12 +56,12 @@ void note_routed_only(const checkpoint::ModelConfig& config) {
                 config.family->routed_only);
 }
 
-int64_t expert_bytes(const Encoding& encoding, int64_t hidden, int64_t width) {
-  const auto matrix_bytes = [&](int64_t features, int64_t k) {
-    return features * value_row_bytes(encoding, k) +
-           scale_rows(encoding, features) * scale_columns(encoding, k);
+int64_t expert_bytes(const Projection& gate_up, const Projection& down) {
+  const auto matrix_bytes = [](const Projection& each) {
+    return each.features * value_row_bytes(each.encoding, each.k) +
+           scale_rows(each.encoding, each.features) * scale_columns(each.encoding, each.k);
   };
-  return 2 * matrix_bytes(width, hidden) + matrix_bytes(hidden, width);
+  return (gate_up.gated ? 2 : 1) * matrix_bytes(gate_up) + matrix_bytes(down);
 }
 
 }  // namespace billfish::cli

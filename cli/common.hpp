@@ -39,8 +39,15 @@ void warn_about(const billfish_layer_info& info);
 // Says so if only the routed experts of the model's layers are run.
 void note_routed_only(const checkpoint::ModelConfig& config);
 
-// As published. Scales count as one byte each, which is at most 0.3% out.
-int64_t expert_bytes(const Encoding& encoding, int64_t hidden, int64_t width);
+// Of one expert, as published. Scales count as one byte each, which for block FP8 is at most 0.3% out.
+int64_t expert_bytes(const Projection& gate_up, const Projection& down);
+inline int64_t expert_bytes(const ExpertsShape& shape) {
+  return expert_bytes(gate_up_of(shape), down_of(shape));
+}
+// What one token costs one expert of this width.
+inline double expert_operations(const ExpertsShape& shape, int64_t width) {
+  return (has_gate(shape.gating) ? 6 : 4) * static_cast<double>(shape.hidden * width);
+}
 
 // The commands. Each returns the exit code, or throws.
 

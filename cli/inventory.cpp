@@ -119,7 +119,7 @@ FormatsOfTensors check_layers(const checkpoint::Checkpoint& files, Inventory& in
 int64_t estimate_routed_bytes(const ModelConfig& config, billfish_format id) {
   const FormatInfo& format = format_info(id);
   Encoding encoding = format.variable_rows ? config.fp8_blocks.front() : format.usual_encoding();
-  if (id == BILLFISH_INT4)
+  if (format.element == kInt4)
     encoding.block_k = config.int4_groups.empty() ? kWholeRow : config.int4_groups.front();
   const int64_t scale_bytes = format.has_float_scales() && !format.variable_rows ? 2 : 1;
   const auto matrix_bytes = [&](int64_t features, int64_t k) {

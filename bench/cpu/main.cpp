@@ -106,8 +106,7 @@ void compare(const Options& options, const Weights& weights, int64_t tokens, con
       spent += times[index].back();
     }
   }
-  const double bytes =
-      static_cast<double>(touched) / rounds * cli::expert_bytes(shape.encoding, shape.hidden, shape.width);
+  const double bytes = static_cast<double>(touched) / rounds * cli::expert_bytes(shape);
   for (size_t index = 0; index < contenders.size(); ++index) {
     std::ranges::sort(times[index]);
     const double median = times[index][rounds / 2];

@@ -35,11 +35,11 @@ Source source_for(const BenchOptions& options) {
 }
 
 int64_t shared_bytes(const ExpertsShape& shape) {
-  return shape.shared_width > 0 ? expert_bytes(shape.shared_encoding, shape.hidden, shape.shared_width) : 0;
+  return shape.shared_width > 0 ? expert_bytes(shared_gate_up_of(shape), shared_down_of(shape)) : 0;
 }
 
 int64_t published_bytes(const ExpertsShape& shape) {
-  return shape.experts * expert_bytes(shape.encoding, shape.hidden, shape.width) + shared_bytes(shape);
+  return shape.experts * expert_bytes(shape) + shared_bytes(shape);
 }
 
 // The shared expert's time is what it adds to the routed experts'.
@@ -69,7 +69,7 @@ Json measure_row(const checkpoint::MoeLayer& layer, const Subject& subject, Work
       {"layer_us", whole}};
   if (layer.shared) {
     const Work work{static_cast<double>(shared_bytes(layer.shape)),
-                    6 * tokens * static_cast<double>(layer.shape.hidden * layer.shape.shared_width)};
+                    tokens * expert_operations(layer.shape, layer.shape.shared_width)};
     row["shared_us"] = with_shared - routed.microseconds;
     row["shared_floor_us"] = ceilings.floor_microseconds(work);
   }

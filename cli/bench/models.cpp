@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "formats/random_weights.hpp"
+#include "terminal.hpp"
 
 namespace billfish::cli {
 namespace {
@@ -75,6 +76,29 @@ constexpr std::array kModels{
           .stand_in = "SwiGLU stands in for its activation, and block FP8 for the shared expert's MXFP8"},
 };
 
+constexpr uint64_t kWeightsSeed = 1;
+
+checkpoint::RouterWeights random_router(const ExpertsShape& shape, billfish_score score,
+                                        RouterGroups groups) {
+  checkpoint::RouterWeights router;
+  router.settings = {.struct_size = sizeof(Router),
+                     .score = score,
+                     .hidden = shape.hidden,
+                     .experts = shape.experts,
+                     .top_k = shape.top_k,
+                     .groups = groups.count,
+                     .groups_kept = groups.kept,
+                     .normalize = 1};
+  router.weight = reference::random_normal(shape.experts * shape.hidden, BILLFISH_BF16, kWeightsSeed,
+                                           1 / std::sqrt(static_cast<float>(shape.hidden)));
+  std::vector<float>& bias = score == BILLFISH_SOFTMAX ? router.logit_bias : router.selection_bias;
+  for (const uint16_t bits :
+       reference::random_normal(shape.experts, BILLFISH_BF16, kWeightsSeed + 1, 0.05F)) {
+    bias.push_back(bf16_to_float(bits));
+  }
+  return router;
+}
+
 int64_t rank_width(int64_t width, const Encoding& encoding, int ranks) {
   if (width % (int64_t{ranks} * k_multiple(encoding)) == 0) return width / ranks;
   fail(BILLFISH_INVALID_ARGUMENT, "--tp is {}, but a width of {} does not divide into {} multiples of {}",
@@ -108,12 +132,16 @@ checkpoint::MoeLayer share_of(const checkpoint::Checkpoint& files, int index, st
   }
   const ExpertsShape shape = share_of(whole, experts, ranks);
   checkpoint::MoeLayer layer = files.moe_layer(index, {.tensor_ranks = ranks, .expert_ranks = 1});
-  if (!layer.router.absence.empty()) {
-    fail(BILLFISH_UNSUPPORTED, "bench times a router too, and Billfish runs only the routed experts of {}",
-         files.config().family->model_type);
-  }
   layer.shape = shape;
   layer.experts.resize(shape.experts);
+  if (layer.router.absence.empty() && !layer.latent) return layer;
+  // The benchmark gives every part the same input, and these experts read another than their router does.
+  print_message(
+      "Only the routed experts are the checkpoint's: the router is random, and the rest is left out.");
+  layer.shape.hidden = routed_hidden(shape);
+  layer.shape.latent = layer.shape.shared_width = 0;
+  layer.shared = layer.latent = std::nullopt;
+  layer.router = random_router(layer.shape, files.config().score, {});
   return layer;
 }
 
@@ -121,10 +149,9 @@ checkpoint::MoeLayer random_layer(const ExpertsShape& shape, billfish_score scor
                                   RouterGroups groups) {
   // A prime, so that an expert mistaken for another is unlikely to have its weights.
   constexpr int kDistinct = 31;
-  constexpr uint64_t kSeed = 1;
   const auto owned = std::make_shared<std::vector<reference::OwnedExpert>>();
   const auto add = [&](int expert) {
-    return owned->emplace_back(reference::random_expert(shape, expert, kSeed, fp8_scales)).view();
+    return owned->emplace_back(reference::random_expert(shape, expert, kWeightsSeed, fp8_scales)).view();
   };
   checkpoint::MoeLayer layer{.shape = shape, .files = owned};
   for (int expert = 0; expert < shape.experts; ++expert) {
@@ -135,21 +162,7 @@ checkpoint::MoeLayer random_layer(const ExpertsShape& shape, billfish_score scor
   if (shape.latent > 0)
     layer.latent = {.up = add(BILLFISH_LATENT_IN).down, .down = add(BILLFISH_LATENT_OUT).down};
 
-  checkpoint::RouterWeights& router = layer.router;
-  router.settings = {.struct_size = sizeof(Router),
-                     .score = score,
-                     .hidden = shape.hidden,
-                     .experts = shape.experts,
-                     .top_k = shape.top_k,
-                     .groups = groups.count,
-                     .groups_kept = groups.kept,
-                     .normalize = 1};
-  router.weight = reference::random_normal(shape.experts * shape.hidden, BILLFISH_BF16, kSeed,
-                                           1 / std::sqrt(static_cast<float>(shape.hidden)));
-  std::vector<float>& bias = score == BILLFISH_SOFTMAX ? router.logit_bias : router.selection_bias;
-  for (const uint16_t bits : reference::random_normal(shape.experts, BILLFISH_BF16, kSeed + 1, 0.05F)) {
-    bias.push_back(bf16_to_float(bits));
-  }
+  layer.router = random_router(shape, score, groups);
   return layer;
 }
 

@@ -16,7 +16,7 @@ namespace {
 constexpr double kCacheMargin = 4;
 
 Layer routed_part(ExpertsShape shape, billfish_options options, const billfish_layer_info& whole) {
-  shape.shared_width = 0;
+  shape.shared_width = shape.shared_gate = 0;
   options.device = whole.device;
   options.backend = whole.backend;
   return Layer::experts(shape, options);
@@ -86,8 +86,7 @@ void Subject::copy_weights(const checkpoint::MoeLayer& layer) {
   double copies = wanted / static_cast<double>(bytes);
   if (layer.shared && device_.kind == BILLFISH_CUDA) {
     // Every call reads the shared expert, with as little as one token's experts in between.
-    copies =
-        wanted / static_cast<double>(shape.top_k * expert_bytes(shape.encoding, shape.hidden, shape.width));
+    copies = wanted / static_cast<double>(shape.top_k * expert_bytes(shape));
   }
   constexpr size_t kMaxCopies = 64;
   while (static_cast<double>(storage_.size()) < copies && storage_.size() < kMaxCopies) {

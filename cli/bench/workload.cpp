@@ -83,8 +83,8 @@ Workload::Workload(const checkpoint::MoeLayer& layer, Target target, int64_t tok
 
 Work Workload::work() const {
   const ExpertsShape& shape = layer_.shape;
-  return {experts_touched_ * static_cast<double>(expert_bytes(shape.encoding, shape.hidden, shape.width)),
-          6.0 * static_cast<double>(tokens_ * shape.top_k) * static_cast<double>(shape.hidden * shape.width)};
+  return {experts_touched_ * static_cast<double>(expert_bytes(shape)),
+          static_cast<double>(tokens_ * shape.top_k) * expert_operations(shape, shape.width)};
 }
 
 std::vector<uint16_t> Workload::sampled_rows(const std::vector<uint16_t>& all) const {
@@ -123,7 +123,7 @@ Measurement Workload::measure(const Run& run, size_t workspace_bytes, bool with_
 
   const auto oracle = [&](reference::Arithmetic arithmetic) {
     checkpoint::MoeLayer layer = layer_;
-    if (!with_shared_expert) layer.shape.shared_width = 0;
+    if (!with_shared_expert) layer.shape.shared_width = layer.shape.shared_gate = 0;
     const auto input = reference::widen(sampled_rows(input_.to_host<uint16_t>()), target_.dtype);
     return oracle_output(layer, input, sampled_routing_, arithmetic);
   };

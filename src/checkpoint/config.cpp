@@ -43,6 +43,7 @@ constexpr auto kGroupsKeys = keys("n_group", "num_expert_group");
 // Steps that Billfish lacks, with the value that leaves each out.
 constexpr auto kAbsentSteps =
     std::to_array<std::pair<std::string_view, float>>({{"gate_temp", 1},
+                                                       {"swiglu_beta", 1},
                                                        {"moe_router_logit_softcapping", 0},
                                                        {"zero_expert_num", 0},
                                                        {"moe_norm_min", 1e-12F}});
@@ -97,6 +98,9 @@ const Family* family_with(std::string_view Family::*field, std::string_view name
 // A multimodal model's language model has its name with "_text" after it.
 const Family* family_of_type(std::string_view name) {
   constexpr std::string_view kText = "_text";
+  for (const Family& each : families()) {
+    if (!name.empty() && is_among(name, each.other_types)) return &each;
+  }
   const Family* family = family_with(&Family::model_type, name);
   if (family != nullptr || !name.ends_with(kText)) return family;
   return family_with(&Family::model_type, name.substr(0, name.size() - kText.size()));

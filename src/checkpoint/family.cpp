@@ -10,6 +10,7 @@ constexpr Family like(
     Family family, std::string_view model_type, void (*change)(Family&) = [](Family&) {}) {
   family.model_type = model_type;
   family.architecture = {};
+  family.other_types = {};
   change(family);
   return family;
 }
@@ -26,6 +27,7 @@ constexpr Family kDeepSeekV41 = like(kDeepSeekV4, "deepseek_v41", [](Family& f) 
 constexpr Family kDeepSeekV3{
     .model_type = "deepseek_v3",
     .architecture = "DeepseekV3ForCausalLM",
+    .other_types = {"kimi_k2", "kimi_k25"},
     .experts = "n_routed_experts",
     .shared_experts = {{"n_shared_experts"}, 1},
     .dense_layers = 3,

@@ -22,7 +22,8 @@ struct Setting {
 struct Family {
   std::string_view model_type;
   std::string_view architecture;
-  ConfigKeys signature;  // together they identify a config that has neither of the above
+  ConfigKeys other_types;  // of models that are built on this one's classes
+  ConfigKeys signature;    // together they identify a config that has none of the above
   Layout layout;
 
   // ---- Sizes. The first two may also have any other family's spelling ----

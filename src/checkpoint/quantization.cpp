@@ -207,8 +207,9 @@ class Reader {
   [[nodiscard]] Claim quark_claim(const Scheme& scheme) const {
     std::optional<billfish_format> format = format_called(scheme.text("dtype"));
     if (!format) return refusal(kWholeModel, scheme, "dtype");
-    if (format == BILLFISH_FP8_BLOCK && scheme.text("qscheme") == "per_channel") format = BILLFISH_FP8_ROW;
-    if (format == BILLFISH_FP8_BLOCK && scheme["group_size"].integer == kMxBlock) format = BILLFISH_MXFP8;
+    const bool fp8 = format_info(*format).element == kE4m3;
+    if (fp8 && scheme.text("qscheme") == "per_channel") format = BILLFISH_FP8_ROW;
+    if (fp8 && scheme["group_size"].integer == kMxBlock) format = BILLFISH_MXFP8;
     return {kWholeModel, format};
   }
 

@@ -144,7 +144,7 @@ DType StoredMatrix::scales_dtype() const {
 
 bool StoredMatrix::depends_on_contents() const {
   if (!has_scales(encoding)) return values.dtype != BILLFISH_BF16;
-  return encoding.format == BILLFISH_INT4 || !format_info(encoding).takes_scales(scales.dtype);
+  return format_info(encoding).element == kInt4 || !format_info(encoding).takes_scales(scales.dtype);
 }
 
 MatrixReader::MatrixReader(std::shared_ptr<const TensorStore> tensors)

@@ -49,6 +49,9 @@ DType scales_dtype_of(const Tensor& scales) {
   return found == kScaleDtypes.end() ? BILLFISH_DTYPE_UNSET : found->second;
 }
 
+bool is_int4(billfish_format format) { return format_info(format).element == kInt4; }
+bool is_fp8(billfish_format format) { return format_info(format).element == kE4m3; }
+
 bool is_wide_float(DType dtype) { return dtype != BILLFISH_DTYPE_UNSET && dtype_bytes(dtype) > 1; }
 
 Dimensions grid_of(const Encoding& encoding, const WeightShape& shape) {
@@ -92,13 +95,13 @@ StoredWeight::StoredWeight(const TensorStore& tensors, const ModelConfig& config
       kFormatNames, [&](const FormatNames& each) { return is_one_of(values.dtype, each.value_dtypes); });
   // Other tools keep integers in a ".weight", in orders of their own.
   if (names == kFormatNames.end() ||
-      (names->format == BILLFISH_INT4 && !is_gptq() && !values.name.ends_with("packed"))) {
+      (is_int4(names->format) && !is_gptq() && !values.name.ends_with("packed"))) {
     const std::string dtype_text = fmt::format("{} has dtype {}", values.label(), values.dtype);
     if (is_one_of(values.dtype, kIntegerDtypes))
       refuse_format(dtype_text, "an integer format that Billfish lacks");
     fail(BILLFISH_UNSUPPORTED, "{}, but must be {}", dtype_text, kValueDtypeList);
   }
-  format_ = format_info(names->format).element == kE4m3 ? BILLFISH_FP8_BLOCK : names->format;
+  format_ = is_fp8(names->format) ? BILLFISH_FP8_BLOCK : names->format;
   require_usable_parts();
 }
 
@@ -143,8 +146,8 @@ void StoredWeight::require_usable_parts() {
   };
   const bool e2m1 = is_e2m1({format_});
   if (!e2m1) refuse_any({kGlobalScale});
-  if (format_ != BILLFISH_INT4) refuse_any({kColumnGroups});
-  if (format_ != BILLFISH_INT4 || !is_gptq()) refuse_any({kZeroPoints});
+  if (!is_int4(format_)) refuse_any({kColumnGroups});
+  if (!is_int4(format_) || !is_gptq()) refuse_any({kZeroPoints});
   if (!has_scales({format_})) return refuse_any({kScales});
 
   if (parts_[kScales] == nullptr) {
@@ -157,11 +160,11 @@ void StoredWeight::require_usable_parts() {
   }
   if (e2m1) choose_four_bit_format();
   // Any tool may have widened the scales. Bytes are e8m0, unless they can only be NVFP4's e4m3.
-  if (format_ == BILLFISH_INT4) {
+  if (is_int4(format_)) {
     static_cast<void>(parts_[kScales]->float_dtype());
   } else {
     parts_[kScales]->require_dtype(
-        {format_ == BILLFISH_NVFP4 ? "F8_E4M3" : "F8_E8M0", "U8", "F32", "BF16", "F16"});
+        {has_global_scale({format_}) ? "F8_E4M3" : "F8_E8M0", "U8", "F32", "BF16", "F16"});
   }
 }
 
@@ -179,7 +182,7 @@ void StoredWeight::choose_four_bit_format() {
     parts_[kGlobalScale] = &missing((experts_ > 0 ? '_' : '.') + ending);
   }
   format_ = parts_[kGlobalScale] != nullptr ? BILLFISH_NVFP4 : BILLFISH_MXFP4;
-  if (format_ == BILLFISH_MXFP4 && is_wide_float(dtype) && !has_groups_of(kMxBlock)) {
+  if (!has_global_scale({format_}) && is_wide_float(dtype) && !has_groups_of(kMxBlock)) {
     refuse_format(fmt::format("{} has dtype {}, and {} has dtype {} and shape {}", values.label(),
                               values.dtype, scales.name, scales.dtype, shape_text(scales.shape)),
                   "an integer format that Billfish lacks");
@@ -191,7 +194,7 @@ void StoredWeight::choose_four_bit_format() {
 bool StoredWeight::is_gptq() const { return parts_[kValues]->name.ends_with("qweight"); }
 
 int StoredWeight::values_per_element() const {
-  if (format_ == BILLFISH_INT4) return kInt4sInAWord;
+  if (is_int4(format_)) return kInt4sInAWord;
   return is_e2m1({format_}) && parts_[kValues]->dtype != "F4" ? 2 : 1;
 }
 
@@ -305,12 +308,12 @@ StoredArray StoredWeight::scales_of(const Encoding& encoding, const WeightShape&
                                     bool inputs_first) const {
   const Tensor& scales = *parts_[kScales];
   const DType dtype =
-      format_ == BILLFISH_NVFP4 && scales.dtype == "U8" ? BILLFISH_E4M3 : scales_dtype_of(scales);
+      has_global_scale({format_}) && scales.dtype == "U8" ? BILLFISH_E4M3 : scales_dtype_of(scales);
   const Dimensions grid = grid_of(encoding, shape);
   const Dimensions found = grid_shape(scales, inputs_first);
-  if (encoding.format == BILLFISH_FP8_BLOCK && is_single(found, shape.joined))
+  if (format_info(encoding).variable_rows && is_single(found, shape.joined))
     return single_scale(scales, dtype, shape.joined);
-  if (format_ != BILLFISH_FP8_BLOCK) scales.require_shape(stacked(turned(grid, inputs_first)));
+  if (!is_fp8(format_)) scales.require_shape(stacked(turned(grid, inputs_first)));
   return array_of(scales, dtype, grid[0], grid[1], inputs_first);
 }
 
@@ -342,18 +345,18 @@ StoredMatrix StoredWeight::as_shaped(const WeightShape& shape, bool inputs_first
   if (is_gptq() || !fits(shape, inputs_first)) inputs_first = is_gptq() || fits(shape, true);
   if (!fits(shape, inputs_first)) {
     // Only the shape tells integers of another width.
-    fail(format_ == BILLFISH_INT4 ? BILLFISH_UNSUPPORTED : BILLFISH_BAD_DATA,
+    fail(is_int4(format_) ? BILLFISH_UNSUPPORTED : BILLFISH_BAD_DATA,
          "{} has shape {}, but the config's {} x {} weights {}in dtype {} need shape {}", values.label(),
-         shape_text(values.shape), features, k, format_ == BILLFISH_INT4 ? "as 4-bit integers " : "",
-         values.dtype, shape_text(values_shape(shape, inputs_first)));
+         shape_text(values.shape), features, k, is_int4(format_) ? "as 4-bit integers " : "", values.dtype,
+         shape_text(values_shape(shape, inputs_first)));
   }
   Encoding encoding{format_};
   if (k % k_multiple(encoding) != 0) {
     fail(BILLFISH_BAD_DATA, "{} has {} values in a row, but {} needs a multiple of {}", values.label(), k,
          format_name(encoding), k_multiple(encoding));
   }
-  if (format_ == BILLFISH_FP8_BLOCK) encoding = fp8_encoding(shape, inputs_first);
-  if (format_ == BILLFISH_INT4) encoding = int4_encoding(k, inputs_first);
+  if (is_fp8(format_)) encoding = fp8_encoding(shape, inputs_first);
+  if (is_int4(format_)) encoding = int4_encoding(k, inputs_first);
 
   StoredMatrix matrix{encoding, features, k};
   const bool plain = !has_scales(encoding);
@@ -365,7 +368,7 @@ StoredMatrix StoredWeight::as_shaped(const WeightShape& shape, bool inputs_first
     matrix.global_scale_divides =
         global->name.ends_with("global_scale");  // compressed-tensors'; ModelOpt's multiplies
   }
-  if (format_ == BILLFISH_INT4) matrix.extras = int4_extras(encoding, shape);
+  if (is_int4(format_)) matrix.extras = int4_extras(encoding, shape);
   if (has_bias) {
     const Tensor& bias =
         parts_[kBias] != nullptr ? *parts_[kBias] : missing(experts_ > 0 ? "_bias" : ".bias");

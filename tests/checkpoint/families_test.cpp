@@ -86,6 +86,7 @@ TEST_F(Families, DefaultsAreThoseOfEachModelsConfigClass) {
   model_.tensors.clear();
   for (const auto& [type, groups, kept, scale, first] : {std::tuple{"deepseek_v3", 8, 4, 2.5F, 3},
                                                          {"deepseek_v32", 8, 4, 2.5F, 3},
+                                                         {"kimi_k2", 8, 4, 2.5F, 3},
                                                          {"glm4_moe", 1, 1, 1.0F, 1},
                                                          {"glm4_moe_lite", 1, 1, 1.8F, 1},
                                                          {"glm_moe_dsa", 1, 1, 2.5F, 3}}) {

@@ -140,3 +140,12 @@ class Families(unittest.TestCase):
     def test_settings_mean_what_they_do_to_the_model(self):
         for model_type, settings in CHANGED:
             self.expect_family(model_type, settings)
+
+    def test_check_and_bench_take_every_kind_of_layer(self):
+        latent = {"moe_latent_size": 96}
+        for model_type, settings in (("qwen3_5_moe", {}), ("nemotron_h", latent), ("gemma4", {})):
+            with self.subTest(model_type), tempfile.TemporaryDirectory() as scratch:
+                blocks = Blocks(model_type, **REQUIRED.get(model_type, {}) | settings)
+                folder = blocks.write(Path(scratch, "model"), blocks.config, published_names=True)
+                for result in (program("check", folder), program("bench", folder, "--tokens", 2)):
+                    self.assertEqual(result.returncode, 0, result.stderr)
