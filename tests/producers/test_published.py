@@ -274,6 +274,13 @@ class Layouts(Case):
     def test_unquantised_experts_that_transformers_deals_out_to_two_modules(self):
         self.check(*self.publish("ernie4_5_vl_moe", {}, None), "")
 
+    def test_the_rows_that_pad_a_head_are_kept(self):
+        def padded(key, head):
+            return {key: torch.cat([head[:100], torch.ones_like(head[100:])])}, head
+
+        settings = {"text_config": {"unpadded_vocab_size": 100}}
+        self.check(*self.publish("inkling2", {r"unembed|lm_head": padded}, None, **settings), "")
+
     def test_a_copy_of_the_text_part_with_the_whole_models_config(self):
         folder, reference = self.publish("qwen3_5_moe", {ROUTED: matrix_in(fp8_block)}, FP8)
         tensors = self.tensors(folder)

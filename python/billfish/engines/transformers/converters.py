@@ -20,15 +20,22 @@ _MOVING_ROWS = (
 )
 
 
+def _all_operations(source: Source) -> list[Any]:
+    return [] if source.converter is None else list(source.converter.operations)
+
+
 def transposes(source: Source) -> list[Any]:
-    operations = () if source.converter is None else source.converter.operations
-    return [each for each in operations if type(each).__name__ == "Transpose"]
+    return [each for each in _all_operations(source) if type(each).__name__ == "Transpose"]
+
+
+def drops_padding(source: Source) -> bool:
+    """Whether the model has only the tensor's first rows. transformers would save zeros for the rest."""
+    return any(type(each).__name__ == "Inkling2UnpadVocab" for each in _all_operations(source))
 
 
 def _operations(source: Source, stacked: bool) -> list[Any]:
     """A stack's own shape tells which way it lies."""
-    operations = () if source.converter is None else source.converter.operations
-    return [each for each in operations if not (stacked and each in transposes(source))]
+    return [each for each in _all_operations(source) if not (stacked and each in transposes(source))]
 
 
 def keeps_rows_whole(source: Source, stacked: bool) -> bool:

@@ -10,6 +10,7 @@ import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
 from ...errors import BadDataError
+from .converters import drops_padding
 from .files import MODELOPT_CONFIG, Form, Tensors, json_bytes, json_in
 from .plan import Plan
 from .spelling import Spelling
@@ -113,8 +114,16 @@ class Origin:
             for key, name in loaded.items()
             if self.forms[key].dtype != model.get_parameter_or_buffer(name).dtype
         )
+        self.padded: Tensors = files.read(
+            key for key, name in loaded.items() if drops_padding(sources[name][0])
+        )
         # transformers leaves the parameters that are on the CPU mapped too.
-        is_mapped = self.carried or self.before_casting or any(each.is_cpu for each in model.parameters())
+        is_mapped = (
+            self.carried
+            or self.before_casting
+            or self.padded
+            or any(each.is_cpu for each in model.parameters())
+        )
         self._mapped = {file: _version(file) for file in files.paths if is_mapped}
         # transformers cannot stack these families' experts again. Without a tensor of the stack's name it
         # would make them random, and an empty one stops it.

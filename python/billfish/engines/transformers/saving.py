@@ -145,6 +145,11 @@ def _plain(model: Any, origin: Origin, given: Tensors | None) -> Named:
 
     renaming = Renaming(model)
     for key, names in by_key.items():
+        if key in origin.padded:
+            rows = on_host(names[0])
+            padding = origin.padded[key][len(rows) :].to(rows.dtype)
+            yield key, _as_in_files(origin, key, torch.cat([rows, padding]))
+            continue
         if origin.converted.get(renaming.renamed(key)) != key:
             yield from ((key, _as_in_files(origin, key, on_host(name))) for name in names)
             continue
