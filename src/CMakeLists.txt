@@ -123,11 +123,12 @@ billfish_add_kernels(kv_cache PTX 80 90 SOURCES
 billfish_add_kernels(attention PTX 80 90 SOURCES ops/attention/sm80/attention.cu)
 billfish_add_kernels(mma PTX 80 90 SOURCES
   ops/gemm/sm80/add_splits.cu
-  ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu)
+  ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu
+  ops/gemm/sm80/gemm_int4.cu ops/gemm/sm80/gemm_mxfp8.cu)
 billfish_add_kernels(e4m3_mma PTX 89 90 SOURCES ops/gemm/sm89/gemm.cu)
 billfish_add_kernels(wgmma PTX 90a SOURCES
   ops/gemm/sm90/dense/gemm.cu
   ops/gemm/row_major/sm90/fp8.cu ops/indexer/sm90.cu ops/gemm/row_major/sm90/rescaling.cu
   ops/gemm/row_major/sm90/mxfp4.cu
-  ops/gemm/sm90/gemm_a16.cu ops/gemm/sm90/gemm_a8.cu)
+  ops/gemm/sm90/gemm_a16.cu ops/gemm/sm90/gemm_a8.cu ops/gemm/sm90/gemm_int4.cu ops/gemm/sm90/gemm_mxfp8.cu)
 billfish_add_kernels(scaled_mma PTX 120f SOURCES ops/gemm/sm120/gemm.cu)

@@ -105,9 +105,13 @@ typedef struct billfish_device {
   int32_t index; /* CUDA only */
 } billfish_device;
 
+/* INT4's block_rows if its scales are F32. In groups that are no multiple of 64, a GPU then keeps room for
+ * them, and without it refuses any that BF16 does not hold. */
+#define BILLFISH_F32_SCALES (-1)
+
 typedef struct billfish_encoding {
   billfish_format format;
-  int32_t block_rows; /* block FP8 only: the rows that share a scale */
+  int32_t block_rows; /* block FP8: the rows that share a scale. INT4: 0 or BILLFISH_F32_SCALES */
   int32_t block_k;    /* block FP8 and INT4 only: the columns that do. It may exceed a matrix's k */
 } billfish_encoding;
 
@@ -277,7 +281,7 @@ typedef struct billfish_matrix {
   int64_t scales_stride;
   const void* bias; /* NULL unless the shape has one */
   int64_t bias_stride;
-  billfish_dtype scales_dtype; /* MXFP4: E8M0. NVFP4: E4M3. Block FP8: E8M0, F32, BF16 or F16 */
+  billfish_dtype scales_dtype; /* MXFP4, MXFP8: E8M0. NVFP4: E4M3. Else F32, BF16, F16; block FP8 also E8M0 */
   billfish_dtype bias_dtype;   /* BF16, F16 or F32 */
   const void* global_scale;    /* NVFP4 only: one F32, in the same memory as the values */
   const char* global_scale_name;

@@ -37,6 +37,7 @@ VALUES_PER_ENTRY = {
     dtype: 8 * dtype.itemsize // each.bits for each in FORMATS.values() for dtype in each.values_dtypes
 }
 WHOLE_ROW = FORMATS["fp8_row"].block[1]  # so many columns give any row one scale
+F32_SCALES = -1  # BILLFISH_F32_SCALES
 
 
 class Encoding(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ._binding import query
-from ._formats import FORMATS, VALUES_PER_ENTRY, WHOLE_ROW, Encoding, encoding_with
+from ._formats import F32_SCALES, FORMATS, VALUES_PER_ENTRY, WHOLE_ROW, Encoding, encoding_with
 from ._spec import Handle, Spec
 from .errors import InvalidArgumentError
 
@@ -100,7 +100,10 @@ def encoding_of(weight: Weight) -> Encoding:
     if weight.scales is None or min(weight.values.ndim, weight.scales.ndim) < 2:
         return encodings[0]
     grid, k = tuple(weight.scales.shape[-2:]), weight.k
-    if formats[0].variable == (False, True) and grid[1] > 0 and k % grid[1] == 0:
+    has_groups = formats[0].variable == (False, True)
+    if has_groups and scales == torch.float32:
+        encodings = [each._replace(block_rows=F32_SCALES) for each in encodings]
+    if has_groups and grid[1] > 0 and k % grid[1] == 0:
         # The scales' shape gives the size of a row's groups. A last group that is cut short needs `block`.
         even = encodings[0]._replace(block_k=k // grid[1] if grid[1] > 1 else WHOLE_ROW)
         is_plain = (

@@ -14,7 +14,10 @@ bool same_encoding(const Encoding& a, const Encoding& b) {
 std::string encoding_text(const Encoding& encoding) {
   const FormatInfo& format = format_info(encoding);
   if (!format.variable_k) return format.title;
-  if (!format.variable_rows) return fmt::format("{} in groups of {}", format.title, encoding.block_k);
+  if (!format.variable_rows) {
+    return fmt::format("{} in groups of {}{}", format.title, encoding.block_k,
+                       encoding.block_rows == BILLFISH_F32_SCALES ? " with F32 scales" : "");
+  }
   if (encoding.block_k == kWholeMatrix.block_k) return "FP8 with one scale";
   return fmt::format("FP8 in {} x {} blocks", encoding.block_rows, encoding.block_k);
 }

@@ -356,7 +356,10 @@ StoredMatrix StoredWeight::as_shaped(const WeightShape& shape, bool inputs_first
          format_name(encoding), k_multiple(encoding));
   }
   if (is_fp8(format_)) encoding = fp8_encoding(shape, inputs_first);
-  if (is_int4(format_)) encoding = int4_encoding(k, inputs_first);
+  if (is_int4(format_)) {
+    encoding = int4_encoding(k, inputs_first);
+    if (parts_[kScales]->dtype == "F32") encoding.block_rows = BILLFISH_F32_SCALES;
+  }
 
   StoredMatrix matrix{encoding, features, k};
   const bool plain = !has_scales(encoding);

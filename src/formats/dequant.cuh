@@ -4,7 +4,8 @@
 // It serves one lane, for kAtoms neighbouring MMA atoms: `load` a packed block, then for each of its halves
 // of 32 k `load_block`, and `dequantize` each atom's two fragments. Where 16 bits cannot hold a weight times
 // its scale (kScalesAccumulators), the caller does `load_factors` and multiplies that half's fp32
-// accumulators by `factor` instead. The epilogue multiplies every accumulator by kLastFactor.
+// accumulators by `factor` instead. The epilogue multiplies every accumulator by kLastFactor. Under
+// kTypedScales, the caller starts with `use_scale_types`.
 #pragma once
 
 #include "cuda/ptx/math.cuh"

@@ -1,6 +1,6 @@
 // A projection's prepared weights on a GPU, for host and device. packed_block.hpp has the words.
 //
-//   packed blocks as [row block][k], a shift byte for each row, an fp32 bias for each row if any, a Trailer
+//   packed blocks as [row block][k], a RowShift for each row, an fp32 bias for each row if any, a Trailer
 #pragma once
 
 #include <utility>
@@ -11,13 +11,22 @@ namespace billfish::cuda {
 
 struct Trailer {
   Packing packing;
-  uint8_t has_e8m0_scales;       // under kRawE4m3. Its activations' scales are then powers of two too
+  uint8_t has_e8m0_scales;       // along k, under kRawE4m3. Its activations' are then powers of two too
   uint8_t has_correlated_signs;  // see ops/gemm/packing/signs.cuh. Only for Packing::kE4m3
-  uint8_t zero;
+  uint8_t scale_types;           // under kTypedScales. See scale_type()
   // Under kGlobalScale, of the even and the odd rows, which differ where they are a gate's and an up's.
   float global_factors[2];
   float global_scales[2];  // as published, since a reciprocal cannot be undone
 };
+
+// In which the even or the odd rows' scales are kept.
+BILLFISH_HOST_DEVICE constexpr DType scale_type(uint32_t scale_types, int half) {
+  return static_cast<DType>(scale_types >> 4 * half & 0xF);
+}
+
+// What is kept for each row: the byte that row_factor() takes or, under kRowScales, the factor itself.
+template <typename Packed>
+using RowShift = std::conditional_t<Packed::kRowScales, float, uint8_t>;
 
 // A format's layout for exact activations.
 template <billfish_format kFormat>
@@ -35,21 +44,22 @@ template <typename Packed>
 inline constexpr int kPackedK = Packed::kK;
 
 template <typename Body, typename Packed, typename... Others>
-constexpr auto with_layout(List<Packed, Others...> /*layouts*/, billfish_format format, Packing packing,
+constexpr auto with_layout(List<Packed, Others...> /*layouts*/, const Encoding& encoding, Packing packing,
                            Body body) {
+  const bool fits = Packed::serves(packing) && Packed::holds(encoding);
   if constexpr (sizeof...(Others) > 0) {
-    if (!Packed::serves(packing)) return with_layout(List<Others...>{}, format, packing, body);
+    if (!fits) return with_layout(List<Others...>{}, encoding, packing, body);
   } else {
-    if (!Packed::serves(packing)) refuse_format(format, "GPU layout for these activations");
+    if (!fits) refuse_format(encoding.format, "GPU layout for these activations");
   }
   return body(std::type_identity<Packed>{});
 }
 
-// Calls `body` with the std::type_identity of the format's layout for `packing`.
+// Calls `body` with the std::type_identity of the encoding's layout for `packing`.
 template <typename Body>
-constexpr auto with_packed(billfish_format format, Packing packing, Body body) {
-  return with_format(format, [&]<typename Format>(Format) {
-    return with_layout(typename Format::Layouts{}, format, packing, body);
+constexpr auto with_packed(const Encoding& encoding, Packing packing, Body body) {
+  return with_format(encoding.format, [&]<typename Format>(Format) {
+    return with_layout(typename Format::Layouts{}, encoding, packing, body);
   });
 }
 
@@ -57,6 +67,10 @@ constexpr auto with_packed(billfish_format format, Packing packing, Body body) {
 BILLFISH_HOST_DEVICE float row_factor(uint32_t shift, bool fused) {
   return float_from_bits((shift + (fused ? 5 : 127)) << 23);
 }
+
+// The shift in either kind of RowShift. A factor that is a row's own scale has none, and gives any.
+BILLFISH_HOST_DEVICE int shift_in(uint8_t shift) { return shift; }
+BILLFISH_HOST_DEVICE int shift_in(float factor) { return static_cast<int>(float_bits(factor) >> 23) - 127; }
 
 struct PackedLayout {
   int rows;
@@ -70,9 +84,9 @@ struct PackedLayout {
 };
 
 constexpr PackedLayout packed_layout(const Projection& projection, Packing packing = Packing::kExact) {
-  const auto [packed_bytes, depth] =
-      with_packed(projection.encoding.format, packing, []<typename Packed>(std::type_identity<Packed>) {
-        return std::pair{sizeof(Packed), kPackedK<Packed>};
+  const auto [packed_bytes, depth, shift_bytes] =
+      with_packed(projection.encoding, packing, []<typename Packed>(std::type_identity<Packed>) {
+        return std::tuple{sizeof(Packed), kPackedK<Packed>, sizeof(RowShift<Packed>)};
       });
   PackedLayout layout{.rows = static_cast<int>(projection.features * (projection.gated ? 2 : 1)),
                       .steps = static_cast<int>(ceil_div(projection.k, depth)),
@@ -80,7 +94,7 @@ constexpr PackedLayout packed_layout(const Projection& projection, Packing packi
   layout.row_blocks = ceil_div(layout.rows, kRowBlockRows);
   const size_t padded_rows = static_cast<size_t>(layout.row_blocks) * kRowBlockRows;
   layout.shifts_offset = packed_bytes * layout.row_blocks * layout.steps;
-  layout.bias_offset = layout.shifts_offset + padded_rows;
+  layout.bias_offset = layout.shifts_offset + padded_rows * shift_bytes;
   layout.trailer_offset = layout.bias_offset + (projection.bias ? padded_rows * sizeof(float) : 0);
   layout.bytes = round_up(layout.trailer_offset + sizeof(Trailer), kBufferAlignment);
   return layout;

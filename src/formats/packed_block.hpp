@@ -56,11 +56,14 @@ struct PackedBlock {
   static constexpr bool kGlobalScale = false;  // rows take the trailer's global factors, and have no shifts
   static constexpr bool kRowScales = false;    // each row has an fp32 factor, which includes its shift
   static constexpr bool kTypedScales = false;  // the trailer has the type of its scales, from kept_type()
+  static constexpr bool kPromotes =
+      false;  // with any activations, its scales go to the accumulators each 32 k
   static constexpr bool kFusedScales = false;  // the dequant fuses the scales into 8-bit weights
   static constexpr bool kRawE4m3 = false;      // FP8 tensor cores read it as it lies, with no dequant
   static constexpr float kRebias = 1;          // the dequant gives weights this much too small
 
   static constexpr bool serves(Packing packing) { return packing == kFor; }
+  static constexpr bool holds(const Encoding& /*encoding*/) { return true; }
   // What pack() takes off the exponents of a row's scales, and the epilogue puts back.
   BILLFISH_HOST_DEVICE static int shift_of(const Matrix& /*matrix*/, int64_t /*row*/, Packing /*packing*/) {
     return 0;

@@ -27,11 +27,10 @@ void report_fault(const Encoding& encoding, const Matrix& matrix, int64_t row, W
          matrix.scales_name, row, fault.column);
   }
   if (fault.kind == WeightFault::kScaleWide) {
-    fail(
-        BILLFISH_UNSUPPORTED,
-        "{}: the scale at row {}, column {} needs more than 16 bits, which this backend has room for only in "
-        "groups of a multiple of 64; the CPU backends take any scale",
-        matrix.scales_name, row, fault.column);
+    fail(BILLFISH_UNSUPPORTED,
+         "{}: the scale at row {}, column {} needs more than 16 bits, so on this backend the encoding's "
+         "block_rows must be BILLFISH_F32_SCALES",
+         matrix.scales_name, row, fault.column);
   }
   fail(BILLFISH_BAD_DATA, "{}: the scale at row {}, column {} is {}", matrix.scales_name,
        row / block_rows(encoding), fault.column,

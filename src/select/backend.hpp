@@ -36,6 +36,11 @@ class Backend {
   // Why it runs only when it is asked for by name, or nothing if it may be chosen.
   [[nodiscard]] virtual std::optional<std::string> held_back() const { return std::nullopt; }
 
+  // Whether it has a path for the target's 8-bit activations, so that such weights need not stay exact.
+  [[nodiscard]] virtual bool narrows(const Target& target, const Projection& projection) const {
+    return format_info(projection.encoding).meets(target.activations, target.device.kind);
+  }
+
   // Of block FP8, though they may come in any dtype. Preparation supplies them or refuses the weights, so
   // prepare() never sees any others.
   [[nodiscard]] virtual bool needs_power_of_two_scales(const Target& /*target*/,

@@ -181,11 +181,8 @@ class Selector {
     for (const Projection& published : projections_) {
       const Projection projection = as_stored(target, published);
       if (!tried.insert(probe_kind(projection)).second) continue;
-      const Probe probe =
-          machine_.probe
-              ? machine_.probe(backend, target, projection)
-              : Probe{.stays_exact =
-                          !format_info(projection.encoding).meets(target.activations, target.device.kind)};
+      const Probe probe = machine_.probe ? machine_.probe(backend, target, projection)
+                                         : Probe{.stays_exact = !backend.narrows(target, projection)};
       finding.probe_milliseconds += probe.milliseconds;
       if (tried.size() == 1 && !probe.stays_exact) finding.activations = target.activations;
       if (!probe.failure) continue;

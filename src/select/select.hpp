@@ -14,7 +14,8 @@ using ProbeKind = std::tuple<billfish_format, int, int, bool>;
 
 inline ProbeKind probe_kind(const Projection& projection) {
   const Encoding& encoding = projection.encoding;
-  return {encoding.format, block_rows(encoding), block_k(encoding), projection.gated};
+  const int rows = cuda::has_wide_scales(encoding) ? BILLFISH_F32_SCALES : block_rows(encoding);
+  return {encoding.format, rows, block_k(encoding), projection.gated};
 }
 
 struct Machine {

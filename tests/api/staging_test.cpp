@@ -52,7 +52,8 @@ TEST(Staging, IsBoundedForAnyShape) {
 TEST(Staging, InPiecesGivesTheSameBytes) {
   const cuda::Stream stream{cuda::describe_device(0), nullptr};
   for (const Encoding& encoding :
-       {kMxfp4, kFp8Block, kPerTensorFp8, kNvfp4, kPlainBf16, Encoding{BILLFISH_FP8_BLOCK, 96, 32}}) {
+       {kMxfp4, kFp8Block, kPerTensorFp8, kNvfp4, kPlainBf16, Encoding{BILLFISH_FP8_BLOCK, 96, 32},
+        Encoding{BILLFISH_INT4, 0, 32}, Encoding{BILLFISH_FP8_ROW}, Encoding{BILLFISH_MXFP8}}) {
     for (const bool gated : {false, true}) {
       const Projection projection{encoding, 810, 96, gated, true};
       const OwnedMatrix first = reference::random_matrix(projection, 1);

@@ -13,6 +13,7 @@ billfish_add_test(plan SOURCES gemm/plan_test.cpp USES billfish_gpu_model)
 add_library(billfish_backend_cases OBJECT
   ../support/examples.cpp ../support/harness.cpp ../support/pooled_layer.cpp ../support/rigs.cpp
   ../support/subjects.cpp ../support/uploads.cpp
+  gemm/float_scales_cases.cpp
   gemm/header_cases.cpp gemm/linear_cases.cpp gemm/nvfp4_cases.cpp gemm/promotion_cases.cpp gemm/rounding_cases.cpp
   gemm/packing/export_cases.cpp gemm/packing/needs_cases.cpp gemm/packing/weights_cases.cpp
   moe/dispatch_cases.cpp moe/experts_cases.cpp moe/large_cases.cpp moe/option_cases.cpp

@@ -40,7 +40,9 @@ class OnCpu(plain.ModuleCase):
 
     def test_dtypes_and_shapes_tell_the_format(self):
         cases = [("int4", int4(70, 384, group)) for group in (32, 96, 128, 384)]
-        cases += [("int4", int4(70, 384, 32, torch.float16)), ("int4", int4(70, 384, 64, torch.float32))]
+        cases += [
+            ("int4", int4(70, 384, g, dtype)) for g in (32, 64) for dtype in (torch.float16, torch.float32)
+        ]
         cases += [
             ("fp8_row", fp8_row(70, k, dtype)) for k in (96, 384) for dtype in (torch.float32, torch.bfloat16)
         ]

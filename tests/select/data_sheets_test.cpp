@@ -106,7 +106,7 @@ TEST_P(OnDataSheet, LayersFitAndFillIt) {
   for (const Backend* backend : cuda::backends()) {
     kinds += for_every_kind(*backend, gpu_, [&](const Target& target, const Projection& projection) {
       const bool is_exact = target.activations == BILLFISH_ACTIVATIONS_EXACT;
-      if (!is_exact && !format_info(projection.encoding).meets(target.activations, BILLFISH_CUDA)) return;
+      if (!is_exact && !backend->narrows(target, projection)) return;
       for (const int64_t tokens : {1, 16, 128, 1024, 8192}) {
         SCOPED_TRACE(fmt::format("{} token(s)", tokens));
         const auto grids_on = [&](const Backend& each) {

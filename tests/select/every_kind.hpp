@@ -9,9 +9,15 @@
 
 namespace billfish::testing {
 
-inline constexpr std::array kEveryEncoding{
-    Encoding{BILLFISH_MXFP4}, Encoding{BILLFISH_NVFP4}, Encoding{BILLFISH_FP8_BLOCK, 128, 128},
-    Encoding{BILLFISH_FP8_BLOCK, 32, 32}, Encoding{BILLFISH_PLAIN_BF16}};
+inline constexpr std::array kEveryEncoding{Encoding{BILLFISH_MXFP4},
+                                           Encoding{BILLFISH_NVFP4},
+                                           Encoding{BILLFISH_FP8_BLOCK, 128, 128},
+                                           Encoding{BILLFISH_FP8_BLOCK, 32, 32},
+                                           Encoding{BILLFISH_PLAIN_BF16},
+                                           Encoding{BILLFISH_INT4, 0, 32},
+                                           Encoding{BILLFISH_INT4, BILLFISH_F32_SCALES, 32},
+                                           Encoding{BILLFISH_FP8_ROW},
+                                           Encoding{BILLFISH_MXFP8}};
 
 // Calls visit(target, projection) for each that the backend takes, and returns how many those are.
 template <typename Visit>

@@ -32,8 +32,7 @@ TEST_P(ProbeOnHostModel, PassesInEveryKindThatTheBackendTakes) {
           const select::Probe probe = select::run_probe(backend, target, projection);
           EXPECT_EQ(probe.failure.value_or("none"), "none");
           if (target.activations == BILLFISH_ACTIVATIONS_EXACT) return;
-          EXPECT_EQ(probe.stays_exact,
-                    !format_info(projection.encoding).meets(target.activations, BILLFISH_CUDA));
+          EXPECT_EQ(probe.stays_exact, !backend.narrows(target, projection));
         });
     if (probes > 0) return;
   }

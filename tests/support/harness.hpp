@@ -25,8 +25,13 @@ class Harness : public ::testing::WithParamInterface<Subject> {
   [[nodiscard]] static bool is_int8() { return GetParam().activations == BILLFISH_ACTIVATIONS_INT8; }
   [[nodiscard]] static bool is_gpu() { return GetParam().kind == BILLFISH_CUDA; }
   [[nodiscard]] static bool is_mxfp4() { return GetParam().format == BILLFISH_MXFP4; }
+  [[nodiscard]] static bool is_mx() { return is_mxfp4() || GetParam().format == BILLFISH_MXFP8; }
   [[nodiscard]] static bool is_block_fp8() { return GetParam().format == BILLFISH_FP8_BLOCK; }
   [[nodiscard]] static Encoding encoding() { return plain_projection(GetParam()).encoding; }
+  // The same, for weights whose scales may be F32.
+  [[nodiscard]] static Encoding encoding_for_f32() {
+    return GetParam().format == BILLFISH_INT4 ? Encoding{BILLFISH_INT4, BILLFISH_F32_SCALES, 32} : encoding();
+  }
   // Ragged in every direction. A shared expert, if given a width, is block FP8.
   [[nodiscard]] static ExpertsShape small_shape(int experts = 4, int top_k = 2);
   [[nodiscard]] static OwnedMatrix random_weight(int64_t features, int64_t k, bool bias = false);

@@ -30,8 +30,9 @@ bool is_offered(const Subject& subject) {
 
 // These formats run as with exact activations, whatever is asked.
 bool stays_exact(const Subject& subject) {
+  const Target target{{.kind = subject.kind}, BILLFISH_BF16, subject.activations};
   return subject.activations != BILLFISH_ACTIVATIONS_EXACT &&
-         !format_info(subject.format).meets(subject.activations, subject.kind);
+         !subject.backend->narrows(target, plain_projection(subject));
 }
 
 bool has_its_tile(const Subject& subject) {
@@ -44,6 +45,19 @@ bool repeats_another(const Subject& subject) {
   const auto is_among = [&](std::initializer_list<std::string_view> tiles) {
     return std::ranges::count(tiles, subject.backend->name()) > 0;
   };
+  // The other formats run every tile of mma.sync. These take one for each way through their own code.
+  if (subject.forced && subject.format == BILLFISH_INT4)
+    return !is_among({"sm80/16x8k16", "sm80/256x64", "sm90/256x32", "sm90/192x128"});
+  if (subject.forced && subject.format == BILLFISH_MXFP8)
+    return !is_among({"sm80/16x8k16", "sm80/128x128s", "sm90/256x32"});
+  if (subject.format == BILLFISH_FP8_ROW) {
+    const bool has_own_kernel =
+        subject.activations == BILLFISH_ACTIVATIONS_FP8 && family_of(subject) != "sm120";
+    return subject.forced ? !has_own_kernel || !is_among({"sm90/dense128x128", "sm90/256x128"})
+                          : subject.activations == BILLFISH_ACTIVATIONS_INT8 && subject.kind == BILLFISH_CUDA;
+  }
+  if (subject.kind == BILLFISH_CUDA && (subject.format == BILLFISH_INT4 || subject.format == BILLFISH_MXFP8))
+    return stays_exact(subject);
   // int8 and sm89's block FP8 run every A8 tile. The other three dequants take the narrowest, a middle one
   // and the widest.
   return is_among({"sm120/128x16", "sm120/128x32", "sm120/128x128"}) ||
@@ -58,8 +72,9 @@ void add_subjects(std::span<const Backend* const> backends, billfish_device_kind
          {BILLFISH_ACTIVATIONS_EXACT, BILLFISH_ACTIVATIONS_FP8, BILLFISH_ACTIVATIONS_INT8}) {
       for (const FormatInfo& format : kFormats) {
         Subject subject{backend, kind, activations, format.id, forced};
+        if (!is_offered(subject) || (forced && !has_its_tile(subject))) continue;
         subject.repeats = repeats_another(subject);
-        if (is_offered(subject) && (!forced || has_its_tile(subject))) subjects.push_back(subject);
+        subjects.push_back(subject);
       }
       const Subject fine{backend, kind, activations, BILLFISH_FP8_BLOCK, forced, 32};
       if (!forced && is_offered(fine)) subjects.push_back(fine);

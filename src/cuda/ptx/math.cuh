@@ -45,6 +45,18 @@ __device__ __forceinline__ uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
   return result;
 }
 
+// a * b + c, rounded once, keeping subnormals.
+template <DType kType>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (kType == BILLFISH_F16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
 // (word & mask) | bits. Given two constants, the compiler would spend an instruction on each.
 __device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t result;

@@ -16,7 +16,7 @@ struct Fp8Row : E4m3Codes {
                                     .k_multiple = kDepthMultiple,
                                     .fp8_activations = true};
 
-  using Layouts = List<cuda::PackedMxfp8, cuda::PackedE4m3Rows, cuda::PackedMxfp8E4m3>;
+  using Layouts = List<cuda::PackedMxfp8, cuda::PackedE4m3Rows, cuda::PackedMxfp8Scaled>;
 
   struct Step : cpu::E4m3Step {
     static cpu::RowSurvey survey(const Encoding& /*encoding*/, const Matrix& /*matrix*/, int64_t /*row*/) {

@@ -22,7 +22,7 @@ struct Int4 {
   }
   static constexpr double kRms = 4.637;
 
-  using Layouts = List<cuda::PackedInt4>;
+  using Layouts = List<cuda::PackedInt4, cuda::PackedWideInt4>;
 
   struct Step : cpu::PanelStep<kDepthMultiple> {
     static constexpr int kPlacesAtOnce = 4;

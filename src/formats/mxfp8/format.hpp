@@ -15,7 +15,7 @@ struct Mxfp8 : E4m3Codes {
                                     .block_k = kMxBlock,
                                     .fp8_activations = true};
 
-  using Layouts = List<cuda::PackedMxfp8, cuda::PackedMxfp8E4m3>;
+  using Layouts = List<cuda::PackedMxfp8, cuda::PackedMxfp8E4m3, cuda::PackedMxfp8Scaled>;
 
   struct Step : cpu::E4m3Step {
     static cpu::RowSurvey survey(const Encoding& /*encoding*/, const Matrix& matrix, int64_t row) {

@@ -52,13 +52,22 @@ struct PackedMxfp8 : PackedBlock<PackedMxfp8> {
   uint32_t scales[8][kRowBlockAtoms];  // [g][atom], see pack_scales
 };
 
-struct PackedMxfp8E4m3 : PackedBlock<PackedMxfp8, Packing::kE4m3> {
+// Block-scaled MMAs take the published scales. Elsewhere they are kept as the exact layout's exponents, which
+// are shifted so that no partial sum overflows.
+template <Packing kFor>
+struct PackedMxfp8Raw : PackedBlock<PackedMxfp8, kFor> {
+  using Multipliers = PackedMxfp8::Multipliers;
   static constexpr int kK = 2 * kStepDepth;
   static constexpr bool kRawE4m3 = true;
   static constexpr bool kRowScales = true;
 
-  static constexpr bool serves(Packing packing) {
-    return packing == Packing::kE4m3 || packing == Packing::kScaled;
+  BILLFISH_HOST_DEVICE static int shift_of(const Matrix& matrix, int64_t row, Packing packing) {
+    return kFor == Packing::kScaled ? 0 : PackedMxfp8::shift_of(matrix, row, packing);
+  }
+
+  // What is added to a row's published scales.
+  BILLFISH_HOST_DEVICE static int offset_for(int shift) {
+    return kFor == Packing::kScaled ? 0 : static_cast<int>(Multipliers::exponent(0, shift));
   }
 
   BILLFISH_HOST_DEVICE void pack(const Encoding& /*encoding*/, const LaneSource& source, int64_t first_column,
@@ -67,20 +76,24 @@ struct PackedMxfp8E4m3 : PackedBlock<PackedMxfp8, Packing::kE4m3> {
     const int64_t column = first_column + lane % 4 * kMxBlock;
     BILLFISH_CUDA_UNROLL()
     for (int half = 0; half < 2; ++half) {
-      scales[lane / 4][half][atom][lane % 4] =
-          static_cast<uint8_t>(source.holds(half, column) ? mxfp8_scale(source, half, column) : 0);
+      scales[lane / 4][half][atom][lane % 4] = static_cast<uint8_t>(
+          source.holds(half, column) ? mxfp8_scale(source, half, column) + offset_for(source.shifts[half])
+                                     : 0);
     }
   }
 
   BILLFISH_HOST_DEVICE void unpack(const Encoding& /*encoding*/, const LaneRow& row, int first_column) const {
     unpack_e4m3(codes, row, first_column);
     const int column = first_column + row.lane % 4 * kMxBlock;
-    if (is_mxfp8(row.to) && column < row.to.k)
-      row.scales()[column / kMxBlock] = scales[row.lane / 4][row.half][row.atom][row.lane % 4];
+    if (!is_mxfp8(row.to) || column >= row.to.k) return;
+    row.scales()[column / kMxBlock] =
+        static_cast<uint8_t>(scales[row.lane / 4][row.half][row.atom][row.lane % 4] - offset_for(row.shift));
   }
 
   SwizzledE4m3 codes;
-  uint8_t scales[8][2][kRowBlockAtoms][4];  // [g][half][atom][32 k], as published
+  uint8_t scales[8][2][kRowBlockAtoms][4];  // [g][half][atom][32 k]
 };
+using PackedMxfp8E4m3 = PackedMxfp8Raw<Packing::kE4m3>;
+using PackedMxfp8Scaled = PackedMxfp8Raw<Packing::kScaled>;
 
 }  // namespace billfish::cuda

@@ -1,4 +1,4 @@
-// The epilogue: the row's shift or global scale and its bias, then gating or the routing weight.
+// The epilogue: the row's shift, scale or global scale and its bias, then gating or the routing weight.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -29,9 +29,9 @@ template <typename Dequant>
 class RowFinisher {
  public:
   // `shifts` and `bias` start at `row`.
-  __device__ __forceinline__ RowFinisher(const GemmArguments& gemm, int row, const uint8_t* shifts,
-                                         const float* bias, const float* global_factors,
-                                         const HeaderPrefix& header)
+  __device__ __forceinline__ RowFinisher(const GemmArguments& gemm, int row,
+                                         const RowShift<typename Dequant::Packed>* shifts, const float* bias,
+                                         const float* global_factors, const HeaderPrefix& header)
       : gemm_(gemm), row_(row) {
     const bool prepared = header.is_for(gemm.layout_hash);
 #pragma unroll
@@ -85,7 +85,9 @@ class RowFinisher {
  private:
   static constexpr DType kType = Dequant::kType;
   static constexpr bool kHasGlobalScale = Dequant::Packed::kGlobalScale;
+  static constexpr bool kHasFloatFactors = kHasGlobalScale || Dequant::Packed::kRowScales;
 
+  static __device__ __forceinline__ float shift_factor(float factor) { return factor; }
   static __device__ __forceinline__ float shift_factor(uint8_t shift) {
     using Packed = typename Dequant::Packed;
     // int8 weights are twice the e2m1 values, to make them integers.
@@ -94,8 +96,9 @@ class RowFinisher {
   }
   [[nodiscard]] __device__ __forceinline__ float value(const float (&acc)[4], int i,
                                                        bool biased = true) const {
-    // A global scale may be any float, so merging the two factors could overflow.
-    return fmaf(kHasGlobalScale ? acc[i] * Dequant::kLastFactor : acc[i], factors_[i], biased ? bias_[i] : 0);
+    // A scale may be any float, so merging the two factors could overflow.
+    return fmaf(kHasFloatFactors ? acc[i] * Dequant::kLastFactor : acc[i], factors_[i],
+                biased ? bias_[i] : 0);
   }
   [[nodiscard]] __device__ __forceinline__ uint16_t* output_row(int slot) const {
     return reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);

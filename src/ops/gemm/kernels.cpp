@@ -29,10 +29,11 @@ sm80::Work work_of(const Device& device, const GemmParams& params) {
   const int64_t rows = rows_of(params.projection);
   const int64_t groups = std::clamp<int64_t>(params.slots, 1, params.experts);
   const bool is_int8 = params.packing == Packing::kInt8;
-  const auto [weight_bytes, dequant] = with_packed(
-      params.projection.encoding.format, params.packing, [&]<typename Packed>(std::type_identity<Packed>) {
+  const auto [weight_bytes, dequant, promotes] = with_packed(
+      params.projection.encoding, params.packing, [&]<typename Packed>(std::type_identity<Packed>) {
         const double bytes = static_cast<double>(sizeof(Packed)) / (kRowBlockRows * Packed::kK);
-        return std::pair{bytes, !Packed::kScaled ? 2.0 : (is_int8 ? 22.0 : (bytes < 1 ? 13.0 : 16.0))};
+        const double scaled = is_int8 ? 22 : (Packed::kPromotes ? 11 : (bytes < 1 ? 13 : 16));
+        return std::tuple{bytes, Packed::kScaled ? scaled : 2, is_int8 || Packed::kPromotes};
       });
   return {.rows = rows,
           .k = params.projection.k,
@@ -42,6 +43,7 @@ sm80::Work work_of(const Device& device, const GemmParams& params) {
           .weight_bytes = weight_bytes,
           .dequant = dequant,
           .is_int8 = is_int8,
+          .promotes = promotes,
           .most_splits = sm80::splits_within(split_bytes(device, params), params.slots, rows)};
 }
 
@@ -185,13 +187,15 @@ std::optional<size_t> plan_dense_fp8(const Device& device, const GemmParams& par
   return std::ranges::min_element(dense::kTiles, {}, time) - dense::kTiles.begin();
 }
 
-std::optional<size_t> plan_4_bit(const Device& device, const GemmParams& params) {
-  const bool fp8 = params.is_a8();
+// For weights that are dequantised in registers.
+template <bool kFp8, typename Packed>
+std::optional<size_t> plan_dequantized(const Device& device, const GemmParams& params) {
+  constexpr const auto& kShapes = kTilesFor<kFp8, Packed>;
   // With a token or two for each expert, its many small blocks start and finish more evenly.
-  if (!fp8 && !params.batch_invariant && busy_expert_slots(params) <= 4) return std::nullopt;
-  size_t tile = tile_for_load(device, params);
+  if (!kFp8 && !params.batch_invariant && busy_expert_slots(params) <= 4) return std::nullopt;
+  size_t tile = std::min(tile_for_load(device, params), kShapes.size() - 1);
   for (; tile > kOneRowBlock; --tile) {
-    const TileShape& shape = fp8 ? kMxfp4A8Tiles[tile] : kTiles[tile];
+    const TileShape& shape = kShapes[tile];
     if (count_blocks(params, shape.consumers, shape.tokens) >= 0.9 * device.processors * shape.resident)
       break;
   }
@@ -204,11 +208,14 @@ std::optional<size_t> plan_4_bit(const Device& device, const GemmParams& params)
 namespace sm89 {
 class Mxfp4Dequant;
 class BlockDequant;
+class RowDequant;
+class Mxfp8Dequant;
 }  // namespace sm89
 
 namespace sm120 {
 class Mxfp4Dequant;
 class BlockDequant;
+class Mxfp8Dequant;
 }  // namespace sm120
 
 namespace {
@@ -264,13 +271,13 @@ constexpr Gemm::Tile kSkinnyTiles[]{
 constexpr auto kSm80Int8Tiles = mma_tiles<sm80::kInt8Tiles>("sm80/");
 constexpr auto kSm89Tiles = mma_tiles<sm80::kE4m3Tiles>("sm89/");
 constexpr auto kSm120Tiles = mma_tiles<sm80::kA8Tiles>("sm120/");
-constexpr auto kSm90Tiles = gemm_tiles("sm90/", sm90::kTiles);
-constexpr auto kSm90Mxfp4A8Tiles = gemm_tiles("sm90/", sm90::kMxfp4A8Tiles);
-constexpr auto kSm90Fp8Tiles = gemm_tiles("sm90/", sm90::kFp8Tiles);
+template <bool kFp8, typename Packed>
+constexpr auto kSm90Tiles = gemm_tiles("sm90/", sm90::kTilesFor<kFp8, Packed>);
 constexpr auto kSm90DenseTiles = gemm_tiles("sm90/dense", sm90::dense::kTiles);
 
-template <DType kType>
+template <DType kType, bool kWideScales = false>
 const char* only_dtype(const GemmParams& params) {
+  if (has_wide_scales(params.projection.encoding) != kWideScales) return "its scales have another width";
   if (params.dtype == kType) return nullptr;
   return kType == BILLFISH_BF16 ? "it takes bf16 activations only" : "it takes fp16 activations only";
 }
@@ -300,6 +307,46 @@ constexpr Row skinny_row() {
   return row;
 }
 
+template <DType kType>
+constexpr Row wide_int4_row() {
+  Row row = a16_row<BILLFISH_INT4, BILLFISH_F16>();
+  row.unsupported = only_dtype<kType, true>;
+  row.launch = BILLFISH_MMA_BUILT ? sm80::launch_wide_int4<kType> : nullptr;
+  return row;
+}
+
+// bf16 activations on wgmma.
+template <billfish_format kFormat>
+constexpr Row wgmma_row() {
+  using Packed = PackedFor<kFormat>;
+  return {.family = select::kSm90,
+          .layout = {kFormat},
+          .unsupported = only_dtype<BILLFISH_BF16>,
+          .tiles = kSm90Tiles<false, Packed>,
+          .plan = sm90::plan_dequantized<false, Packed>,
+          .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<false, Packed> : nullptr};
+}
+
+// A row that has passed only on the host model.
+constexpr Row modelled(Row row) {
+  row.layout.has_run = false;
+  return row;
+}
+
+// One of MXFP8's rows, for the format that shares its layouts.
+constexpr Row for_fp8_by_rows(Row row) {
+  row.layout.format = BILLFISH_FP8_ROW;
+  return modelled(row);
+}
+
+constexpr Row kSm120Mxfp8{
+    .family = select::kSm120,
+    .layout = {BILLFISH_MXFP8, Packing::kScaled, Rounding::kPowerOfTwoGroups},
+    .tiles = kSm120Tiles,
+    .plan = sm80::plan_a8,
+    .launch = BILLFISH_SCALED_MMA_BUILT ? sm80::launch_a8_gemm<sm120::Mxfp8Dequant> : nullptr};
+
+constexpr Gemm::Layout kRowsAsE4m3{BILLFISH_FP8_ROW, Packing::kE4m3, Rounding::kGroups};
 constexpr Gemm::Layout kMxfp4AsE4m3{BILLFISH_MXFP4, Packing::kE4m3, Rounding::kFusedGroups};
 constexpr Gemm::Layout kFp8AsE4m3{BILLFISH_FP8_BLOCK, Packing::kE4m3, Rounding::kGroups};
 
@@ -317,25 +364,20 @@ constexpr Row kGemmTable[] = {
      .tiles = kSm120Tiles,
      .plan = sm80::plan_a8,
      .launch = BILLFISH_SCALED_MMA_BUILT ? sm80::launch_a8_gemm<sm120::BlockDequant> : nullptr},
+    modelled(kSm120Mxfp8),
+    for_fp8_by_rows(kSm120Mxfp8),
 
-    // Exact block FP8 and fp16 MXFP4 scale their accumulators after every 32 k, which would stall wgmma.
-    // Plain bf16 and fp16 NVFP4 are too rare to be worth kernels. All of those fall back on mma.sync.
-    {.family = select::kSm90,
-     .layout = {BILLFISH_MXFP4},
-     .unsupported = only_dtype<BILLFISH_BF16>,
-     .tiles = kSm90Tiles,
-     .plan = sm90::plan_4_bit,
-     .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<false, PackedMxfp4> : nullptr},
-    {.family = select::kSm90,
-     .layout = {BILLFISH_NVFP4},
-     .unsupported = only_dtype<BILLFISH_BF16>,
-     .tiles = kSm90Tiles,
-     .plan = sm90::plan_4_bit,
-     .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<false, PackedNvfp4> : nullptr},
+    // Exact block FP8, plain bf16 and fp16 activations fall back on mma.sync. MXFP8 stays exact: scaling
+    // after every e4m3 wgmma would take longer than the bf16 wgmmas do.
+    wgmma_row<BILLFISH_MXFP4>(),
+    wgmma_row<BILLFISH_NVFP4>(),
+    modelled(wgmma_row<BILLFISH_INT4>()),
+    modelled(wgmma_row<BILLFISH_MXFP8>()),
+    for_fp8_by_rows(wgmma_row<BILLFISH_MXFP8>()),
     {.family = select::kSm90,
      .layout = kMxfp4AsE4m3,
-     .tiles = kSm90Mxfp4A8Tiles,
-     .plan = sm90::plan_4_bit,
+     .tiles = kSm90Tiles<true, PackedMxfp4>,
+     .plan = sm90::plan_dequantized<true, PackedMxfp4>,
      .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedMxfp4> : nullptr},
     {.family = select::kSm90,
      .layout = kFp8AsE4m3,
@@ -345,9 +387,20 @@ constexpr Row kGemmTable[] = {
      .launch = BILLFISH_WGMMA_BUILT ? sm90::dense::launch_gemm : nullptr},
     {.family = select::kSm90,
      .layout = kFp8AsE4m3,
-     .tiles = kSm90Fp8Tiles,
+     .tiles = kSm90Tiles<true, PackedE4m3>,
      .plan = sm90::plan_fp8,
      .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedE4m3> : nullptr},
+    modelled({.family = select::kSm90,
+              .layout = kRowsAsE4m3,
+              .unsupported = only_dense,
+              .tiles = kSm90DenseTiles,
+              .plan = sm90::plan_dense_fp8,
+              .launch = BILLFISH_WGMMA_BUILT ? sm90::dense::launch_gemm_by_rows : nullptr}),
+    modelled({.family = select::kSm90,
+              .layout = kRowsAsE4m3,
+              .tiles = kSm90Tiles<true, PackedE4m3Rows>,
+              .plan = sm90::plan_fp8,
+              .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedE4m3Rows> : nullptr}),
 
     {.family = select::kSm89,
      .layout = kMxfp4AsE4m3,
@@ -359,6 +412,16 @@ constexpr Row kGemmTable[] = {
      .tiles = kSm89Tiles,
      .plan = sm80::plan_a8,
      .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::BlockDequant> : nullptr},
+    modelled({.family = select::kSm89,
+              .layout = kRowsAsE4m3,
+              .tiles = kSm89Tiles,
+              .plan = sm80::plan_a8,
+              .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::RowDequant> : nullptr}),
+    modelled({.family = select::kSm89,
+              .layout = {BILLFISH_MXFP8, Packing::kE4m3, Rounding::kGroups},
+              .tiles = kSm89Tiles,
+              .plan = sm80::plan_a8,
+              .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::Mxfp8Dequant> : nullptr}),
 
     skinny_row<BILLFISH_MXFP4>(),
     skinny_row<BILLFISH_FP8_BLOCK>(),
@@ -370,6 +433,17 @@ constexpr Row kGemmTable[] = {
     a16_row<BILLFISH_FP8_BLOCK, BILLFISH_F16>(),
     a16_row<BILLFISH_PLAIN_BF16, BILLFISH_BF16>(),
     a16_row<BILLFISH_PLAIN_BF16, BILLFISH_F16>(),
+    modelled(skinny_row<BILLFISH_INT4>()),
+    modelled(a16_row<BILLFISH_INT4, BILLFISH_BF16>()),
+    modelled(a16_row<BILLFISH_INT4, BILLFISH_F16>()),
+    modelled(wide_int4_row<BILLFISH_BF16>()),
+    modelled(wide_int4_row<BILLFISH_F16>()),
+    modelled(skinny_row<BILLFISH_MXFP8>()),
+    modelled(a16_row<BILLFISH_MXFP8, BILLFISH_BF16>()),
+    modelled(a16_row<BILLFISH_MXFP8, BILLFISH_F16>()),
+    for_fp8_by_rows(skinny_row<BILLFISH_MXFP8>()),
+    for_fp8_by_rows(a16_row<BILLFISH_MXFP8, BILLFISH_BF16>()),
+    for_fp8_by_rows(a16_row<BILLFISH_MXFP8, BILLFISH_F16>()),
     {.family = select::kSm80,
      .layout = {BILLFISH_MXFP4, Packing::kInt8, Rounding::kInt8Groups},
      .tiles = kSm80Int8Tiles,

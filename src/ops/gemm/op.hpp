@@ -20,7 +20,8 @@ struct GemmParams {
   [[nodiscard]] bool is_a8() const { return packing != cuda::Packing::kExact; }
   // Whether a row's scales may change within 128 k, where the format leaves that to each matrix.
   [[nodiscard]] bool has_fine_scales() const {
-    return projection.encoding.block_k % 128 != 0 && projection.encoding.block_k < projection.k;
+    return format_info(projection.encoding).variable_k && projection.encoding.block_k % 128 != 0 &&
+           projection.encoding.block_k < projection.k;
   }
 
   Projection projection;
@@ -60,6 +61,7 @@ struct Gemm : select::Operation<GemmParams> {
     cuda::Rounding rounding{};  // of 8-bit activations
     bool needs_power_of_two_scales = false;
     bool joins_grid = false;  // as a shared expert, through Tile::launch_with_shared
+    bool has_run = true;      // on hardware, if its family has
 
     [[nodiscard]] constexpr billfish_activations activations() const {
       if (packing == cuda::Packing::kExact) return BILLFISH_ACTIVATIONS_EXACT;

@@ -20,6 +20,9 @@ class GpuBackend final : public Backend {
   [[nodiscard]] std::optional<std::string> unsupported(const Target& target,
                                                        const Projection& projection) const override;
   [[nodiscard]] std::optional<std::string> held_back() const override;
+  [[nodiscard]] bool narrows(const Target& target, const Projection& projection) const override {
+    return packing_for(target, projection) != Packing::kExact;
+  }
   [[nodiscard]] bool needs_power_of_two_scales(const Target& target,
                                                const Projection& projection) const override {
     return layout_for(target, projection.encoding).needs_power_of_two_scales;

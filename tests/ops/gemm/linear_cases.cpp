@@ -176,7 +176,7 @@ class LinearWithE8m0 : public Linear {
  protected:
   // Each run of 32 rows and 32 columns has the scale byte scales[run of rows][run of columns].
   static OwnedMatrix with_scales(const std::vector<std::vector<uint8_t>>& scales, const Pattern& pattern) {
-    const Encoding fine = is_mxfp4() ? kMxfp4 : Encoding{BILLFISH_FP8_BLOCK, 32, 32};
+    const Encoding fine = is_mx() ? encoding() : Encoding{BILLFISH_FP8_BLOCK, 32, 32};
     const int64_t columns = std::ssize(scales[0]);
     OwnedMatrix matrix = matrix_of(fine, 32 * std::ssize(scales), 32 * columns, pattern);
     for (int64_t index = 0; index < std::ssize(matrix.scales); ++index) {
@@ -190,7 +190,7 @@ class LinearWithE8m0 : public Linear {
 TEST_P(LinearWithE8m0, HonoursExtremeScales) {
   OwnedMatrix weight = with_scales({{0}, {1}, {100}, {127}, {128}, {134}, {200}, {254}}, some_e2m1);
   // Here each row has its own scale, so every byte can occur.
-  for (int row = 0; is_mxfp4() && row < 256; ++row) weight.scales[row] = row % 255;
+  for (int row = 0; is_mx() && row < 256; ++row) weight.scales[row] = row % 255;
   for (const DType dtype : kDtypes) {
     use(dtype);
     check_equal(weight, one_hot(32, 3));
@@ -216,7 +216,7 @@ TEST_P(LinearWithE8m0, IgnoresTheScalesOfZeros) {
   OwnedMatrix weight =
       with_scales(std::vector<std::vector<uint8_t>>(8, {127, 0}),
                   [](int64_t row, int64_t column) { return column < 32 ? some_e2m1(row, column) : 0; });
-  for (int row = 0; is_mxfp4() && row < 256; ++row) weight.scales[2 * row + 1] = row % 228;
+  for (int row = 0; is_mx() && row < 256; ++row) weight.scales[2 * row + 1] = row % 228;
   check_equal(weight, one_hot(64, 7));
   if (is_mxfp4()) {
     EXPECT_EQ(prepared(weight).layer.info().exact_matrices, 0);
@@ -229,7 +229,7 @@ TEST_P(LinearWithE8m0, HonoursOrDeclinesTheWidestScales) {
     try {
       check_equal(weight, one_hot(64, 11));
     } catch (const Failure& failure) {
-      EXPECT_TRUE(is_gpu() && is_mxfp4()) << failure.what();
+      EXPECT_TRUE(is_gpu() && is_mx()) << failure.what();
       EXPECT_TRUE(is_refused([&] { throw failure; }, BILLFISH_UNSUPPORTED, {"random.scale"}));
     }
   }
@@ -247,8 +247,8 @@ TEST_P(LinearWithE8m0, KeepsSumsAndWeightsOutOfFp16sRange) {
   }
 }
 
-BILLFISH_RUN_ON(LinearWithE8m0, subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK}), "amx-loops",
-                "avx512-loops");
+BILLFISH_RUN_ON(LinearWithE8m0, subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_MXFP8}),
+                "amx-loops", "avx512-loops");
 
 class BlockScales : public BackendTest {};
 

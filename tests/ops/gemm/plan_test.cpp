@@ -39,8 +39,14 @@ std::vector<Target> targets() {
 
 std::vector<GemmParams> problems() {
   std::vector<GemmParams> all;
-  for (const Encoding encoding :
-       {Encoding{BILLFISH_MXFP4}, {BILLFISH_FP8_BLOCK, 128, 128}, {BILLFISH_NVFP4}, {BILLFISH_PLAIN_BF16}}) {
+  for (const Encoding encoding : {Encoding{BILLFISH_MXFP4},
+                                  {BILLFISH_FP8_BLOCK, 128, 128},
+                                  {BILLFISH_NVFP4},
+                                  {BILLFISH_PLAIN_BF16},
+                                  {BILLFISH_INT4, 0, 32},
+                                  {BILLFISH_INT4, BILLFISH_F32_SCALES, 32},
+                                  {BILLFISH_FP8_ROW},
+                                  {BILLFISH_MXFP8}}) {
     for (const Projection projection : {Projection{encoding, 1, 32},
                                         {encoding, 2048, 4096, true},
                                         {encoding, 4096, 256},

@@ -155,7 +155,7 @@ TEST_P(Promotion, AfterEveryMmaIsBatchInvariant) {
 }
 
 std::vector<Subject> e4m3_subjects() {
-  std::vector<Subject> subjects = subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK});
+  std::vector<Subject> subjects = subjects_with({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK, BILLFISH_FP8_ROW});
   std::erase_if(subjects, [](const Subject& subject) {
     // Only wgmma is modelled with its loss of bits, and a CPU has none.
     const bool wgmma = std::string_view(subject.backend->name()).starts_with("sm90");

@@ -25,8 +25,15 @@ class Fp8Activations : public BackendTest {
                      [](int64_t row, int64_t column) { return row == column; });
   }
 
+  static bool is_on(std::string_view family) {
+    return std::string_view(GetParam().backend->name()).starts_with(family);
+  }
+
   static bool rounds(const billfish_layer_info& info) {
-    EXPECT_EQ(info.exact_matrices, is_mxfp4() || is_block_fp8() ? 0 : info.matrices);
+    const billfish_format format = GetParam().format;
+    const bool has_path = is_mxfp4() || is_block_fp8() || format == BILLFISH_FP8_ROW ||
+                          (format == BILLFISH_MXFP8 && !is_on("sm90"));
+    EXPECT_EQ(info.exact_matrices, has_path ? 0 : info.matrices);
     return info.exact_matrices == 0;
   }
 
@@ -35,7 +42,7 @@ class Fp8Activations : public BackendTest {
       const std::span<double> row(&rows[first], kColumns);
       for (int64_t column = 0; column < kColumns; column += 128) {
         round_together(row.subspan(column, std::min<int64_t>(128, kColumns - column)), 1e-4F,
-                       is_mxfp4() || scales_dtype == BILLFISH_E8M0);
+                       !is_block_fp8() || scales_dtype == BILLFISH_E8M0);
       }
     }
   }
@@ -96,6 +103,7 @@ TEST_P(Fp8Activations, RoundGatedValuesAsDocumented) {
 TEST_P(Fp8Activations, MayRoundDifferentlyForEachExpert) {
   ExpertsShape shape = small_shape();
   shape.shared_width = 32;
+  shape.encoding = encoding_for_f32();
   shape.shared_encoding = kPlainBf16;
   if (GetParam().backend->unsupported(target, shared_down_of(shape))) shape.shared_width = 0;
   Model model(shape);

@@ -126,7 +126,7 @@ LABELLED_TEST_P(LayerOptions, GateTheSharedExpert, "memcheck-small") {
 
 LABELLED_TEST_P(LayerOptions, HaveALatentWidth, "racecheck-small") {
   ExpertsShape shape = with_shared_expert();
-  shape.latent = 32;
+  shape.latent = shape.width = 64;  // in 32 columns, a few roundings to bf16 can decide a whole row
   shape.latent_in_encoding = kPlainBf16;
   shape.latent_out_encoding = encoding();
   check_both_paths(shape);

@@ -16,7 +16,7 @@ namespace billfish::cpu {
 enum class Rounding : uint8_t {
   kNone,
   kGroups,            // any float
-  kPowerOfTwoGroups,  // where the weights' scales are E8M0
+  kPowerOfTwoGroups,  // where the weights' scales are E8M0, or one for each row
 };
 inline constexpr int kRoundings = 3;
 

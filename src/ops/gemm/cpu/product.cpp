@@ -49,7 +49,8 @@ Rounding fp8_rounding(const Projection& projection, const PackParams& params) {
   const FormatInfo& format = format_info(projection.encoding);
   if (!format.fp8_activations || (format.fuses_scales && !both(fuses))) return Rounding::kNone;
   const auto has_e8m0_scales = [](const Matrix& matrix) { return matrix.scales_dtype == BILLFISH_E8M0; };
-  return both(has_e8m0_scales) ? Rounding::kPowerOfTwoGroups : Rounding::kGroups;
+  return has_row_scales(projection.encoding) || both(has_e8m0_scales) ? Rounding::kPowerOfTwoGroups
+                                                                      : Rounding::kGroups;
 }
 
 void round_input(Rounding rounding, std::span<float> row) {

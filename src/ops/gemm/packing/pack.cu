@@ -69,13 +69,23 @@ __device__ void write_trailer(const PackArguments& arguments, const PackParams& 
   if (thread_index() != 0) return;
   const bool e8m0 = params.first.scales_dtype == BILLFISH_E8M0 &&
                     (!arguments.projection.gated || params.second.scales_dtype == BILLFISH_E8M0);
-  Trailer trailer{.packing = arguments.packing, .has_e8m0_scales = kIsE4m3<Packed> && e8m0};
+  Trailer trailer{.packing = arguments.packing,
+                  .has_e8m0_scales = kIsE4m3<Packed> && (e8m0 || Packed::kRowScales)};
   if constexpr (Packed::kGlobalScale) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Matrix& matrix = arguments.projection.gated && half == 1 ? params.second : params.first;
       trailer.global_factors[half] = global_factor(matrix);
       trailer.global_scales[half] = load_unaligned<float>(matrix.global_scale);
+    }
+  }
+  if constexpr (Packed::kTypedScales) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Matrix& matrix = arguments.projection.gated && half == 1 ? params.second : params.first;
+      trailer.scale_types |=
+          Packed::kept_type(arguments.projection.encoding, matrix.scales_dtype, arguments.projection.k)
+          << 4 * half;
     }
   }
   *reinterpret_cast<Trailer*>(params.prepared + layout.trailer_offset) = trailer;
@@ -102,7 +112,14 @@ __global__ void repack_kernel(const __grid_constant__ PackArguments arguments) {
       source.shifts[half] = Packed::shift_of(*from.matrix, from.row, arguments.packing);
     }
     if (lane % 4 != 0) continue;
-    params.prepared[layout.shifts_offset + row] = static_cast<uint8_t>(source.shifts[half]);
+    auto& shift = reinterpret_cast<RowShift<Packed>*>(params.prepared + layout.shifts_offset)[row];
+    if constexpr (Packed::kRowScales) {
+      shift = from.matrix != nullptr && has_row_scales(encoding)
+                  ? load_float(source.scales(half), from.matrix->scales_dtype)
+                  : row_factor(source.shifts[half], false);
+    } else {
+      shift = static_cast<uint8_t>(source.shifts[half]);
+    }
     if (layout.has_bias) {
       reinterpret_cast<float*>(params.prepared + layout.bias_offset)[row] =
           from.matrix == nullptr ? 0.0F : bias_at(*from.matrix, from.row);
@@ -166,7 +183,7 @@ void launch_repack(const Stream& stream, const Projection& projection, std::span
   PackArguments arguments = arguments_for(projection, packing, batch);
   arguments.row_blocks = row_blocks;
   const Grid grid{std::ssize(batch) * row_blocks.count, kPackThreads};
-  with_packed(projection.encoding.format, packing, [&](auto packed) {
+  with_packed(projection.encoding, packing, [&](auto packed) {
     launch<repack_kernel<typename decltype(packed)::type>>(stream, grid, arguments);
   });
   if (packing == Packing::kE4m3)

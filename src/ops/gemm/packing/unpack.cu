@@ -44,13 +44,19 @@ __global__ void export_kernel(const __grid_constant__ UnpackArguments arguments)
     const int index = row_block * kRowBlockRows + row_block_row(atom, lane / 4, half);
     if (index >= layout.rows) return;
     const Destination& to = index % matrices == 0 ? params.first : params.second;
-    const LaneRow row{to, index / matrices, atom, lane, half, params.prepared[layout.shifts_offset + index]};
+    const auto kept =
+        reinterpret_cast<const RowShift<Packed>*>(params.prepared + layout.shifts_offset)[index];
+    const LaneRow row{to, index / matrices, atom, lane, half, shift_in(kept)};
     if (kDequantsToA8<Packed> && trailer.packing == Packing::kExact) {
       unpack_row<typename Packed::Exact>(arguments, params, row_block, row);
     } else {
       unpack_row<Packed>(arguments, params, row_block, row);
     }
     if (lane % 4 != 0) continue;
+    if constexpr (Packed::kRowScales) {
+      if (has_row_scales(arguments.projection.encoding))
+        restore_float(row.scales(), to.scales_dtype, 0, kept);
+    }
     if (layout.has_bias) {
       restore_float(static_cast<uint8_t*>(to.bias) + row.feature * to.bias_stride, to.bias_dtype, 0,
                     reinterpret_cast<const float*>(params.prepared + layout.bias_offset)[index]);
@@ -68,7 +74,7 @@ void launch_export(const Stream& stream, const Projection& projection, std::span
   UnpackArguments arguments{.projection = projection, .layout = packed_layout(projection, packing)};
   std::copy(batch.begin(), batch.end(), arguments.batch);
   const Grid grid{std::ssize(batch) * arguments.layout.row_blocks, kRowBlockAtoms * kWarp};
-  with_packed(projection.encoding.format, packing, [&](auto packed) {
+  with_packed(projection.encoding, packing, [&](auto packed) {
     launch<export_kernel<typename decltype(packed)::type>>(stream, grid, arguments);
   });
 }

@@ -86,11 +86,46 @@ class BlockDequant : public sm80::A8Dequant<PackedE4m3> {
   uint32_t scales_[sm80::kKBlockMmas] = {};
 };
 
+// MXFP8, whose operands and scales are the instruction's own, and FP8 by rows in the same layout.
+class Mxfp8Dequant : public sm80::A8Dequant<PackedMxfp8Scaled> {
+ public:
+  static constexpr bool kHardwareScales = true;
+
+  __device__ __forceinline__ Mxfp8Dequant(uint32_t packed, int first_atom, int lane)
+      : weights_(packed, first_atom, lane),
+        scales_address_(ptx::opaque(packed + offsetof(Packed, scales) +
+                                    ((lane / 4 * 2 + lane % 2) * kRowBlockAtoms + first_atom) * 4)) {}
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    weights_.load(offset);
+    ptx::load_shared(scales_, scales_address_ + offset);
+  }
+
+  template <bool kPromoteEach>
+  __device__ __forceinline__ void multiply(float (&acc)[4], int atom,
+                                           const sm80::TokenFragments& tokens) const {
+    float partial[4] = {};
+    for_each_while<sm80::kKBlockMmas>([&](auto mma) {
+      ptx::mma_scaled<false, decltype(mma)::value>(partial, weights_.fragment(atom, mma), tokens.word(mma, 0),
+                                                   tokens.word(mma, 1), scales_[atom], tokens.scales[0]);
+      return true;
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) acc[i] += partial[i];
+  }
+
+ private:
+  sm80::E4m3Fragments weights_;
+  uint32_t scales_address_;
+  uint32_t scales_[2] = {};  // [atom]: a byte for each MMA
+};
+
 }  // namespace billfish::cuda::sm120
 
 namespace billfish::cuda::sm80 {
 
 template void launch_a8_gemm<sm120::Mxfp4Dequant>(const Stream&, size_t, const GemmArguments&);
 template void launch_a8_gemm<sm120::BlockDequant>(const Stream&, size_t, const GemmArguments&);
+template void launch_a8_gemm<sm120::Mxfp8Dequant>(const Stream&, size_t, const GemmArguments&);
 
 }  // namespace billfish::cuda::sm80

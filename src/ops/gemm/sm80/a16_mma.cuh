@@ -1,6 +1,6 @@
 // One warp's MMAs on 16-bit activations (A16). For bf16, a word of eight prepared weights takes 13
-// instructions to dequantise from MXFP4, 14.5 from NVFP4 or 16 from block FP8, and then one MMA for each
-// group of 8 tokens.
+// instructions to dequantise from MXFP4, 14.5 from NVFP4, 11 from INT4, 16 from block FP8 or 17 from MXFP8,
+// and then one MMA for each group of 8 tokens. INT4 adds two FMAs to each MMA.
 //
 // A k-block takes one of two paths. The fast one has straight-line code for each number of groups. The
 // general one has a single body that skips absent groups, and takes any scales. Both give the same bits.

@@ -22,6 +22,7 @@ struct A8Dequant {
   // If so, the MMA applies the exponent of a token's scale. The significand is the same for all of k, and is
   // applied once at the end.
   static constexpr bool kHardwareScales = false;
+  static constexpr bool kAlwaysPromotesEach = false;
 
   static constexpr const auto& kTiles = kA8Tiles;
 };
@@ -59,11 +60,12 @@ class A8Mma {
   template <typename Copy>
   __device__ __forceinline__ void multiply(const GemmArguments& gemm, const Trailer& trailer, Acc& acc,
                                            uint32_t stage_offset, int groups, Copy copy) {
-    if constexpr (Packed::kPacking != Packing::kInt8 && !Dequant::kHardwareScales) {
+    if constexpr (Packed::kPacking != Packing::kInt8 && !Dequant::kHardwareScales &&
+                  !Dequant::kAlwaysPromotesEach) {
       if ((kIsE4m3<Packed> && gemm.fine_scales) || uniform(trailer.has_correlated_signs) != 0)
         return multiply_groups<true>(acc, stage_offset, groups, copy);
     }
-    multiply_groups<false>(acc, stage_offset, groups, copy);
+    multiply_groups<Dequant::kAlwaysPromotesEach>(acc, stage_offset, groups, copy);
   }
 
   __device__ __forceinline__ void finish(Acc& acc, uint32_t last_stage_offset) const {
@@ -154,7 +156,7 @@ class Mxfp4Fragments {
   Fragment fragments_[2][2][2] = {};
 };
 
-// The A fragments of two atoms of block FP8 for one k-block, straight from ldmatrix.
+// The A fragments of two atoms of e4m3 weights for one k-block, straight from ldmatrix.
 class E4m3Fragments {
  public:
   __device__ __forceinline__ E4m3Fragments(uint32_t packed, int first_atom, int lane)
@@ -176,7 +178,7 @@ class E4m3Fragments {
     }
   }
 
-  // One scale for each MMA, shared by both atoms' rows g (half 0) or g + 8 (half 1).
+  // Block FP8's: one for each MMA, shared by both atoms' rows g (half 0) or g + 8 (half 1).
   __device__ __forceinline__ void load_scales(uint32_t (&scales)[kKBlockMmas], uint32_t offset,
                                               int half) const {
     ptx::load_shared(scales, scales_address_ + offset + half * sizeof scales);

@@ -51,7 +51,7 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
       work.is_int8 ? device.int8_operations_per_microsecond : device.mma_operations_per_microsecond;
   const double mma = 2.0 * 16 * kTokenGroup * depth / 4 * kSchedulers * device.processors / rate;
   const double fragments = 4.0 * shape.warp_atoms;
-  const double promotion = work.is_int8 ? 2 * fragments * groups : 0;
+  const double promotion = work.promotes ? 2 * fragments * groups : 0;
   const double loop = 50.0 / shape.warp_k_blocks;
   const double mmas = fragments * groups * mma;
   const double instructions = fragments * work.dequant + 3 * groups + promotion + loop;

@@ -19,7 +19,8 @@ struct Work {
   double weight_bytes;  // of one weight
   double dequant;       // instructions for one fragment
   bool is_int8 = false;
-  int most_splits = 1;  // that the workspace holds
+  bool promotes = false;  // two instructions for each MMA
+  int most_splits = 1;    // that the workspace holds
 };
 
 inline constexpr int kMaxSplits = 16;

@@ -51,8 +51,8 @@ __device__ __forceinline__ void store_tile(const GemmArguments& gemm, const Warp
 // One warp's MMAs over the whole pipeline.
 template <TileShape kShape, typename Dequant, typename Shared, typename Load>
 __device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const typename Shared::Loop& loop,
-                                              const Shared& shared, int count, Load load,
-                                              WarpAcc<kShape>& acc) {
+                                              const Shared& shared, int count, uint32_t scale_types,
+                                              Load load, WarpAcc<kShape>& acc) {
   using Packed = typename Dequant::Packed;
   const int warp = warp_index();
   const int first_atom = kShape.first_atom(warp);
@@ -65,8 +65,9 @@ __device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const t
       mma.multiply(gemm, shared.trailer, acc, offset, groups, copy);
     }));
   } else {
-    const Dequant dequant(ptx::shared_address(&first.weights[first_atom / kRowBlockAtoms][k_warp]),
-                          first_atom % kRowBlockAtoms, lane_index());
+    Dequant dequant(ptx::shared_address(&first.weights[first_atom / kRowBlockAtoms][k_warp]),
+                    first_atom % kRowBlockAtoms, lane_index());
+    if constexpr (Packed::kTypedScales) dequant.use_scale_types(scale_types);
     A16Mma<kShape, Dequant, sizeof(Packed)> mma(dequant, first.tokens[k_warp], lane_index(),
                                                 gemm.fine_scales);
     loop.run(load, [&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
@@ -98,6 +99,7 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
     if (slot >= 0) visit(thread_index(), slot);
     if (second_slot >= 0) visit(thread_index() + kShape.threads(), second_slot);
   };
+  const uint32_t scale_types = Packed::kTypedScales ? trailer_of(gemm.layout, weights).scale_types : 0;
   loop.template fill<false>(load_weights);
   load_row_constants(gemm, weights, first_row_block, shared);
   for_own_slots([&](int token, int own) { shared.slots[token] = own; });
@@ -129,7 +131,7 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
     load_weights(offset, left);
     load_tokens(offset, left);
   };
-  multiply_tile<kShape, Dequant>(gemm, loop, shared, count, load, acc);
+  multiply_tile<kShape, Dequant>(gemm, loop, shared, count, scale_types, load, acc);
   if (reduce_along_k<kShape>(acc, shared.warp_sums)) store_tile<kShape, Dequant>(gemm, acc, shared);
   if constexpr (kShape.can_sum()) {
     if (gemm.arrivals == nullptr || gemm.gated) return;

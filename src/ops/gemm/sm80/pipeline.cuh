@@ -37,7 +37,8 @@ template <TileShape kShape, typename Packed>
 struct SharedStorage {
   static constexpr int kRows = kShape.row_blocks * kRowBlockRows;
   static constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Packed>);
-  static constexpr StageCounts kStages = kShape.stage_counts(kStageBytes, kRows * 5 + kShape.tokens * 8 + 64);
+  static constexpr StageCounts kStages =
+      kShape.stage_counts(kStageBytes, kRows*(4 + sizeof(RowShift<Packed>)) + kShape.tokens * 8 + 64);
   using Loop = MainLoop<kShape, kStageBytes, kPackedPerStage<kShape, Packed>, kStages.fewest, kStages.most>;
 
   static constexpr size_t bytes(bool has_most_stages) {
@@ -45,7 +46,7 @@ struct SharedStorage {
   }
 
   alignas(16) float bias[kRows];
-  alignas(16) uint8_t shifts[kRows];
+  alignas(16) RowShift<Packed> shifts[kRows];
   HeaderPrefix header;
   Trailer trailer;  // only its first 16 bytes are loaded
   int arrived;
@@ -163,9 +164,10 @@ __device__ __forceinline__ void load_row_constants(const GemmArguments& gemm, co
     if (Packed::kGlobalScale || kIsA8<Packed>)
       ptx::cp_async(ptx::shared_address(&shared.trailer), &trailer_of(layout, weights));
   }
-  if (!Packed::kGlobalScale && offset < rows) {
+  constexpr int kShiftBytes = sizeof(RowShift<Packed>);
+  if (!Packed::kGlobalScale && offset < rows * kShiftBytes) {
     ptx::cp_async(ptx::shared_address(shared.shifts) + offset,
-                  weights + layout.shifts_offset + first_row + offset);
+                  weights + layout.shifts_offset + first_row * kShiftBytes + offset);
   }
   if (layout.has_bias && offset < rows * 4) {
     ptx::cp_async(ptx::shared_address(shared.bias) + offset,

@@ -8,8 +8,9 @@
 //           Under Pdl::kInput, the first weights load before pdl_wait(), and the tokens after.
 #include "cuda/pipeline/global.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "formats/fp8_block/dequant.cuh"
+#include "formats/int4/dequant.cuh"
 #include "formats/mxfp4/dequant.cuh"
+#include "formats/mxfp8/dequant.cuh"
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/sm80/pipeline.cuh"
 #include "ops/gemm/sum.cuh"
@@ -91,6 +92,7 @@ class Loader {
 
 // Finishes the two consecutive weight rows that a lane holds, for its two tokens. It is constructed before
 // the main loop, which hides its loads.
+template <typename Packed>
 class Finisher {
  public:
   __device__ __forceinline__ Finisher(const GemmArguments& gemm, const TileFinder& tile,
@@ -99,7 +101,8 @@ class Finisher {
     const auto* bias = reinterpret_cast<const float*>(weights + gemm.layout.bias_offset);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      shifts_[i] = weights[gemm.layout.shifts_offset + row + i];
+      shifts_[i] = *reinterpret_cast<const RowShift<Packed>*>(
+          &weights[gemm.layout.shifts_offset + row * kShiftBytes + i * kShiftBytes]);
       bias_[i] = gemm.layout.has_bias ? bias[row + i] : 0.0F;
       const int token = lane_index() % 4 * 2 + i;
       slots_[i] = token < tile.count() && row < gemm.layout.rows ? tile.slot(token) : -1;
@@ -114,7 +117,7 @@ class Finisher {
       const int slot = slots_[token];
       if (slot < 0) continue;
       const auto value = [&](int i) {
-        return fmaf(acc[2 * i + token], row_factor(shifts_[i], false), prepared ? bias_[i] : NAN);
+        return fmaf(acc[2 * i + token], factor(shifts_[i]), prepared ? bias_[i] : NAN);
       };
       auto* output = reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);
       if (gemm_.gated) {
@@ -130,9 +133,16 @@ class Finisher {
   }
 
  private:
+  static constexpr int kShiftBytes = sizeof(RowShift<Packed>);
+
+  static __device__ __forceinline__ float factor(float row_scale) { return row_scale; }
+  static __device__ __forceinline__ float factor(uint8_t shift) {
+    return row_factor(shift, false) * Packed::kRebias;
+  }
+
   const GemmArguments& gemm_;
   int row_;
-  uint8_t shifts_[2];
+  RowShift<Packed> shifts_[2];
   float bias_[2];
   int slots_[2];
 };
@@ -142,7 +152,7 @@ template <typename Dequant>
 __device__ __forceinline__ void multiply(const GemmArguments& gemm,
                                          const Loader<typename Dequant::Packed>& loader,
                                          WarpStage<typename Dequant::Packed> (&stages)[kStages], int atom,
-                                         float (&acc)[4]) {
+                                         uint32_t scale_types, float (&acc)[4]) {
   constexpr int kStride = kSkinnyShape.k_warps;
   const int first_step = warp_index();
 #pragma unroll
@@ -160,6 +170,7 @@ __device__ __forceinline__ void multiply(const GemmArguments& gemm,
 
   Dequant dequant(LoneAtom{ptx::shared_address(stages[0].codes), ptx::shared_address(stages[0].scales)}, atom,
                   lane_index());
+  if constexpr (Dequant::Packed::kTypedScales) dequant.use_scale_types(scale_types);
   const TokenReader<kSkinnyShape> reader(stages[0].tokens, lane_index());
   int stage = 0;
 #pragma unroll 1
@@ -214,13 +225,14 @@ __global__ void __launch_bounds__(kThreads, kSkinnyShape.min_blocks)
   const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
   const Loader<Packed> loader(
       gemm, tile, reinterpret_cast<const Packed*>(weights) + int64_t{row_block} * gemm.layout.steps, atom);
-  const Finisher finisher(gemm, tile, weights,
-                          row_block * kRowBlockRows + row_block_row(atom, lane_index() / 4, 0));
+  const Finisher<Packed> finisher(gemm, tile, weights,
+                                  row_block * kRowBlockRows + row_block_row(atom, lane_index() / 4, 0));
   // It arrives with the first stage.
   if (thread_index() == 0) ptx::cp_async(ptx::shared_address(&shared.header), &header_of(gemm, weights));
   const int warp = warp_index();
   float acc[4] = {};
-  multiply<Dequant>(gemm, loader, shared.stages[warp], atom, acc);
+  const uint32_t scale_types = Packed::kTypedScales ? trailer_of(gemm.layout, weights).scale_types : 0;
+  multiply<Dequant>(gemm, loader, shared.stages[warp], atom, scale_types, acc);
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) shared.sums[warp][lane_index()][i] = acc[i];
@@ -249,5 +261,7 @@ void launch_skinny(const Stream& stream, size_t /*tile*/, const GemmArguments& g
 
 template void launch_skinny<BILLFISH_MXFP4>(const Stream&, size_t, const GemmArguments&);
 template void launch_skinny<BILLFISH_FP8_BLOCK>(const Stream&, size_t, const GemmArguments&);
+template void launch_skinny<BILLFISH_INT4>(const Stream&, size_t, const GemmArguments&);
+template void launch_skinny<BILLFISH_MXFP8>(const Stream&, size_t, const GemmArguments&);
 
 }  // namespace billfish::cuda::sm80

@@ -163,6 +163,10 @@ inline constexpr auto kF16Tiles =
                           TileShape{.row_blocks = 2, .tokens = 64, .min_blocks = 3, .can_split = true},
                       });
 
+// So INT4 has those in bf16 too, and one that reads each token's fragments for twice the rows.
+inline constexpr auto kInt4Tiles =
+    join(kF16Tiles, std::array{TileShape{.row_blocks = 4, .tokens = 64, .warp_atoms = 4, .min_blocks = 2}});
+
 // With this tile, 4-bit experts can take a block-FP8 shared expert into their grid.
 inline constexpr size_t kJointTile = 1;
 
@@ -196,6 +200,8 @@ inline constexpr auto kA16Tiles = [] {
     return kPlainTiles;
   } else if constexpr (kType == BILLFISH_F16) {
     return kF16Tiles;
+  } else if constexpr (Packed::kPromotes) {
+    return kInt4Tiles;
   } else if constexpr (sizeof(Packed::codes) == kWeights) {
     return kFp8Tiles;
   } else if constexpr (sizeof(Packed::scales) <= kWeights / kMxBlock) {
@@ -241,6 +247,10 @@ void launch_a8_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm
 // `tile` is one of kA16Tiles, as kernel_of_tile() counts them.
 template <billfish_format kFormat, DType kType>
 void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm);
+
+// For PackedWideInt4, whose tiles are kF16Tiles in either type.
+template <DType kType>
+void launch_wide_int4(const Stream& stream, size_t tile, const GemmArguments& gemm);
 
 template <billfish_format kFormat>
 void launch_skinny(const Stream& stream, size_t tile, const GemmArguments& gemm);

@@ -9,16 +9,27 @@
 namespace billfish::cuda::sm90 {
 
 // The shifts and biases of a lane's two rows. They are loaded before the main loop, which hides the latency.
+template <typename Packed>
 struct RowConstants {
-  uint32_t shifts = 0;
+  std::conditional_t<Packed::kRowScales, uint64_t, uint32_t> shifts = 0;  // two RowShifts
   float bias[2] = {};
 
   RowConstants() = default;
-  __device__ __forceinline__ RowConstants(const PackedLayout& layout, const uint8_t* weights, int row)
-      : shifts(*reinterpret_cast<const uint16_t*>(weights + layout.shifts_offset + row)) {
+  __device__ __forceinline__ RowConstants(const PackedLayout& layout, const uint8_t* weights, int row) {
+    using Two = std::conditional_t<Packed::kRowScales, uint64_t, uint16_t>;
+    shifts =
+        *reinterpret_cast<const Two*>(weights + layout.shifts_offset + row * int{sizeof(RowShift<Packed>)});
     if (!layout.has_bias) return;
     bias[0] = reinterpret_cast<const float*>(weights + layout.bias_offset)[row];
     bias[1] = reinterpret_cast<const float*>(weights + layout.bias_offset)[row + 1];
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float factor(int half, bool fused) const {
+    if constexpr (Packed::kRowScales) {
+      return float_from_bits(static_cast<uint32_t>(shifts >> 32 * half));
+    } else {
+      return row_factor(half == 0 ? shifts & 0xFF : shifts >> 8, fused);
+    }
   }
 };
 
@@ -41,14 +52,14 @@ class RowBlockWriter {
 
   template <bool kGated>
   __device__ __forceinline__ void write(const float (&acc)[kTokens / 2], const WorkTile<kTokens>& work,
-                                        int row_block, const RowConstants& constants, unsigned thread) {
+                                        int row_block, const RowConstants<Packed>& constants,
+                                        unsigned thread) {
     constexpr int kLaneBytes = kGated ? 2 : 4;
     const int count = work.header.count;
     const int lane_token = static_cast<int>(thread % 4 * 2);
     const bool a8 = kFp8 && !kIsE4m3<Packed> && work.header.a8;
-    const float factors[2] = {
-        Packed::kGlobalScale ? work.global_factors[0] : row_factor(constants.shifts & 0xFF, a8),
-        Packed::kGlobalScale ? work.global_factors[1] : row_factor(constants.shifts >> 8, a8)};
+    const float factors[2] = {Packed::kGlobalScale ? work.global_factors[0] : constants.factor(0, a8),
+                              Packed::kGlobalScale ? work.global_factors[1] : constants.factor(1, a8)};
     constexpr float kRebias = Packed::kRebias;
     for_each_while<kTokens / Staging::kBatchTokens>([&](auto batch) {
       constexpr int kFirst = decltype(batch)::value * Staging::kBatchTokens;

@@ -22,6 +22,7 @@
 #include "ops/gemm/sm90/epilogue.cuh"
 #include "ops/gemm/sm90/mainloop_a16.cuh"
 #include "ops/gemm/sm90/mainloop_fp8.cuh"
+#include "ops/gemm/sm90/mainloop_int4.cuh"
 #include "ops/gemm/sm90/mainloop_mxfp4_a8.cuh"
 #include "ops/gemm/sm90/producers.cuh"
 #include "ops/gemm/sum.cuh"
@@ -60,9 +61,9 @@ class Consumer {
   }
 
  private:
-  using Loop =
-      std::conditional_t<kIsE4m3<Packed>, Fp8Mainloop<kShape>,
-                         std::conditional_t<kFp8, Mxfp4A8Mainloop<kShape>, A16Mainloop<kShape, Packed>>>;
+  using A16Loop = std::conditional_t<Packed::kPromotes, Int4Mainloop<kShape>, A16Mainloop<kShape, Packed>>;
+  using Loop = std::conditional_t<kIsE4m3<Packed>, Fp8Mainloop<kShape, Packed>,
+                                  std::conditional_t<kFp8, Mxfp4A8Mainloop<kShape>, A16Loop>>;
   using Writer = RowBlockWriter<kShape.tokens, kShape.staged_tokens, kFp8, Packed>;
 
   // ptxas keeps all that derives from threadIdx in registers throughout, and A8 MXFP4 has none to spare.
@@ -72,7 +73,7 @@ class Consumer {
 
   __device__ __forceinline__ void compute_row_blocks(const WorkTile<kShape.tokens>& work, int first) {
     unsigned thread = fresh_thread_index();
-    RowConstants constants[kShape.consumer_row_blocks];
+    RowConstants<Packed> constants[kShape.consumer_row_blocks];
 #pragma unroll
     for (int i = 0; i < kShape.consumer_row_blocks; ++i) {
       if (i > 0 && first + i >= work.header.end_row_block) break;
@@ -90,7 +91,7 @@ class Consumer {
 
   __device__ __forceinline__ void finish_row_block(const WorkTile<kShape.tokens>& work, int row_block,
                                                    const float (&acc)[kShape.tokens / 2],
-                                                   const RowConstants& constants, unsigned thread) {
+                                                   const RowConstants<Packed>& constants, unsigned thread) {
     if (gemm_.gated) {
       writer_.template write<true>(acc, work, row_block, constants, thread);
     } else {
@@ -129,17 +130,8 @@ class Consumer {
   PipelineState<Shared::kStages> stage_;
 };
 
-template <bool kFp8, typename Packed>
-constexpr TileShape shape_of(size_t tile) {
-  if (kIsE4m3<Packed>) return kFp8Tiles[tile];
-  TileShape shape = kFp8 ? kMxfp4A8Tiles[tile] : kTiles[tile];
-  // Beside packed blocks larger than MXFP4's, the widest tile has less shared memory for its epilogue.
-  if (!kFp8 && sizeof(Packed) > sizeof(PackedMxfp4) && tile == kTiles.size() - 1) shape.staged_tokens = 8;
-  return shape;
-}
-
 template <size_t kTile, bool kFp8, typename Packed>
-inline constexpr TileShape kShapeOf = shape_of<kFp8, Packed>(kTile);
+inline constexpr TileShape kShapeOf = kTilesFor<kFp8, Packed>[kTile];
 
 template <size_t kTile, bool kFp8, typename Packed>
 __global__ void __launch_bounds__(kShapeOf<kTile, kFp8, Packed>.threads(),
@@ -186,14 +178,12 @@ inline int passes_per_work_tile(const GemmArguments& gemm, const TileShape& shap
 
 template <bool kFp8, typename Packed>
 void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
-  const TileShape shape = shape_of<kFp8, Packed>(tile);
+  const TileShape shape = kTilesFor<kFp8, Packed>[tile];
   const int64_t resident = int64_t{stream.device.processors} * shape.resident;
   const int work_row_blocks = shape.row_blocks() * passes_per_work_tile(gemm, shape, resident);
   const KernelArguments arguments{gemm, work_row_blocks, ceil_div(gemm.layout.row_blocks, work_row_blocks)};
   const int64_t work_tiles = int64_t{gemm.tile_count} * arguments.work_columns;
-  constexpr size_t kCount =
-      kIsE4m3<Packed> ? kFp8Tiles.size() : (kFp8 ? kMxfp4A8Tiles.size() : kTiles.size());
-  with_index<kCount>(tile, [&](auto index) {
+  with_index<kTilesFor<kFp8, Packed>.size()>(tile, [&](auto index) {
     constexpr size_t kTile = decltype(index)::value;
     const Grid grid{std::min(work_tiles, resident), shape.threads(),
                     sizeof(SharedStorage<kShapeOf<kTile, kFp8, Packed>, kFp8, Packed>)};

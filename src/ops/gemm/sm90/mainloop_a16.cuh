@@ -1,4 +1,5 @@
-// A consumer's main loop for 4-bit weights and bf16 tokens (A16). gemm.cuh has the other warps.
+// A consumer's main loop for bf16 tokens (A16), and weights whose scales fit into bf16. gemm.cuh has the
+// other warps.
 //
 // Tile:     one row block (16 rows for each warp) by the work tile's tokens rounded up to 8. A k-block is 64
 //           k, or four k16 wgmmas with A in registers.

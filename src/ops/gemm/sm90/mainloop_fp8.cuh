@@ -1,4 +1,4 @@
-// A consumer's main loop for block-FP8 weights and e4m3 tokens. gemm.cuh has the other warps.
+// A consumer's main loop for block FP8 or FP8 by rows, and e4m3 tokens. gemm.cuh has the other warps.
 //
 // Tile:     one or two row blocks of 64 rows, by the work tile's tokens rounded up to 16. A k-block is 128 k,
 //           or four k32 wgmmas with both operands in shared memory.
@@ -13,10 +13,10 @@
 
 namespace billfish::cuda::sm90 {
 
-template <TileShape kShape>
+template <TileShape kShape, typename Packed>
 class Fp8Mainloop {
  public:
-  using Shared = SharedStorage<kShape, true, PackedE4m3>;
+  using Shared = SharedStorage<kShape, true, Packed>;
   using Acc = float[kShape.consumer_row_blocks][kShape.tokens / 2];
 
   __device__ __forceinline__ Fp8Mainloop(const SharedAddresses<Shared>& addresses,
@@ -104,6 +104,7 @@ class Fp8Mainloop {
 
   [[nodiscard]] __device__ __forceinline__ float weight_scale(int row_block, int k_block, int block,
                                                               int half) const {
+    if (Packed::kRowScales) return 1;
     const int packed = (first_row_block_ + row_block) * kShape.k_blocks + k_block;
     const int pair = thread_index() % kWarpgroup / (2 * kWarp);
     uint32_t bits[1];

@@ -31,6 +31,7 @@ __device__ __forceinline__ void schedule_work(const KernelArguments& arguments,
       const uint64_t header_word =
           gemm.gated ? 0 : reinterpret_cast<const uint64_t*>(&header_of(gemm, weights))[lane_index() % 2];
       const uint8_t correlated_signs = kFp8 ? trailer_of(gemm.layout, weights).has_correlated_signs : 0;
+      const uint8_t scale_types = Packed::kTypedScales ? trailer_of(gemm.layout, weights).scale_types : 0;
       if (lane_index() == 0) {
         const int first_row_block = number % arguments.work_columns * arguments.work_row_blocks;
         const bool a8 =
@@ -59,6 +60,7 @@ __device__ __forceinline__ void schedule_work(const KernelArguments& arguments,
       }
       ptx::mbarrier_arrive(work_stage.barrier(work_slots_full(addresses)));
       if (kFp8 && lane_index() == 0) work.header.correlated_signs = correlated_signs != 0;
+      if (Packed::kTypedScales && lane_index() == 0) work.header.scale_types = scale_types;
       const uint64_t wanted_word = lane_index() % 2 == 0 ? kHeaderMagic : gemm.layout_hash;
       if (!gemm.gated && __ballot_sync(kAllLanes, header_word != wanted_word) != 0) {
 #pragma unroll 1

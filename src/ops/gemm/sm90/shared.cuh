@@ -29,6 +29,7 @@ struct WorkHeader {
   bool a8;
   bool read_once;
   bool correlated_signs;  // see packing/signs.cuh. Written last, and valid at work.full
+  uint8_t scale_types;    // the trailer's, and likewise
 };
 
 // The order of a work tile's input row numbers. A gather thread copies one chunk of the same token in every

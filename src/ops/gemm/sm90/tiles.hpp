@@ -43,6 +43,20 @@ inline constexpr std::array kTiles{
     TileShape{.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32},
 };
 
+// MXFP8's packed blocks are twice as large, and a pipeline needs three stages.
+inline constexpr std::array kMxfp8Tiles{
+    kTiles[0], kTiles[1], TileShape{.consumers = 4, .tokens = 32, .staged_tokens = 32}, kTiles[3], kTiles[4],
+};
+
+// INT4 needs partial accumulators too.
+inline constexpr std::array kInt4Tiles{
+    kTiles[0],
+    kTiles[1],
+    kTiles[2],
+    TileShape{.consumers = 4, .tokens = 64, .group_pairs = 1, .staged_tokens = 32, .producer_registers = 32},
+    TileShape{.consumers = 3, .tokens = 128, .group_pairs = 1, .producer_registers = 32},
+};
+
 // A8 needs partial accumulators too, so each format has tiles of its own. These are for MXFP4.
 inline constexpr std::array kMxfp4A8Tiles{
     TileShape{.consumers = 1, .tokens = 16, .resident = 4},
@@ -63,7 +77,7 @@ inline constexpr std::array kMxfp4A8Tiles{
               .accumulators = 108},
 };
 
-// For block FP8, which needs no dequantising.
+// For block FP8 and FP8 by rows, which need no dequantising.
 inline constexpr std::array kFp8Tiles{
     TileShape{.consumers = 1, .tokens = 32, .resident = 2, .consumers_fence = true},
     TileShape{.consumers = 1, .tokens = 64, .staged_tokens = 32},
@@ -72,6 +86,24 @@ inline constexpr std::array kFp8Tiles{
     TileShape{.consumers = 2, .tokens = 128, .k_blocks = 1, .staged_tokens = 32},
     TileShape{.consumers = 2, .tokens = 128, .k_blocks = 1, .staged_tokens = 32, .consumer_row_blocks = 2},
 };
+
+template <bool kFp8, typename Packed>
+inline constexpr auto kTilesFor = [] {
+  if constexpr (kIsE4m3<Packed>) {
+    return kFp8Tiles;
+  } else if constexpr (kFp8) {
+    return kMxfp4A8Tiles;
+  } else if constexpr (Packed::kPromotes) {
+    return kInt4Tiles;
+  } else if constexpr (sizeof(Packed::codes) > sizeof(PackedMxfp4::codes)) {
+    return kMxfp8Tiles;
+  } else {
+    // Beside packed blocks larger than MXFP4's, the widest tile has less shared memory for its epilogue.
+    std::array tiles = kTiles;
+    if (sizeof(Packed) > sizeof(PackedMxfp4)) tiles.back().staged_tokens = 8;
+    return tiles;
+  }
+}();
 
 // With kFp8, weights that are packed for A8 multiply the quantised rows. All others multiply the bf16 rows.
 template <bool kFp8, typename Packed = PackedMxfp4>

@@ -138,6 +138,7 @@ TEST_P(Export, GivesBackBiasesInTheirOwnType) {
 
 LABELLED_TEST_P(Export, GivesBackAllExpertsOrSomeAfterAnUpdate, "racecheck-small") {
   ExpertsShape shape = small_shape(19);
+  shape.encoding = encoding_for_f32();
   shape.width = 160;
   shape.shared_width = 32;
   shape.gate_up_bias = shape.down_bias = 1;
@@ -209,7 +210,8 @@ TEST_P(ExportOfScales, GivesBackEveryByte) {
   expect_round_trip(weight);
 }
 
-BILLFISH_RUN_ON(ExportOfScales, unforced(subjects_with({BILLFISH_MXFP4, BILLFISH_NVFP4, BILLFISH_FP8_BLOCK})),
+BILLFISH_RUN_ON(ExportOfScales,
+                unforced(subjects_with({BILLFISH_MXFP4, BILLFISH_NVFP4, BILLFISH_FP8_BLOCK, BILLFISH_MXFP8})),
                 "memcheck-small");
 
 class ExportOfBlocks : public Export {};
@@ -225,6 +227,25 @@ TEST_P(ExportOfBlocks, GivesBackAnySidesAndAnyTypeOfScale) {
 }
 
 BILLFISH_RUN_ON(ExportOfBlocks, unforced(block_subjects()));
+
+class ExportOfFloatScales : public Export {};
+
+TEST_P(ExportOfFloatScales, GivesBackAnyGroupsAndAnyTypeOfScale) {
+  const bool has_groups = GetParam().format == BILLFISH_INT4;
+  for (const int group : has_groups ? std::vector{32, 64, 96, 352, kWholeRow} : std::vector{0}) {
+    for (const DType dtype : {BILLFISH_F32, BILLFISH_BF16, BILLFISH_F16}) {
+      const int rows = dtype == BILLFISH_F32 && group < 352 ? BILLFISH_F32_SCALES : 0;
+      OwnedMatrix weight = reference::random_matrix({{GetParam().format, rows, group}, 70, 352}, 1, dtype);
+      // Negative zero, and the smallest subnormal.
+      restore_float(weight.scales.data(), dtype, 0, -0.0F);
+      std::fill_n(&weight.scales[dtype_bytes(dtype)], dtype_bytes(dtype), 0);
+      weight.scales[dtype_bytes(dtype)] = 1;
+      expect_round_trip(weight);
+    }
+  }
+}
+
+BILLFISH_RUN_ON(ExportOfFloatScales, unforced(subjects_with({BILLFISH_INT4, BILLFISH_FP8_ROW})));
 
 }  // namespace
 }  // namespace billfish::testing

@@ -1,6 +1,6 @@
-// The dense GEMM on wgmma, for prepared block FP8 and consecutive e4m3 tokens, which TMA can load: persistent
-// and warp-specialised. It reads the same packed blocks as the grouped kernel, and does the same arithmetic
-// in the same order.
+// The dense GEMM on wgmma, for block FP8 or FP8 by rows, and consecutive e4m3 tokens, which TMA can load:
+// persistent and warp-specialised. It reads the same packed blocks as the grouped kernel, and does the same
+// arithmetic in the same order.
 //
 // Tile:     64 to 256 tokens (the wgmma's M) by 64 to 192 weight rows (its N). Clusters of 1 or 2 CTAs take
 //           tiles round-robin, and every warp works out the order for itself.
@@ -173,7 +173,7 @@ __device__ __forceinline__ void gather_scales(const KernelArguments& arguments, 
 }
 
 // The order of a packed block's rows gives a lane runs of eight consecutive outputs, with no transposition.
-template <TileShape kShape, bool kGated>
+template <TileShape kShape, bool kGated, bool kRowScales>
 class Consumer {
  public:
   using Shared = SharedStorage<kShape>;
@@ -219,14 +219,22 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < 8 && gemm.layout.has_bias && prepared; ++i)
         bias[i] = reinterpret_cast<const float*>(gemm.weights + gemm.layout.bias_offset)[row + i];
+      float factors[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        factors[i] = kRowScales
+                         ? reinterpret_cast<const float*>(gemm.weights + gemm.layout.shifts_offset)[row + i]
+                         : 1;
 #pragma unroll
       for (int own = 0; own < 2 * kShape.passes; ++own) {
         const int token = first_token + loop_.lane_token(own / 2) + own % 2 * 8;
         if (token >= gemm.slots) break;
         float values[8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-          values[i] = acc[own / 2][pair * 16 + i % 4 * 4 + own % 2 * 2 + i / 4] + bias[i];
+        for (int i = 0; i < 8; ++i) {
+          const float sum = acc[own / 2][pair * 16 + i % 4 * 4 + own % 2 * 2 + i / 4];
+          values[i] = kRowScales ? fmaf(sum, factors[i], bias[i]) : sum + bias[i];
+        }
         store_run<kType>(values, reinterpret_cast<uint16_t*>(gemm.output + token * gemm.output_stride), row);
       }
     }
@@ -268,7 +276,7 @@ constexpr int kConsumerRegisters = 232;
 template <size_t kTile>
 constexpr TileShape kShapeOf = kTiles[kTile].shape;
 
-template <size_t kTile, bool kGated>
+template <size_t kTile, bool kGated, bool kRowScales>
 __global__ void __launch_bounds__(kShapeOf<kTile>.threads(), 1)
     dense_kernel(const __grid_constant__ KernelArguments arguments) {
   constexpr TileShape kShape = kShapeOf<kTile>;
@@ -284,7 +292,9 @@ __global__ void __launch_bounds__(kShapeOf<kTile>.threads(), 1)
   const int warp = warp_index();
   if (warp / kWarpgroupWarps < kShape.consumers) {
     if constexpr (kShape.consumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<kShape, kGated>(arguments, shared, kShape.consumers == 1 ? 0 : warp / kWarpgroupWarps).run();
+    Consumer<kShape, kGated, kRowScales>(arguments, shared,
+                                         kShape.consumers == 1 ? 0 : warp / kWarpgroupWarps)
+        .run();
   } else {
     if constexpr (kShape.consumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp % kWarpgroupWarps == 0) return load_weights(arguments, shared);
@@ -295,9 +305,8 @@ __global__ void __launch_bounds__(kShapeOf<kTile>.threads(), 1)
   }
 }
 
-}  // namespace
-
-void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
+template <bool kRowScales>
+void launch_tile(const Stream& stream, size_t tile, const GemmArguments& gemm) {
   const TileShape& shape = kTiles[tile].shape;
   const int columns = ceil_div(gemm.layout.row_blocks, shape.row_blocks);
   // The CTAs of a pair wait for each other, so multicast pays only where L2 is the bottleneck.
@@ -312,9 +321,19 @@ void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
     constexpr size_t kTile = decltype(index)::value;
     const Grid grid{clusters * cluster_size, shape.threads(), sizeof(SharedStorage<kShapeOf<kTile>>),
                     cluster_size};
-    if (gemm.gated) return launch<dense_kernel<kTile, true>>(stream, grid, arguments);
-    launch<dense_kernel<kTile, false>>(stream, grid, arguments);
+    if (gemm.gated) return launch<dense_kernel<kTile, true, kRowScales>>(stream, grid, arguments);
+    launch<dense_kernel<kTile, false, kRowScales>>(stream, grid, arguments);
   });
+}
+
+}  // namespace
+
+void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
+  launch_tile<false>(stream, tile, gemm);
+}
+
+void launch_gemm_by_rows(const Stream& stream, size_t tile, const GemmArguments& gemm) {
+  launch_tile<true>(stream, tile, gemm);
 }
 
 }  // namespace billfish::cuda::sm90::dense

@@ -36,5 +36,7 @@ inline constexpr std::array kTiles{
 
 // For consecutive tokens, and weights with one scale for each 128 k.
 void launch_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm);
+// The same for PackedE4m3Rows.
+void launch_gemm_by_rows(const Stream& stream, size_t tile, const GemmArguments& gemm);
 
 }  // namespace billfish::cuda::sm90::dense

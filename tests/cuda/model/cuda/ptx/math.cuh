@@ -67,6 +67,15 @@ inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) {
                                       widen_half<BILLFISH_BF16>(a, 1) + widen_half<BILLFISH_BF16>(b, 1));
 }
 
+// It rounds twice, which shows only where the result is not exact in fp32.
+template <DType kType>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto of_half = [=](int half) {
+    return std::fma(widen_half<kType>(a, half), widen_half<kType>(b, half), widen_half<kType>(c, half));
+  };
+  return round_to_pair<kType>(of_half(0), of_half(1));
+}
+
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
 // The sequence that GPUs before SM89 use, since that is the one that could be wrong.
