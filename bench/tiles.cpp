@@ -16,6 +16,7 @@ namespace {
 struct Sweep {
   std::vector<std::string> backends;
   std::string model = "deepseek-v4-flash";
+  std::string format;
   std::vector<int64_t> tokens{1, 4, 16, 64, 256, 1024, 4096, 8192};
   int tp = 1;
   bool fp8 = false;
@@ -41,7 +42,7 @@ std::string time_of(const api::Experts& layer, const Buffer& storage, Workload& 
 
 void run_sweep(const Sweep& sweep) {
   const Model& model = find_model(sweep.model);
-  ExpertsShape shape = share_of(model.shape, std::nullopt, sweep.tp);
+  ExpertsShape shape = share_of(shape_in(model, sweep.format), std::nullopt, sweep.tp);
   if (!sweep.shared) shape.shared_width = 0;
   const Target target{cuda::describe_device(0), BILLFISH_BF16,
                       sweep.fp8    ? BILLFISH_ACTIVATIONS_FP8
@@ -88,6 +89,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Times a GPU backend beside each of its tile configurations, in microseconds");
   app.add_option("backends", sweep.backends, "The starts of backends' or tiles' names")->required();
   app.add_option("--model", sweep.model);
+  app.add_option("--format", sweep.format);
   app.add_option("--tokens", sweep.tokens)->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--tp", sweep.tp)->check(CLI::PositiveNumber);
   app.add_flag("--int8", sweep.int8)->excludes(app.add_flag("--fp8", sweep.fp8));

@@ -58,8 +58,9 @@ void note_routed_only(const checkpoint::ModelConfig& config) {
 
 int64_t expert_bytes(const Projection& gate_up, const Projection& down) {
   const auto matrix_bytes = [](const Projection& each) {
+    const int64_t scales = scale_rows(each.encoding, each.features) * scale_columns(each.encoding, each.k);
     return each.features * value_row_bytes(each.encoding, each.k) +
-           scale_rows(each.encoding, each.features) * scale_columns(each.encoding, each.k);
+           scales * dtype_bytes(format_info(each.encoding).scales[0]);
   };
   return (gate_up.gated ? 2 : 1) * matrix_bytes(gate_up) + matrix_bytes(down);
 }

@@ -39,7 +39,7 @@ void warn_about(const billfish_layer_info& info);
 // Says so if only the routed experts of the model's layers are run.
 void note_routed_only(const checkpoint::ModelConfig& config);
 
-// Of one expert, as published. Scales count as one byte each, which for block FP8 is at most 0.3% out.
+// Of one expert, as published with scales of the usual type, which for FP8 is at most 0.3% out.
 int64_t expert_bytes(const Projection& gate_up, const Projection& down);
 inline int64_t expert_bytes(const ExpertsShape& shape) {
   return expert_bytes(gate_up_of(shape), down_of(shape));
@@ -77,6 +77,7 @@ struct RunOptions : ModelOptions {
 
 struct BenchOptions : ModelOptions {
   std::string model;            // in place of `checkpoint`
+  std::string format;           // of the model's routed experts; empty for their own
   std::vector<int64_t> tokens;  // empty for the usual counts
   std::optional<int> experts;
   int tp = 1;

@@ -197,8 +197,14 @@ void describe_check(CLI::App& command, CheckOptions& options) {
 void describe_bench(CLI::App& command, BenchOptions& options) {
   command.description("Time a MoE layer");
   CLI::Option* checkpoint = add_checkpoint(command, options);
-  add_text(command, "--model", "NAME", "Random weights in a published model's shape", options.model)
-      ->excludes(checkpoint);
+  CLI::Option* model =
+      add_text(command, "--model", "NAME", "Random weights in a published model's shape", options.model)
+          ->excludes(checkpoint);
+  std::vector<std::pair<std::string, std::string>> formats;
+  for (const FormatInfo& format : kFormats) formats.emplace_back(format.name, format.name);
+  add_choice(command, "--format", "The format of the model's routed experts (default: its own)", formats,
+             options.format);
+  command.get_option("--format")->needs(model);
   add_layer(command, "The checkpoint's layer (default: the last with experts)", options.layer)
       ->needs(checkpoint);
   add_value(command, "--tokens", "N,N,...", "The batch sizes to time",

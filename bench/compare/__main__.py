@@ -2,10 +2,11 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from . import report, schedule
-from .job import MODELS, Job
+from .job import FORMATS, MODELS, Job
 from .results import Results, Series
 from .subjects import SUBJECTS
 
@@ -36,10 +37,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", choices=MODELS, default="deepseek-v4-flash", help="the shape of the random weights")
+    add("--format", choices=FORMATS, help="of the weights, if not the model's own")
     add("--tp", type=count, default=1, help="time one of this many tensor-parallel ranks")
     add("--tokens", type=counts, default="1,4,16,64,256,1024,4096,8192", help="batch sizes")
     add("--routing", choices=["uniform", "zipf", "both"], default="both", help="zipf has exponent 1")
-    add("--subjects", type=subject_names, default=",".join(SUBJECTS), help="what to time")
+    add("--subjects", type=subject_names, help="what to time, if not all that take the format")
     add("--untuned", action="store_true", help="run only the peers' default configurations")
     add("--library", type=Path, default="build/lib", help="libbillfish.so, or its folder")
     add("--output", type=Path, default="build/compare", help="the folder for the JSON, table and plot")
@@ -50,8 +52,13 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
+    model = MODELS[options.model]
+    format = options.format or model.format
+    suited = [name for name, entry in SUBJECTS.items() if format in entry.formats]
+    if unsuited := [name for name in options.subjects or () if name not in suited]:
+        parser.error(f"{unsuited[0]} does not take {format}")
     try:
-        shape = MODELS[options.model].shard(options.tp)
+        shape = replace(model, format=format).shard(options.tp)
         options.output.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
@@ -59,11 +66,12 @@ def main() -> int:
     routings = ["uniform", "zipf"] if options.routing == "both" else [options.routing]
     job = Job(shape, options.tokens, routings, library.resolve(), tune=not options.untuned)
 
-    results = Results(options.model, options.tp, job.tokens, job.routings, job.tune)
-    for name in options.subjects:
+    title = options.model + (f"-{format}" if format != model.format else "")
+    results = Results(title, options.tp, job.tokens, job.routings, job.tune)
+    for name in options.subjects or suited:
         entry = SUBJECTS[name]
         results.subjects[name] = Series(entry.label, entry.activations, entry.package)
-    path = options.output / (options.model + (f"-tp{options.tp}" if options.tp > 1 else "") + ".json")
+    path = options.output / (title + (f"-tp{options.tp}" if options.tp > 1 else "") + ".json")
     schedule.run(job, results, path, options.timeout)
     report.write(results, path)
 

@@ -24,14 +24,15 @@ Source source_for(const BenchOptions& options) {
   }
   if (options.model.empty()) fail(BILLFISH_INVALID_ARGUMENT, "bench needs a CHECKPOINT or --model NAME");
   const Model& model = find_model(options.model);
-  const ExpertsShape shape = share_of(model.shape, options.experts, options.tp);
+  const ExpertsShape shape = share_of(shape_in(model, options.format), options.experts, options.tp);
   // Refuses before the weights are made, which takes a while.
   static_cast<void>(Layer::experts(shape, options.target.options(options.dtype)));
   if (!model.stand_in.empty()) print_message("For {}, {}.", model.name, model.stand_in);
   // Another number of experts may not split into the model's groups.
   const RouterGroups groups = shape.experts == model.shape.experts ? model.groups : RouterGroups{};
   return {random_layer(shape, model.score, model.fp8_scales, groups),
-          fmt::format("{} (random weights)", model.name)};
+          fmt::format("{}{}{} (random weights)", model.name, options.format.empty() ? "" : " in ",
+                      options.format)};
 }
 
 int64_t shared_bytes(const ExpertsShape& shape) {

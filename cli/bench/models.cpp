@@ -13,6 +13,8 @@ namespace {
 
 constexpr Encoding kMxfp4{BILLFISH_MXFP4};
 constexpr Encoding kNvfp4{BILLFISH_NVFP4};
+constexpr Encoding kInt4Groups{BILLFISH_INT4, 0, 32};
+constexpr Encoding kMxfp8{BILLFISH_MXFP8};
 constexpr Encoding kBf16{BILLFISH_PLAIN_BF16};
 constexpr Encoding kFp8{BILLFISH_FP8_BLOCK, 128, 128};
 constexpr Encoding kFineFp8{BILLFISH_FP8_BLOCK, 32, 32};
@@ -60,6 +62,7 @@ constexpr std::array kModels{
     deepseek_v3("deepseek-v3.2", kFp8, BILLFISH_E8M0),
     Model{"qwen3-30b-a3b", swiglu(2048, 768, 128, 8, 0, kFp8), BILLFISH_SOFTMAX, BILLFISH_F32},
     Model{"qwen3-235b-a22b-nvfp4", swiglu(4096, 1536, 128, 8, 0, kNvfp4), BILLFISH_SOFTMAX},
+    Model{"kimi-k2.5", swiglu(7168, 2048, 384, 8, 1, kInt4Groups, kBf16), BILLFISH_SIGMOID},
     Model{.name = "kimi-k3",
           .shape = swiglu(3584, 3072, 896, 16, 2, kMxfp4, kBf16),
           .score = BILLFISH_SIGMOID,
@@ -71,9 +74,9 @@ constexpr std::array kModels{
     Model{"minimax-m2.5", kMiniMaxM2, BILLFISH_SIGMOID, BILLFISH_F32},
     Model{"minimax-m2.7", kMiniMaxM2, BILLFISH_SIGMOID, BILLFISH_F32},
     Model{.name = "minimax-m3",
-          .shape = swiglu(6144, 3072, 128, 4, 1, kNvfp4, kFineFp8),
+          .shape = swiglu(6144, 3072, 128, 4, 1, kNvfp4, kMxfp8),
           .score = BILLFISH_SIGMOID,
-          .stand_in = "SwiGLU stands in for its activation, and block FP8 for the shared expert's MXFP8"},
+          .stand_in = "SwiGLU stands in for its activation"},
 };
 
 constexpr uint64_t kWeightsSeed = 1;
@@ -114,6 +117,16 @@ const Model& find_model(std::string_view name) {
     known.append(known.empty() ? "" : ", ").append(model.name);
   }
   fail(BILLFISH_INVALID_ARGUMENT, "--model is '{}', but must be one of {}", name, known);
+}
+
+ExpertsShape shape_in(const Model& model, std::string_view format) {
+  if (format.empty()) return model.shape;
+  const auto* found = std::ranges::find(kFormats, format, &FormatInfo::name);
+  if (found == kFormats.end())
+    fail(BILLFISH_INVALID_ARGUMENT, "--format is '{}', which is no format", format);
+  ExpertsShape shape = model.shape;
+  if (found->id != shape.encoding.format) shape.encoding = found->usual_encoding();
+  return shape;
 }
 
 ExpertsShape share_of(ExpertsShape shape, std::optional<int> experts, int ranks) {

@@ -25,6 +25,9 @@ struct Model {
 // The error for an unknown name lists the known ones.
 const Model& find_model(std::string_view name);
 
+// With the routed experts in the format of this name, or as they are published if it is empty.
+ExpertsShape shape_in(const Model& model, std::string_view format);
+
 // The share of the first of `ranks` tensor-parallel ranks, with `experts` experts if that is given.
 ExpertsShape share_of(ExpertsShape shape, std::optional<int> experts, int ranks);
 checkpoint::MoeLayer share_of(const checkpoint::Checkpoint& files, int index, std::optional<int> experts,

@@ -135,17 +135,18 @@ TEST(PackedBlocks, LayoutsHoldEveryPartAlignedAndApart) {
   }
 }
 
-// With the narrowest scales and biases that any checkpoint has.
+// With the format's usual scales, and the narrowest biases that any checkpoint has.
 int64_t published_bytes(const Projection& projection) {
   const auto& [encoding, features, k, gated, bias] = projection;
-  const int64_t scales = scale_rows(encoding, features) * scale_columns(encoding, k);
+  const int64_t scales = scale_rows(encoding, features) * scale_columns(encoding, k) *
+                         dtype_bytes(format_info(encoding).scales[0]);
   return (gated ? 2 : 1) * (features * value_row_bytes(encoding, k) + scales + (bias ? features * 2 : 0));
 }
 
 TEST(PackedBlocks, TakeAtMostATwentiethMoreThanThePublishedModels) {
   for (const char* name :
        {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v4.1-flash", "gpt-oss-20b", "gpt-oss-120b",
-        "deepseek-v3", "qwen3-30b-a3b", "kimi-k3", "glm-5", "minimax-m2.5", "minimax-m3",
+        "deepseek-v3", "qwen3-30b-a3b", "kimi-k2.5", "kimi-k3", "glm-5", "minimax-m2.5", "minimax-m3",
         "deepseek-v4-flash-nvfp4", "deepseek-r1-nvfp4", "qwen3-235b-a22b-nvfp4"}) {
     for (const Projection& projection : select::projections_of(cli::find_model(name).shape)) {
       EXPECT_LE(packed_layout(projection).bytes, 1.05 * published_bytes(projection))

@@ -10,6 +10,9 @@ from ..library import Library
 from ..weights import Projection, Weights
 from .interface import Run
 
+ALIGNMENT = 256  # of a workspace, which torch gives only on a GPU
+SCALES_DTYPES = {torch.uint8: abi.E8M0, torch.bfloat16: abi.BF16, torch.float32: abi.F32}
+
 
 def _matrices(projection: Projection, first_row: int, features: int) -> "ctypes.Array[abi.Matrix]":
     matrices = [
@@ -17,9 +20,9 @@ def _matrices(projection: Projection, first_row: int, features: int) -> "ctypes.
             features=features,
             k=projection.k,
             values=projection.values[expert, first_row].data_ptr(),
-            scales=projection.scales[expert, first_row].data_ptr(),
+            scales=projection.scales[expert, first_row // projection.block[0]].data_ptr(),
             bias=None if projection.bias is None else projection.bias[expert, first_row].data_ptr(),
-            scales_dtype=abi.E8M0,
+            scales_dtype=SCALES_DTYPES[projection.scales.dtype],
             bias_dtype=abi.BF16,
         )
         for expert in range(len(projection.values))
@@ -29,7 +32,7 @@ def _matrices(projection: Projection, first_row: int, features: int) -> "ctypes.
 
 class Subject:
     def __init__(self, job: Job, weights: Weights, backend: str, fp8: bool) -> None:
-        shape = job.shape
+        shape, format = job.shape, weights.down.format
         self._library = Library(job.library)
         self.version = self._library.version
         self._layer = ctypes.c_void_p()
@@ -40,6 +43,7 @@ class Subject:
                 width=shape.width,
                 experts=shape.experts,
                 top_k=shape.top_k,
+                encoding=abi.Encoding(format.number, format.block_rows, format.block_k),
                 gating=abi.GATINGS.index("gpt_oss" if shape.gpt_oss else "swiglu"),
                 limit=shape.limit,
                 gate_up_bias=shape.gpt_oss,
@@ -75,12 +79,12 @@ class Subject:
 
         def run(inputs: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
             output = torch.empty_like(inputs)
-            workspace = inputs.new_empty(size.value, dtype=torch.uint8)
+            workspace = inputs.new_empty(size.value + ALIGNMENT, dtype=torch.uint8)
             call = abi.Call(
                 tokens=tokens,
                 input=inputs.data_ptr(),
                 output=output.data_ptr(),
-                workspace=workspace.data_ptr(),
+                workspace=workspace.data_ptr() + -workspace.data_ptr() % ALIGNMENT,
                 workspace_bytes=size.value,
                 stream=torch.cuda.current_stream().cuda_stream,
             )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import math
 from typing import Any
 
 import torch
@@ -11,25 +12,31 @@ from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 
 from ..job import Job, Shape
-from ..weights import BLOCK, Projection, Weights
+from ..weights import Projection, Weights
 from . import rowwise
 from .humming_plans import Gemm, Plan, compiled_plans
 from .interface import Run
 from .sorting import Sorted, sort_slots
 
+# Its uint4 without zero points is a code less 8.
+DTYPES = {"e2m1": "float4e2m1", "int4": "uint4", "e4m3": "float8e4m3", "float8_e8m0fnu": "float8e8m0"}
+
 
 def _gating(shape: Shape) -> str:
     """CUDA source, in which `a` is gate and `b` is up."""
-    gate, up = f"fminf(a, {shape.limit}f)", f"fminf(fmaxf(b, -{shape.limit}f), {shape.limit}f)"
+    gate, up = "a", "b"
+    if math.isfinite(shape.limit):
+        gate, up = f"fminf(a, {shape.limit}f)", f"fminf(fmaxf(b, -{shape.limit}f), {shape.limit}f)"
     slope, factor = (1.702, f"({up} + 1.0f)") if shape.gpt_oss else (1.0, up)
     return f"__fdividef({gate}, 1.0f + __expf(-{slope}f * {gate})) * {factor}"
 
 
 class _Layer:
     def __init__(self, projection: Projection, input_schema: HummingInputSchema) -> None:
+        format = projection.format
         tensors = {
             "weight": projection.values.view(torch.int32),
-            "weight_scale": projection.scales.view(torch.float8_e8m0fnu),
+            "weight_scale": projection.scales.view(getattr(torch, format.scales)),
         }
         if projection.bias is not None:
             tensors["bias"] = projection.bias
@@ -38,7 +45,10 @@ class _Layer:
             shape_n=projection.features,
             shape_k=projection.k,
             weight_schema=HummingWeightSchema(
-                b_dtype="float4e2m1", bs_dtype="float8e8m0", weight_scale_group_size=BLOCK
+                b_dtype=DTYPES[format.codes],
+                bs_dtype=DTYPES.get(format.scales, format.scales),
+                weight_scale_group_size=format.block_k,
+                weight_scale_group_size_n=format.block_rows if format.block_rows > 1 else 0,
             ),
             input_schema=input_schema,
             num_experts=len(projection.values),
