@@ -25,8 +25,8 @@ std::pair<Grid, uint8_t*> new_grid(int64_t rows, int64_t columns, int64_t elemen
 template <typename Element, int kStep>
 struct Transposer {
   static constexpr int kSide = kVectorBytes / sizeof(Element);
-  typedef Element Vector
-      __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using): GCC needs it
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
+  typedef Element Vector __attribute__((vector_size(kVectorBytes)));
   using Lanes = std::make_index_sequence<kSide>;
 
   template <size_t... kLane>
