@@ -33,7 +33,7 @@ def _format_of(row: dict[str, Any]) -> Format:
 
 FORMATS = {row["name"]: _format_of(row) for row in query("formats")}
 QUANTIZED = [name for name, format in FORMATS.items() if format.can_quantize]
-VALUES_PER_ENTRY = {
+VALUES_PER_ENTRY: dict[torch.dtype, int] = {
     dtype: 8 * dtype.itemsize // each.bits for each in FORMATS.values() for dtype in each.values_dtypes
 }
 WHOLE_ROW = FORMATS["fp8_row"].block[1]  # so many columns give any row one scale

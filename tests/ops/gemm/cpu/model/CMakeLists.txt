@@ -13,4 +13,5 @@ target_link_libraries(x86_model_test PRIVATE
 # The cases that reach every loop of these kernels. The others differ only in code that all backends share.
 billfish_add_batch(x86_model x86_model_test --labels=amx-loops,cpu-amx,-fp8,-gpu --labels=vnni-loops,cpu-avx512,-gpu
   --labels=avx512-loops,cpu-avx512,mxfp4,-fp8,-gpu --labels=avx512-loops,cpu-avx512-bf16,mxfp4,-fp8,-gpu
+  --labels=avx512-loops,cpu-avx512-bf16,int4,-fp8,-gpu
   LABELS gemm moe)
