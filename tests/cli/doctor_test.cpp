@@ -52,7 +52,8 @@ TEST_F(Program, DoctorGivesAChoiceForEachFormatAndTypeOfActivations) {
   EXPECT_EQ(
       seen,
       "mxfp4/exact mxfp4/fp8 mxfp4/int8 fp8_block/exact fp8_block/fp8 fp8_block/int8 nvfp4/exact nvfp4/fp8 "
-      "nvfp4/int8 ");
+      "nvfp4/int8 int4/exact int4/fp8 int4/int8 fp8_row/exact fp8_row/fp8 fp8_row/int8 mxfp8/exact "
+      "mxfp8/fp8 mxfp8/int8 ");
 }
 
 TEST_F(Program, DoctorProbesEveryOtherOperation) {
