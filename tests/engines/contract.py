@@ -232,9 +232,19 @@ class Published:
 
 
 class PublishedExperts(Published, Experts):
+    width = property(lambda self: WIDTH if self.format == "fp8_block" else 128)  # two ranks' worth of blocks
+
+    @classmethod
+    @functools.cache
+    def pool(cls, width):
+        """Quantising takes longer than the tests do."""
+        shapes = (width, HIDDEN), (width, HIDDEN), (HIDDEN, width)
+        return [
+            billfish.Expert(*(cls.checkpoint.random(*each) for each in shapes)) for _ in range(2 * EXPERTS)
+        ]
+
     def random(self):
-        shapes = (self.width, HIDDEN), (self.width, HIDDEN), (HIDDEN, self.width)
-        return [billfish.Expert(*(self.checkpoint.random(*each) for each in shapes)) for _ in range(EXPERTS)]
+        return [self.pool(self.width)[number] for number in torch.randperm(2 * EXPERTS)[:EXPERTS]]
 
 
 class PublishedLinear(Published, Linear):

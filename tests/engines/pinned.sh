@@ -20,7 +20,7 @@ use requirements.txt engines
 if [[ ${*:2} =~ test_(vllm|sglang|releases) ]]; then
   use requirements-plugins.txt plugin-engines
   # Their compiled kernels are for another torch.
-  export VLLM_TARGET_DEVICE=cpu
+  export VLLM_TARGET_DEVICE=cpu VLLM_CACHE_ROOT=$build/plugin-engines/cache
   [[ $2 == --labels=gpu ]] || export CUDA_VISIBLE_DEVICES=
 fi
 # shellcheck source=tests/engines/offline.sh

@@ -80,12 +80,12 @@ def experts_scheme(method: Any) -> Scheme | None:
     return read(method) if read else None
 
 
-def _linear_owner(method: Any, layer: Any) -> Any:
+def linear_owner(method: Any, layer: Any) -> Any:
     return layer.scheme if type(method).__name__ == "CompressedTensorsLinearMethod" else method
 
 
 def linear_scheme(method: Any, layer: Any) -> Scheme | None:
-    owner = _linear_owner(method, layer)
+    owner = linear_owner(method, layer)
     read = _LINEAR.get(type(owner).__name__)
     return read(owner) if read else None
 
@@ -104,6 +104,6 @@ def experts_kernel(method: Any, scheme: Scheme) -> Kernel | None:
 
 
 def linear_kernel(method: Any, layer: Any, scheme: Scheme) -> Kernel | None:
-    owner = vars(_linear_owner(method, layer))
+    owner = vars(linear_owner(method, layer))
     kernel = owner.get("fp8_linear") or owner.get("linear_kernel") or owner.get("kernel")
     return kernel and _kernel(type(kernel).__name__.removesuffix("Kernel"), scheme)

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.model_executor.offloader import UVAOffloader, get_offloader
 
 from ..._native import version
-from ..._patching import around
-from .. import Obstacle
+from ..._patching import after_import, around
+from .. import Obstacle, policy
 from ..policy import Kernel, Kind, odd_sizes
 from ..schemes import Scheme
 from . import dispatch, formats
@@ -116,7 +116,7 @@ def _linear_method(stock: Any, config: Any, layer: Any, prefix: str) -> Any:
     scheme = formats.linear_scheme(method, layer)
     kind = Kind(ENGINE, "linear", scheme and scheme.format)
     if scheme is None:
-        kind.leave_unread(getattr(layer, "scheme", None) or method)
+        kind.leave_unread(formats.linear_owner(method, layer))
         return build(layer)
     if not kind.can_run([(prefix.endswith(".wo_a"), "weights that attention reads"), *_model_obstacles()]):
         return build(layer)
@@ -132,6 +132,27 @@ def _linear_method(stock: Any, config: Any, layer: Any, prefix: str) -> Any:
     return LinearMethod(method, scheme, choose)
 
 
+def _offer_v4_attention(model: Any) -> None:
+    """MTP and DSpark build the same layer."""
+
+    @around(model, "_select_dsv4_attn_cls")
+    def select(stock: Any, config: Any) -> Any:
+        if policy.capability() // 10 != 8:
+            return stock(config)
+        from .v4.attention import Attention
+
+        return Attention
+
+
+def _store_dsparks_context(dspark: Any) -> None:
+    @around(dspark, "_insert_context_kv")
+    def insert(stock: Any, attention: Any, *arguments: Any) -> None:
+        if hasattr(attention, "store_keys"):
+            attention.store_keys(*arguments)
+        else:
+            stock(attention, *arguments)
+
+
 def _compile_factor() -> str:
     settings = ("LAYERS", "ACTIVATIONS", "BACKEND", "DISABLE")
     return " ".join([version(), *(os.environ.get(f"BILLFISH_{name}", "") for name in settings)])
@@ -144,5 +165,7 @@ def enable() -> None:
     around(RoutedExperts, "_get_quant_method")(_experts_method)
     around(linear, "resolve_quant_method")(_linear_method)
     linear.register_weight_loader_v2_supported_method(LinearMethod)
+    after_import("vllm.models.deepseek_v4.nvidia.model", _offer_v4_attention)
+    after_import("vllm.models.deepseek_v4.nvidia.dspark", _store_dsparks_context)
     # vLLM keeps compiled graphs on disk under a hash of these, and ours name a backend and its options.
     envs.environment_variables["BILLFISH"] = _compile_factor
