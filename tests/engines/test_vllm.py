@@ -36,7 +36,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 from vllm.model_executor.layers.quantization.inc.schemes.inc_mxfp4_moe import INCMxfp4MoEMethod
-from vllm.model_executor.layers.quantization.mxfp4 import PackedMxfp4MoEMethod
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_weight_scale_block
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
@@ -234,7 +234,7 @@ class CompressedTensorsExperts(V4Experts):
         return quantization
 
     def test_an_unknown_subclass_stays_with_vllm(self):
-        self.method = type("OtherMethod", (PackedMxfp4MoEMethod,), {})
+        self.method = type("OtherMethod", (Mxfp4MoEMethod,), {})
         with self.assertLogs("billfish") as logs, skip_checkpoint_backend_selection():
             self.assertIsInstance(self.build()[0].routed_experts.quant_method, self.method)
         self.assertIn("does not read the weights of its OtherMethod", logs.output[0])

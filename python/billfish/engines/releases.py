@@ -57,6 +57,8 @@ ENGINES = {
         "srt.model_loader.loader:ShardedStateLoader.reload_weights",
     )),
     "vllm": Engine("vLLM", ("0.36.0",), (
+        "model_executor.kernels.linear:DeepGemmFp8BlockLinearKernel",
+        "model_executor.kernels.linear:MarlinFp8LinearKernel",
         "model_executor.kernels.linear:_POSSIBLE_FP8_BLOCK_KERNELS",
         "model_executor.layers.fused_moe.oracle.fp8:_get_priority_backends",
         "model_executor.layers.fused_moe.oracle.mxfp4:_get_priority_backends",
@@ -71,6 +73,7 @@ ENGINES = {
         "models.deepseek_v4.attention:DeepseekV4Indexer._get_attn_cls",
         "models.deepseek_v4.nvidia.dspark:_insert_context_kv",
         "models.deepseek_v4.nvidia.model:_select_dsv4_attn_cls",
+        "platforms.interface:Platform.get_accelerator_view_from_cpu_tensor",
         "utils.deep_gemm:_deep_gemm_nvcc_path",
         "utils.deep_gemm:_nvcc_version",
     )),
