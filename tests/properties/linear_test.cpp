@@ -30,8 +30,10 @@ Bits linear_output(const reference::OwnedMatrix& weight, const billfish_options&
 
 // Every block gets a scale of its own, from as wide a range as keeps a weight among bf16's normal numbers.
 void scatter_scales(reference::OwnedMatrix& weight) {
-  const int64_t least = draw("least exponent", -100, 100);
-  const int64_t spread = draw("exponents", 1, 101 - least);
+  const bool f16 = weight.scales_dtype == BILLFISH_F16;
+  const int64_t most = f16 ? 15 : 100;
+  const int64_t least = draw("least exponent", f16 ? -24 : -100, most);
+  const int64_t spread = draw("exponents", 1, most + 1 - least);
   std::mt19937_64 random(draw_seed());
   const auto any_scale = [&] {
     const float significand = 1 + static_cast<float>(random() % 128) / 128;

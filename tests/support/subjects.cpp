@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "cpu/system.hpp"
 #include "ops/moe/op.hpp"
 
 namespace billfish::testing {
