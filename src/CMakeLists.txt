@@ -17,14 +17,16 @@ set(reference_sources
   ops/topk/reference.cpp
   ops/hyper/reference.cpp
   ops/kv_cache/reference.cpp ops/kv_cache/samples.cpp
-  ops/attention/reference.cpp)
+  ops/attention/reference.cpp
+  ops/dequantize/reference.cpp
+  ops/gating/reference.cpp)
 
 # Selection and layers. The router is here since tests of layers link it.
 set(ops_sources
   select/probe.cpp select/select.cpp
   ops/moe/known_answer.cpp ops/moe/machine.cpp
   ops/router/api.cpp
-  api/checks.cpp api/layer.cpp api/preparation.cpp api/storage.cpp)
+  api/checks.cpp api/dequantize.cpp api/layer.cpp api/preparation.cpp api/storage.cpp)
 
 # The C entries that take no layer.
 set(entries_sources
@@ -35,7 +37,9 @@ set(entries_sources
   ops/topk/api.cpp
   ops/hyper/api.cpp
   ops/kv_cache/api.cpp
-  ops/attention/api.cpp)
+  ops/attention/api.cpp
+  ops/dequantize/api.cpp
+  ops/gating/api.cpp)
 
 set(checkpoint_sources
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/copies.cpp checkpoint/dense_layers.cpp
@@ -57,6 +61,8 @@ set(library_sources
   ops/hyper/binding.cpp
   ops/kv_cache/binding.cpp
   ops/attention/binding.cpp
+  ops/dequantize/binding.cpp
+  ops/gating/binding.cpp
   api/abi.cpp api/binding.cpp)
 
 # ---- CPU kernels ----
@@ -72,7 +78,9 @@ set(cpu_sources
   ops/topk/cpu.cpp
   ops/hyper/cpu.cpp
   ops/kv_cache/cpu.cpp
-  ops/attention/cpu.cpp)
+  ops/attention/cpu.cpp
+  ops/dequantize/cpu.cpp
+  ops/gating/cpu.cpp)
 # Every row goes through the same loops, so fused multiply-adds cannot make its bits depend on its batch.
 set_source_files_properties(ops/attention/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
@@ -96,7 +104,9 @@ set(tables_sources
   ops/topk/kernels.cpp
   ops/hyper/kernels.cpp
   ops/kv_cache/kernels.cpp
-  ops/attention/kernels.cpp)
+  ops/attention/kernels.cpp
+  ops/dequantize/kernels.cpp
+  ops/gating/kernels.cpp)
 # Layers launch some kernels that are in no table, so a build without CUDA has a stand-in for these.
 set(gpu_layers_sources ops/gemm/packing/prepare.cpp ops/moe/gpu.cpp ops/moe/gpu_backend.cpp)
 set(no_gpu_layers_sources ops/moe/gpu_absent.cpp)
@@ -121,6 +131,7 @@ billfish_add_kernels(hyper PTX 80 90 SOURCES
 billfish_add_kernels(kv_cache PTX 80 90 SOURCES
   ops/kv_cache/sm80_compress.cu ops/kv_cache/sm80_rotate_queries.cu ops/kv_cache/sm80_store_keys.cu)
 billfish_add_kernels(attention PTX 80 90 SOURCES ops/attention/sm80/attention.cu)
+billfish_add_kernels(training PTX 80 90 SOURCES ops/dequantize/sm80.cu ops/gating/sm80.cu)
 billfish_add_kernels(mma PTX 80 90 SOURCES
   ops/gemm/sm80/add_splits.cu
   ops/gemm/sm80/gemm_bf16.cu ops/gemm/sm80/gemm_f16.cu ops/gemm/sm80/gemm_int8.cu ops/gemm/sm80/skinny.cu

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .experts import Expert, Experts
     from .linear import Linear
     from .moe import Moe
-    from .quantizing import convert_scales, quantize, quantize_activations, requantize
+    from .quantizing import convert_scales, dequantize, quantize, quantize_activations, requantize
     from .router import Router
     from .selection import Candidate, Options, plan
     from .weight import Weight
@@ -26,7 +26,7 @@ _MODULES = {
     "experts": ("Expert", "Experts"),
     "linear": ("Linear",),
     "moe": ("Moe",),
-    "quantizing": ("convert_scales", "quantize", "quantize_activations", "requantize"),
+    "quantizing": ("convert_scales", "dequantize", "quantize", "quantize_activations", "requantize"),
     "router": ("Router",),
     "selection": ("Candidate", "Options", "plan"),
     "weight": ("Weight",),
@@ -36,7 +36,7 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = [
     "BadDataError", "BillfishConfig", "BillfishError", "Candidate", "DeviceError", "Expert", "Experts",
     "InvalidArgumentError", "Linear", "Moe", "Options", "Router", "UnsupportedError", "Weight",
-    "convert_scales", "from_pretrained", "load_linear", "load_moe", "plan", "quantize",
+    "convert_scales", "dequantize", "from_pretrained", "load_linear", "load_moe", "plan", "quantize",
     "quantize_activations", "requantize",
 ]  # fmt: skip
 

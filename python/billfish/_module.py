@@ -1,9 +1,11 @@
 """What the modules share."""
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +30,17 @@ Units = dict[int, Sequence[Weight]]
 _BATCH_BYTES = 128 << 20
 # What a state dict holds beside a weight's tensors, in order to read its scales.
 _SETTINGS = ("global_scale_divides", "block")
+_is_left_out = ContextVar("is_left_out", default=False)
+
+
+@contextlib.contextmanager
+def left_out_of_state_dicts() -> Iterator[None]:
+    """For callers that want only a model's other tensors."""
+    token = _is_left_out.set(True)
+    try:
+        yield
+    finally:
+        _is_left_out.reset(token)
 
 
 def destination_of(
@@ -222,6 +235,8 @@ class PreparedModule(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if _is_left_out.get():
+            return
         with lock_of(self):
             for unit, starts in self._asked.units().items():
                 for start, weight in zip(starts, self._export(unit), strict=True):

@@ -2,10 +2,11 @@
 
 save_pretrained would write it under names that nothing loads, so that it came back random. The method is
 replaced on the class, since a part of a model can be saved too, and a model can be packed by hand.
-peft would leave out the part of an adapter that is for packed experts.
+peft would find no parameters in packed experts, and leave out that part of an adapter.
 """
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -36,27 +37,20 @@ def _take_over_saving(base: type) -> None:
 
 
 @functools.cache
-def _guard_adapters(base: type) -> None:
+def _take_over_adapters(base: type) -> None:
     @around(base, "inject_adapter")
     def inject_adapter(
         theirs: Any, tuner: Any, model: Any, adapter_name: str, *rest: Any, **named: Any
     ) -> None:
-        config = tuner.peft_config[adapter_name]
-        _refuse_experts_in(config, model)
-        theirs(tuner, model, adapter_name, *rest, **named)
-        _refuse_experts_in(config, model)  # peft has now translated older adapters' targets
+        from ._module import PreparedModule
 
-
-def _refuse_experts_in(config: Any, model: Any) -> None:
-    from .experts import Experts
-
-    names = [name for name, module in model.named_modules() if isinstance(module, Experts)]
-    for target in getattr(config, "target_parameters", None) or ():
-        for name in names:
-            if any(f".{name}.{stack}".endswith(f".{target}") for stack in ("gate_up_proj", "down_proj")):
-                raise UnsupportedError(
-                    f"the adapter is for {target}, but {name} is packed and takes no adapter"
-                )
+        if not any(isinstance(module, PreparedModule) for module in model.modules()):
+            theirs(tuner, model, adapter_name, *rest, **named)
+            return
+        with importlib.import_module("billfish.engines.peft").injecting(
+            tuner.peft_config[adapter_name], model
+        ):
+            theirs(tuner, model, adapter_name, *rest, **named)
 
 
 def _on_new_child(*_: object) -> None:
@@ -64,7 +58,7 @@ def _on_new_child(*_: object) -> None:
     if base := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
         _take_over_saving(base)
     if base := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None):
-        _guard_adapters(base)
+        _take_over_adapters(base)
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)

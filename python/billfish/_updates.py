@@ -56,6 +56,8 @@ def updating(module: torch.nn.Module, buffer: str) -> Iterator[None]:
                 time.sleep(1e-4)
             _finish_work_on(weights.device)
             yield
+            # A backward pass that is still to come then refuses, as it does for any weight that has changed.
+            torch.autograd.graph.increment_version(weights)
             _finish_work_on(weights.device)
         finally:
             _updates.pop(address, None)

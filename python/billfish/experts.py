@@ -107,12 +107,20 @@ class Experts(PreparedModule):
         expert_map: torch.Tensor | None = None,
         *,
         input_scales: torch.Tensor | None = None,
+        lora: ops.Lora | None = None,
     ) -> torch.Tensor:
         """`expert_map` gives each id's expert, or -1, in place of `first_expert`.
 
         An e4m3 input has `input_scales`, a float32 for each 128 columns, and gives the module's `dtype`.
         """
         offset = self.first_expert if expert_map is None else 0
+        if lora is not None:
+            if input_scales is not None:
+                raise InvalidArgumentError("experts with LoRA take no input_scales")
+            routing = topk_ids, topk_weights
+            return ops.lora_experts(
+                autocast(input), *routing, self.storage, self.spec, expert_map, offset, *lora
+            )
         # self.storage would go through Module.__getattr__, which is slow.
         return ops.experts(
             autocast(input), topk_ids, topk_weights, self._buffers["storage"], self.spec, expert_map, offset,

@@ -1,4 +1,4 @@
-"""Quantising, requantising and scale layouts."""
+"""Quantising, dequantising, requantising and scale layouts."""
 
 from dataclasses import replace
 from typing import Literal
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import ops
 from ._formats import FORMATS, QUANTIZED
-from ._tensors import require_among
+from ._tensors import ACTIVATION_DTYPES, require_among
 from .errors import InvalidArgumentError
-from .weight import Weight
+from .weight import Weight, encoding_of
 
 Layout = Literal["grid", "sm90", "sm100"]
 
@@ -35,6 +35,22 @@ def quantize(
         weight.detach(), format, block, dtype, "grid", False, least_error
     )
     return Weight(values, scales, global_scale if FORMATS[format].global_scale else None, block=block)
+
+
+def dequantize(weight: Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The matrix or stack that a weight stands for, on its device and without its bias.
+
+    Each value times its scales is computed in float32, and then rounded to bfloat16, float16 or float32.
+    """
+    if dtype not in (*ACTIVATION_DTYPES, torch.float32):
+        raise InvalidArgumentError(f"dtype is {dtype}, but must be bfloat16, float16 or float32")
+    encoding, values = encoding_of(weight), weight.values.detach()
+    if weight.scales is None:
+        return values.to(dtype, copy=True)
+    scale = None if weight.global_scale is None else weight.global_scale.detach()
+    return ops.dequantize(
+        values, weight.scales.detach(), scale, *encoding, bool(weight.global_scale_divides), dtype
+    )
 
 
 def quantize_activations(

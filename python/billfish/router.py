@@ -118,7 +118,7 @@ class Router(torch.nn.Module):
 
 
 def _holds(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
-    return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+    return tensor.dtype == dtype or bool(torch.equal(tensor.to(dtype).to(tensor.dtype), tensor))
 
 
 def check_table(name: str, table: torch.Tensor, experts: int, top_k: int) -> None:

@@ -328,6 +328,14 @@ billfish_status billfish_linear_run(const billfish_layer* layer, const billfish_
   return profiled(__func__, [&] { body_of<api::Linear>(layer).run(read_struct("call", call)); });
 }
 
+billfish_status billfish_layer_dequantize(const billfish_layer* layer,
+                                          const billfish_layer_dequantize_call* call) {
+  return profiled(__func__, [&] {
+    require_pointer("layer", layer);
+    std::visit([&](const auto& body) { body.dequantize(read_struct("call", call)); }, layer->body);
+  });
+}
+
 billfish_status billfish_checkpoint_open(const char* path, billfish_checkpoint** checkpoint) {
   return billfish_checkpoint_open_as(path, nullptr, checkpoint);
 }

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "api/storage.hpp"
+#include "core/arguments.hpp"
 
 namespace billfish::api {
 
@@ -41,6 +42,9 @@ class Experts : public Layer<ExpertsShape> {
   void export_to(int first, std::span<const ExpertDestinations> experts, const Transfer& transfer) const;
   // If there is a `choose`, it writes the routing, once the call has passed its checks.
   void run(const Call& call, const Routing& routing, const std::function<void()>& choose = {}) const;
+  void dequantize(const billfish_layer_dequantize_call& call) const {
+    storage_.dequantize(checked_part(call.first, call.count), call);
+  }
 
  private:
   [[nodiscard]] int checked_part(int first, int64_t count) const;
@@ -58,6 +62,11 @@ class Linear : public Layer<LinearShape> {
     storage_.export_to(0, {weight}, transfer);
   }
   void run(const Call& call) const;
+  void dequantize(const billfish_layer_dequantize_call& call) const {
+    require_range("call.first", call.first, 0, 0);
+    require_range("call.count", call.count, 1, 1);
+    storage_.dequantize(0, call);
+  }
 };
 
 }  // namespace billfish::api

@@ -1,6 +1,8 @@
 // A layer's prepared weights, and the one step through which every loading route prepares them.
 #pragma once
 
+#include <billfish/dequantize.h>
+
 #include <deque>
 #include <vector>
 
@@ -49,6 +51,8 @@ class Storage {
   // These check every matrix before they write anything.
   void prepare(int first_part, std::vector<Matrix> matrices, const Transfer& transfer);
   void export_to(int first_part, std::vector<Destination> destinations, const Transfer& transfer) const;
+
+  void dequantize(int first_part, const billfish_layer_dequantize_call& call) const;
 
   [[nodiscard]] std::vector<Record> records(const Transfer& transfer) const;
 

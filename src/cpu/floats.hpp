@@ -21,6 +21,28 @@ inline void decode_bf16_run(const uint8_t* row, int first, int count, float* to)
   for (int i = 0; i < count; ++i) to[i] = bf16_to_float(load_unaligned<uint16_t>(row, first + i));
 }
 
+// These two take `count` BF16, F16 or F32 values from index `first` on. Each type has its own loop, to
+// vectorise.
+inline void load_floats(const void* array, DType dtype, int64_t first, int count, float* __restrict values) {
+  if (dtype == BILLFISH_BF16) {
+    for (int i = 0; i < count; ++i) values[i] = load_float(array, BILLFISH_BF16, first + i);
+  } else if (dtype == BILLFISH_F16) {
+    for (int i = 0; i < count; ++i) values[i] = load_float(array, BILLFISH_F16, first + i);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = load_float(array, BILLFISH_F32, first + i);
+  }
+}
+
+inline void store_floats(void* array, DType dtype, int64_t first, int count, const float* __restrict values) {
+  if (dtype == BILLFISH_BF16) {
+    for (int i = 0; i < count; ++i) store_float(array, BILLFISH_BF16, first + i, values[i]);
+  } else if (dtype == BILLFISH_F16) {
+    for (int i = 0; i < count; ++i) store_float(array, BILLFISH_F16, first + i, values[i]);
+  } else {
+    for (int i = 0; i < count; ++i) store_float(array, BILLFISH_F32, first + i, values[i]);
+  }
+}
+
 // These two take a row of a call. Bf16 has loops of its own, which the compiler vectorises.
 inline void load_input(const Call& call, DType dtype, int64_t token, int64_t columns, float* values) {
   const uint8_t* row = static_cast<const uint8_t*>(call.input) + token * call.input_stride;

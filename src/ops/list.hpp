@@ -15,13 +15,15 @@
 #include "ops/hyper/op.hpp"
 #include "ops/kv_cache/op.hpp"
 #include "ops/attention/op.hpp"
+#include "ops/dequantize/op.hpp"
+#include "ops/gating/op.hpp"
 // clang-format on
 
 namespace billfish::ops {
 
 // Gemm is not among them. Its weights are prepared, so layers probe it, with the rest of their steps.
 using All = std::tuple<Quantize, Requantize, ConvertScales, RowMajorGemm, Route, Prenorm, Indexer, Topk,
-                       Hyper, StoreKeys, RotateQueries, Compress, SparseAttention>;
+                       Hyper, StoreKeys, RotateQueries, Compress, SparseAttention, Dequantize, ApplyGating>;
 
 // Calls `body` with a value of each op's type.
 template <typename Body>

@@ -17,7 +17,8 @@ add_library(billfish_backend_cases OBJECT
   gemm/header_cases.cpp gemm/linear_cases.cpp gemm/nvfp4_cases.cpp gemm/promotion_cases.cpp gemm/rounding_cases.cpp
   gemm/packing/export_cases.cpp gemm/packing/needs_cases.cpp gemm/packing/weights_cases.cpp
   moe/dispatch_cases.cpp moe/experts_cases.cpp moe/large_cases.cpp moe/option_cases.cpp
-  router/router_cases.cpp)
+  router/router_cases.cpp
+  dequantize/dequantize_cases.cpp)
 target_link_libraries(billfish_backend_cases PUBLIC billfish_cpu billfish_reference billfish_test_main)
 target_compile_options(billfish_backend_cases PRIVATE -O1)
 

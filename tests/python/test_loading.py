@@ -185,6 +185,12 @@ class PlainLayers(ModelCase):
             self.assert_rows_close(head(rows), expected, 4e-3)
         head(rows).sum().backward()
         self.assert_rows_close(head.weight.grad[0], rows.double().sum((0, 1)))
+        modules = "billfish.engines.transformers.modules"
+        with unittest.mock.patch.multiple(modules, _HAS_BF16=False, _WIDENED_WEIGHTS=100_000):
+            output = head.requires_grad_(False)(rows.requires_grad_())
+            output.backward(output.detach())
+        self.assert_rows_close(output, expected, 4e-3)
+        self.assert_rows_close(rows.grad, output.double() @ head.weight.double(), 4e-3)
 
 
 class OnCpu(ModelCase):

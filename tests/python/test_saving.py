@@ -209,13 +209,6 @@ class ChangesAreSaved(ModelCase):
         model.model = torch.compile(model.model)
         self.assert_survives(model, expected)
 
-    def test_an_adapter_for_packed_experts_is_refused(self):
-        import peft
-
-        settings = peft.LoraConfig(target_modules=["v_proj"], target_parameters=["mlp.experts.down_proj"])
-        with self.assertRaisesRegex(billfish.UnsupportedError, "adapter is for mlp.experts.down_proj"):
-            peft.get_peft_model(load(published("qwen3_moe")), settings)
-
     def test_a_model_that_was_packed_by_hand_is_refused(self):
         # In a process that has never used from_pretrained.
         script = f"""

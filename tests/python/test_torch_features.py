@@ -88,15 +88,11 @@ class OnCpu(plain.ModuleCase):
                 use()
         self.assert_same_bytes(layer.export().tensors(), self.weight.tensors())
 
-    def test_lora_adds_to_a_layer_and_is_not_merged(self):
+    def test_lora_adds_to_a_layer(self):
         settings = peft.LoraConfig(target_modules=["layer"], r=4, lora_alpha=8, init_lora_weights=False)
         model, rows = peft.get_peft_model(Projection(self.linear), settings), self.rows(4, 160)
         a, b = (each["default"].weight.cpu().double() for each in (model.layer.lora_A, model.layer.lora_B))
         expected = plain.linear(self.weight, rows) + 2 * rows.cpu().double() @ a.T @ b.T
-        self.assert_rows_close(model(rows), expected)
-        for safe in (False, True):
-            with self.assertRaisesRegex(billfish.UnsupportedError, "is packed"):
-                model.merge_and_unload(safe_merge=safe)
         self.assert_rows_close(model(rows), expected)
         self.assert_rows_close(model.unload()(rows), plain.linear(self.weight, rows))
 

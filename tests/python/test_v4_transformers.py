@@ -281,11 +281,20 @@ class OnCpu(Case):
     def test_an_adapter_applies(self):
         ids, model = tokens(12), self.load()
         before, names = self.call(ids), ["kv_proj", "q_b_proj", "up_proj"]
-        adapter = peft.LoraConfig(target_modules=names, init_lora_weights=False, lora_alpha=16)
+        adapter = peft.LoraConfig(
+            target_modules=names,
+            target_parameters=["experts.down_proj"],
+            init_lora_weights=False,
+            lora_alpha=16,
+        )
         peft.inject_adapter_in_model(adapter, model)
         theirs = self.call(ids, transformers.DynamicCache(config=model.config))
         self.assert_mostly_close(self.call(ids, Cache()), theirs, 0.1)
         self.assertGreater(row_errors(before, theirs.double()).median(), 0.3)
+        with torch.enable_grad():
+            self.call(ids).sum().backward()
+        for name, parameter in model.model.layers[0].named_parameters():
+            self.assertEqual(parameter.grad is not None and bool(parameter.grad.any()), "lora_" in name, name)
 
     def test_gradients_are_right_or_refused(self):
         ids, model = tokens(5)[None].to(self.device), self.load()
@@ -294,6 +303,8 @@ class OnCpu(Case):
             self.assertIsInstance(output[CACHE], Cache)
             with self.assertRaisesRegex(billfish.UnsupportedError, "no gradient"):
                 output.loss.backward()
+            model.train()(ids, labels=ids).loss.backward()
+            self.assertGreater(model.eval().model.embed_tokens.weight.grad.abs().max(), 0)
             for trained, kind in ((model.lm_head, Cache), (model.model.norm, transformers.DynamicCache)):
                 model.requires_grad_(False).zero_grad()
                 trained.requires_grad_(True)

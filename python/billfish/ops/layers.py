@@ -10,6 +10,7 @@ from .._spec import Spec, parse, running_handle
 from .._tensors import require_integers
 from ..errors import UnsupportedError
 from ._dispatch import define
+from .gradients import experts_backward, linear_backward
 
 
 def _traced(spec: str) -> Spec:
@@ -97,5 +98,16 @@ def _fake_experts(
     return input.new_empty(input.shape, dtype=_output_dtype(input, dtype))
 
 
-linear = define(_linear, _fake_linear)
-experts = define(_experts, _fake_experts)
+def _linear_gradient(gradient: Tensor, _input: Tensor, storage: Tensor, spec: str) -> dict[int, Tensor]:
+    return {0: linear_backward(gradient, storage, spec)}
+
+
+def _experts_gradients(gradient: Tensor, input: Tensor, *others: Any) -> dict[int, Tensor]:
+    if input.dtype == torch.float8_e4m3fn:
+        return {}
+    of_input, of_weights = experts_backward(gradient, input, *others[:6])
+    return {0: of_input, 2: of_weights}
+
+
+linear = define(_linear, _fake_linear, backward=_linear_gradient)
+experts = define(_experts, _fake_experts, backward=_experts_gradients)

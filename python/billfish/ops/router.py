@@ -1,11 +1,14 @@
 """The operator that chooses each token's experts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._binding import bind
 from .._tensors import require_integers
 from ._dispatch import define
+from .gradients import route_backward
 
 _run = bind("route", probe="router")
 
@@ -41,4 +44,12 @@ def _fake(input: Tensor, _weight: Tensor, top_k: int, *_settings: object) -> tup
     return input.new_empty(shape, dtype=torch.int32), input.new_empty(shape, dtype=torch.float32)
 
 
-route = define(_route, _fake)
+def _backward(
+    gradient: Tensor, ids: Tensor, input: Tensor, weight: Tensor, *settings: Any
+) -> dict[int, Tensor]:
+    _, score, _, _, normalize, scale, logit_bias, _, hash_table, _ = settings
+    is_hashed = hash_table is not None
+    return {0: route_backward(gradient, ids, input, weight, score, normalize, scale, logit_bias, is_hashed)}
+
+
+route = define(_route, _fake, backward=_backward)

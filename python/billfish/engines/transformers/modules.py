@@ -11,12 +11,33 @@ from ...experts import Experts
 from ...linear import Linear
 from ...weight import Weight
 from .files import same_bytes
-from .layouts import NORM
+from .layouts import NORM, Layout
 
 # Under this, calling the library costs more than its kernel saves.
 _LEAST_WEIGHTS = 1 << 19
 # From here on torch's GEMM is the faster, where it has bf16 instructions. Without them it never is.
-_MOST_TOKENS = 8 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else float("inf")
+_HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+_MOST_TOKENS = 8 if _HAS_BF16 else float("inf")
+_WIDENED_WEIGHTS = 1 << 21  # at a time
+
+
+class _Float32Product(torch.autograd.Function):
+    """input @ weight.T for a frozen weight. Without bf16 instructions, torch's gradient is far slower."""
+
+    @staticmethod
+    def forward(context: Any, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(weight)
+        wide, parts = input.float(), weight.split(-(_WIDENED_WEIGHTS // -weight.shape[1]))
+        return torch.cat([(wide @ part.float().T).to(input.dtype) for part in parts], -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (weight,) = context.saved_tensors
+        rows = -(_WIDENED_WEIGHTS // -weight.shape[1])
+        total = gradient.new_zeros(*gradient.shape[:-1], weight.shape[1], dtype=torch.float32)
+        for own, part in zip(gradient.split(rows, -1), weight.split(rows), strict=True):
+            total += own.float() @ part.float()
+        return total.to(gradient.dtype), None
 
 
 class PlainLinear(torch.nn.Linear):
@@ -32,6 +53,9 @@ class PlainLinear(torch.nn.Linear):
         if input.dtype != weight.dtype:
             # transformers keeps some of DeepSeek-V4's layers in float32, and does not cast around them all.
             return super().forward(input.to(weight.dtype)).to(input.dtype)
+        if self._trains_in_float32(input):
+            output: torch.Tensor = _Float32Product.apply(input, weight)
+            return output if self.bias is None else output + self.bias
         if not self._suits_the_kernel(input):
             return super().forward(input)
         rows = input.reshape(-1, input.shape[-1]).contiguous()
@@ -39,6 +63,15 @@ class PlainLinear(torch.nn.Linear):
         bias = None if self.bias is None else self.bias.expand_as(output)
         ops.gemm((rows, None, 0, 0), (weight, None, 0, 0), output, bias)
         return output.view(*input.shape[:-1], len(weight))
+
+    def _trains_in_float32(self, input: torch.Tensor) -> bool:
+        return bool(
+            input.requires_grad
+            and input.is_cpu
+            and not _HAS_BF16
+            and torch.is_grad_enabled()
+            and not (self.weight.requires_grad or torch._C._are_functorch_transforms_active())
+        )
 
     def _suits_the_kernel(self, input: torch.Tensor) -> bool:
         weight = self.weight
@@ -79,24 +112,39 @@ class Placeholder(torch.nn.Module):
 class VisitingExperts(Experts):
     """Experts with the call of transformers' interface. They may lie on another device than their input."""
 
+    def take_layout_of(self, replaced: Any, layout: Layout) -> None:
+        """An adapter's shapes follow the parameters of transformers' module."""
+        self.stacks, self.interleaved = layout.stacks, layout.interleaved
+        self.is_transposed = getattr(replaced, "is_transposed", False)
+
     def forward(  # type: ignore[override]
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        lora: ops.Lora | None = None,
     ) -> torch.Tensor:
         home = self.storage.device
         if hidden_states.device == home:
-            return super().forward(hidden_states, top_k_index, top_k_weights)
+            return super().forward(hidden_states, top_k_index, top_k_weights, lora=lora)
         visitors = (each.to(home) for each in (hidden_states, top_k_index, top_k_weights))
-        return super().forward(*visitors).to(hidden_states.device)
+        return super().forward(*visitors, lora=lora).to(hidden_states.device)
 
 
 class BatchedExperts(VisitingExperts):
     """DBRX's, which get [batch, tokens, hidden] and a flat routing."""
 
     def forward(  # type: ignore[override]
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        lora: ops.Lora | None = None,
     ) -> torch.Tensor:
         return (
-            super().forward(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
+            super()
+            .forward(hidden_states.flatten(0, -2), top_k_index, top_k_weights, lora)
+            .view_as(hidden_states)
         )
 
 
@@ -108,11 +156,17 @@ class NormedExperts(VisitingExperts):
         self._apply_norm = replaced._apply_post_expert_norm.__func__
 
     def forward(  # type: ignore[override]
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        lora: ops.Lora | None = None,
     ) -> torch.Tensor:
         ids, weights = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
         rows = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
-        outputs = self._apply_norm(self, super().forward(rows, ids, torch.ones_like(weights)), ids[:, 0])
+        outputs = self._apply_norm(
+            self, super().forward(rows, ids, torch.ones_like(weights), lora), ids[:, 0]
+        )
         return (outputs.float() * weights).unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
 
 

@@ -47,7 +47,7 @@ DeviceMap = dict[str, Any]
 
 class Quantizer(HfQuantizer):
     quantization_config: BillfishConfig
-    is_trainable = False
+    is_trainable = True
     is_compileable = True
 
     def __init__(self, quantization_config: BillfishConfig, **_: object) -> None:
@@ -126,7 +126,10 @@ class Quantizer(HfQuantizer):
         plan, spellings = self._plan, {}
         # Each is dropped once it is packed, with what it has mapped.
         for name in tqdm(list(plan.replacements), desc="Packing weights"):
+            layout = plan.replacements[name].layout
             module, spellings[name] = self._packed(name, plan.replacements.pop(name))
+            if isinstance(module, VisitingExperts) and layout is not None:
+                module.take_layout_of(model.get_submodule(name), layout)
             if isinstance(module, NormedExperts):
                 module.take_norm_of(model.get_submodule(name))
             model.set_submodule(name, module.train(model.training))

@@ -145,7 +145,7 @@ def _try(base: Any, given: Arguments, cache: Cache | None) -> Any:
     if obstacle := _obstacle(base, survey, given):
         return obstacle
     wanting = _wanting_gradients(base, embeddings)
-    if wanting and not _backward_would_fail(base, embeddings):
+    if wanting and not _is_as_loaded(base, embeddings):
         return "some of its parameters may need a gradient, outside torch.no_grad"
     is_captured = survey.places[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if is_captured and cache is None:
@@ -207,8 +207,10 @@ def _wanting_gradients(base: Any, embeddings: Tensor | None) -> list[Tensor]:
     return [each for each in (embeddings, *base.parameters()) if each is not None and each.requires_grad]
 
 
-def _backward_would_fail(base: Any, embeddings: Tensor | None) -> bool:
-    """As it does for a model that was just loaded. Then a call without torch.no_grad need not be slow."""
+def _is_as_loaded(base: Any, embeddings: Tensor | None) -> bool:
+    """Every parameter then wants a gradient that nobody asks for, and a call need not be slow for that."""
+    if base.training:
+        return False
     first = base.embed_tokens.parameters() if embeddings is None else [embeddings]
     earlier = (*first, *base.layers[0].attn_hc.parameters())
     return isinstance(base.layers[0].mlp.experts, Experts) and any(each.requires_grad for each in earlier)
@@ -224,8 +226,8 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(_context: Any, *_gradients: Tensor) -> None:
         raise UnsupportedError(
-            "a packed DeepSeek-V4 is for inference only, and has no gradient. To train only what follows it, "
-            "call model.model.requires_grad_(False)"
+            "a packed DeepSeek-V4 has no gradient in eval mode: call model.train(). To train only what "
+            "follows it, call model.model.requires_grad_(False)"
         )
 
 
