@@ -233,6 +233,7 @@ class OnCpu(tiny_models.ModelCase):
         for model_type, words, changes in (
             ("qwen3", "v_proj.weight, which is packed", {"target_parameters": ["v_proj.weight"]}),
             ("qwen3", "modules_to_save has .*mlp", {"modules_to_save": ["mlp"], "target_parameters": None}),
+            ("qwen3", "DoRA needs", {"use_dora": True, "target_parameters": None}),
             ("gpt_oss", "bias is 'all'", {"bias": "all"}),
             (
                 "gpt_oss",

@@ -59,6 +59,11 @@ class _Packed:
 
 
 class Linear(_Packed, lora.Linear):
+    def resolve_lora_variant(self, *, config: Any, **keywords: Any) -> Any:
+        if config.use_dora:
+            raise UnsupportedError("DoRA needs a layer's weight in every step, but this one's is packed")
+        return super().resolve_lora_variant(config=config, **keywords)
+
     def require_mergeable(self) -> None:
         base = self.get_base_layer()
         require_quantizer(base._asked, 0, 0)
