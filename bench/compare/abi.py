@@ -63,6 +63,17 @@ class ExpertsShape(Growable):
         limit=c_float,
         gate_up_bias=c_int32,
         down_bias=c_int32,
+        slope=c_float,
+        up_limit=c_float,
+        shared_limit=c_float,
+        weights_on_input=c_int32,
+        shared_gate=c_int32,
+        has_down_encodings=c_int32,
+        down_encoding=Encoding,
+        shared_down_encoding=Encoding,
+        latent=c_int64,
+        latent_in_encoding=Encoding,
+        latent_out_encoding=Encoding,
     )
 
 
