@@ -11,19 +11,21 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 // In whole GiB that a program can have, which with ECC is less than the name says. Where a name has several
 // sizes, the bare name is the commonest.
 constexpr auto kCards = std::to_array<std::pair<std::string_view, int>>(
-    {{"A10", 22},       {"A10G", 22},         {"A30", 24},          {"A40", 44},        {"A100", 79},
-     {"A100 80GB", 79}, {"A100 40GB", 39},    {"A800", 79},         {"A800 80GB", 79},  {"A800 40GB", 39},
-     {"L4", 22},        {"L20", 44},          {"L40", 44},          {"L40S", 44},       {"H20", 95},
-     {"H100", 79},      {"H100 80GB", 79},    {"H100 NVL", 93},     {"H800", 79},       {"H200", 139},
-     {"GH200", 94},     {"B200", 178},        {"GB200", 184},       {"B300", 267},      {"RTX 3060", 11},
-     {"RTX 3090", 23},  {"RTX 4080", 15},     {"RTX 4090", 23},     {"RTX 5080", 15},   {"RTX 5090", 31},
-     {"RTX A6000", 47}, {"RTX 6000 Ada", 47}, {"RTX PRO 6000", 94}, {"DGX Spark", 119}, {"GB10", 119}});
+    {{"A10", 22},          {"A10G", 22},       {"A30", 23},         {"A40", 44},       {"A100", 79},
+     {"A100 80GB", 79},    {"A100 40GB", 39},  {"A800", 79},        {"A800 80GB", 79}, {"A800 40GB", 39},
+     {"L4", 22},           {"L20", 44},        {"L40", 44},         {"L40S", 44},      {"H20", 95},
+     {"H100", 79},         {"H100 80GB", 79},  {"H100 NVL", 93},    {"H800", 79},      {"H200", 139},
+     {"H200 NVL", 139},    {"GH200", 94},      {"GH200 480GB", 94}, {"B200", 178},     {"GB200", 184},
+     {"B300", 267},        {"GB300", 276},     {"RTX 3060", 11},    {"RTX 3090", 23},  {"RTX 4080", 15},
+     {"RTX 4090", 23},     {"RTX 5080", 15},   {"RTX 5090", 31},    {"RTX A6000", 47}, {"RTX 6000 Ada", 47},
+     {"RTX PRO 6000", 94}, {"DGX Spark", 119}, {"GB10", 119}});
 
 // "NVIDIA GeForce RTX 4090" and "4090" give the same, and so do "A100-SXM4-80GB" and "a100 80gb".
 std::string bare_name(std::string_view name) {
   std::string bare = checkpoint::lower_case(std::string(name));
   std::erase_if(bare, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
-  for (const std::string_view word : {"nvidia", "geforce", "rtx", "sxm4", "sxm5", "sxm", "pcie", "hbm3"}) {
+  for (const std::string_view word : {"nvidia", "geforce", "rtx", "sxm4", "sxm5", "sxm", "pcie", "hbm3",
+                                      "generation", "blackwell", "server", "workstation", "edition"}) {
     if (const size_t at = bare.find(word); at != std::string::npos) bare.erase(at, word.size());
   }
   return bare;

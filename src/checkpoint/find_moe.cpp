@@ -67,7 +67,19 @@ class Finder {
     return &tensor;
   }
 
+  // Otherwise its weight would only seem to be missing.
+  void refuse_packed_router() const {
+    const std::string weight = names_.router_weight();
+    for (const std::string_view ending : kValueEndings) {
+      const std::string name = weight.substr(0, weight.rfind('.')).append(ending);
+      if (name == weight || !tensors_.lists(name)) continue;
+      fail(BILLFISH_UNSUPPORTED, "{}: the model has {}, but a router must not be quantised",
+           tensors_.source(), name);
+    }
+  }
+
   void find_router() {
+    refuse_packed_router();
     StoredRouter& router = layer_.router;
     router.weight = floats_of(names_.router_weight(), {config_.experts, config_.hidden});
     if (family_.biases) router.logit_bias = floats_of(names_.logit_bias(), {config_.experts});

@@ -11,8 +11,17 @@ namespace {
 constexpr std::array kPublishedFp8Blocks{128, 32};
 constexpr size_t kMaxBlockSizes = 16;
 
-// How directly a setting speaks of the routed experts' format. A later one overrules an earlier.
-enum Standing { kMethod, kSomeLayers, kExpertDtype, kWholeModel, kExpertLayers, kUnknownMethod };
+// How directly a setting speaks of the routed experts' format. A later one overrules an earlier. Experts
+// are the first weights to be narrowed to four bits, and tools that do so keep the original's expert_dtype.
+enum Standing {
+  kMethod,
+  kSomeLayers,
+  kExpertDtype,
+  kFourBitLayers,
+  kWholeModel,
+  kExpertLayers,
+  kUnknownMethod
+};
 
 struct Claim {
   Standing standing;
@@ -25,7 +34,7 @@ struct Claim {
 constexpr auto kOpenWords = std::to_array<std::string_view>(
     {"modelopt", "compressed", "quark", "mixed", "dense", "naive", "float", "none"});
 // These add a step to a format that would otherwise be ours, or change its numbers.
-constexpr auto kForeignWords = std::to_array<std::string_view>({"awq", "svd", "e5m2", "fnuz"});
+constexpr auto kForeignWords = std::to_array<std::string_view>({"awq", "svd", "e5m2", "fnuz", "w4afp8"});
 
 // Of two claims of one standing, the format that is listed first wins.
 auto preference(const Claim& claim) {
@@ -34,7 +43,33 @@ auto preference(const Claim& claim) {
              : 0;
 }
 
-// `keys` start inside the quantisation settings.
+// `name` is a module's, or a pattern. Neither shared experts nor the draft layers' count.
+bool names_routed_experts(std::string_view name) {
+  constexpr std::string_view kWord = "experts";
+  if (contains(name, "mtp")) return false;
+  for (size_t at = name.find(kWord); at != name.npos; at = name.find(kWord, at + 1)) {
+    if (!name.substr(0, at).ends_with("shared_")) return true;
+  }
+  return false;
+}
+
+// Whether the weights are right only for activations that are rotated at run time. No tensor need show it.
+// `keys` start inside the quantisation settings, here and below.
+bool rotates_activations(JsonPath keys, const JsonValue& value) {
+  const bool is_on = value.number != 0 || !value.text.empty();
+  if (keys[0] == "transform_config") {
+    // compressed-tensors multiplies a transform at these two places into the weight before it saves.
+    return keys.back() == "location" && value.text != "weight_input" && value.text != "weight_output";
+  }
+  if (keys[0] == "algo_config") {  // Quark's
+    return is_on && (keys.back() == "online_r1_rotation" || keys.back() == "r3" || keys.back() == "r4");
+  }
+  // GPTQModel's, and AutoRound's.
+  if (keys[0] == "rotation" || (keys[0] == "meta" && keys.back() == "rotation")) return is_on;
+  return keys.size() > 1 &&
+         (keys[0] == "rotation_config" || keys[0] == "spinquant_config" || keys[0] == "hadamard_config");
+}
+
 std::optional<Standing> standing_of(JsonPath keys) {
   const std::string& last = keys.back();
   if (keys.size() == 1) {
@@ -43,7 +78,7 @@ std::optional<Standing> standing_of(JsonPath keys) {
     if (last == "quant_algo" || last == "format") return kWholeModel;
     if (last == "moe_quant_algo") return kExpertLayers;
   } else if (keys[0] == "quantized_layers" && last == "quant_algo") {
-    return contains(keys[1], ".experts") ? kExpertLayers : kSomeLayers;
+    return names_routed_experts(keys[1]) ? kExpertLayers : kSomeLayers;
   } else if (keys[0] == "config_groups" && keys.size() == 3 && last == "format") {
     return kSomeLayers;
   }
@@ -122,19 +157,22 @@ class Reader {
     if (names_block(keys)) {
       finish_block();
       block_key_ = dotted(path);
-    } else if (keys.size() == 3 && keys[0] == "transform_config" && keys[1] == "config_groups") {
-      fail(BILLFISH_UNSUPPORTED, "{}: {} rotates weights, and Billfish does not rotate activations to match",
-           file_, dotted(path));
+    } else if (rotates_activations(keys, value)) {
+      fail(BILLFISH_UNSUPPORTED, "{}: {} is {}, but Billfish does not rotate activations", file_,
+           dotted(path), value.describe());
     } else if (const auto standing = standing_of(keys)) {
       claim_by_name(*standing, path, value);
     } else if (keys[0] == "config_groups") {
       if (keys.size() == 2) finish_group();
       if (keys.size() == 4 && keys[2] == "weights") group_.take(path, value);
-      if (keys.size() == 4 && keys[2] == "targets" && contains(value.text, "experts"))
-        group_has_experts_ |= !contains(value.text, "shared");
+      if (keys.size() == 4 && keys[2] == "targets") group_has_experts_ |= names_routed_experts(value.text);
     } else if (keys[0] == "global_quant_config") {
       if (keys.size() == 1) finish_group();
       if (keys.size() == 3 && keys[1] == "weight") group_.take(path, value);
+      // In a list of stages, a later one either rounds the scales to floats or the weights to integers.
+      if (keys.size() == 4 && keys[1] == "weight" &&
+          (keys[2] == "0" || (keys[3] == "dtype" && contains(value.text, "int"))))
+        group_.take(path, value);
     }
   }
 
@@ -170,7 +208,8 @@ class Reader {
   }
 
   // AutoRound can write GPTQ's tensors.
-  static bool is_gptq(std::string_view name) { return name.starts_with("gptq") || name == "auto-round"; }
+  static bool is_auto_round(std::string_view name) { return name.ends_with("auto-round"); }
+  static bool is_gptq(std::string_view name) { return name.starts_with("gptq") || is_auto_round(name); }
 
   [[nodiscard]] Claim refusal(Standing standing, const Scheme& scheme, std::string_view key,
                               std::string_view meaning = Claim{}.meaning) const {
@@ -210,12 +249,14 @@ class Reader {
     const bool fp8 = format_info(*format).element == kE4m3;
     if (fp8 && scheme.text("qscheme") == "per_channel") format = BILLFISH_FP8_ROW;
     if (fp8 && scheme["group_size"].integer == kMxBlock) format = BILLFISH_MXFP8;
+    if (format == BILLFISH_MXFP4 && scheme["group_size"].integer == kNvBlock) format = BILLFISH_NVFP4;
     return {kWholeModel, format};
   }
 
   void finish_group() {
     const Scheme group = std::exchange(group_, {});
-    const Standing standing = std::exchange(group_has_experts_, false) ? kExpertLayers : kSomeLayers;
+    Standing standing = group["num_bits"].integer == 4 ? kFourBitLayers : kSomeLayers;
+    if (std::exchange(group_has_experts_, false)) standing = kExpertLayers;
     if (group.text("type") == "int") {
       const std::string order = group.text("actorder");
       const bool reorders = order == "group" || order == "dynamic" || group.is_true("actorder");
@@ -232,10 +273,12 @@ class Reader {
   void finish_top_level() {
     const Scheme top = std::exchange(top_level_, {});
     if (contains_any(top.text("fmt"), kForeignWords)) claim(refusal(kWholeModel, top, "fmt"));
+    if (top.has("bits") && !top.has("quant_method") && !top.has("sym") && !top.has("desc_act"))
+      return claim(refusal(kWholeModel, top, "quant_method", "MLX's layout, or another that Billfish lacks"));
     if (!is_gptq(top.text("quant_method"))) return;
-    const bool auto_round = top.text("quant_method") == "auto-round";
-    const std::string_view packing = auto_round ? "packing_format" : "checkpoint_format";
-    if ((auto_round || top.has(packing)) && !contains(top.text(packing), "gptq"))
+    const std::string_view packing =
+        is_auto_round(top.text("quant_method")) ? "packing_format" : "checkpoint_format";
+    if (top.has(packing) && !contains(top.text(packing), "gptq"))
       return claim(refusal(kUnknownMethod, top, packing));
     if (top.has("data_type") && !top.text("data_type").starts_with("int"))
       return claim(refusal(kUnknownMethod, top, "data_type"));

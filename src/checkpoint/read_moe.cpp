@@ -90,6 +90,7 @@ void sample_moe(const std::shared_ptr<const TensorStore>& tensors, const StoredM
   };
   for (const auto& expert : {std::optional(stored.experts.front()), stored.shared, stored.latent}) {
     if (!expert) continue;
+    if (expert->gate) sample(*expert->gate);
     sample(expert->up);
     sample(expert->down);
   }

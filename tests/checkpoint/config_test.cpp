@@ -179,6 +179,21 @@ TEST_F(Config, EachToolsClaimIsRead) {
       {R"({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"})", " mxfp4 "},
       {R"({"format": "float-quantized", "config_groups": {"a": {"weights": {"block_structure": [64, 128]}}}})",
        "block=64x128"},
+      {R"({"quant_method": "intel/auto-round", "bits": 4, "rotation_config": {}})", " int4 "},
+      {R"({"quant_method": "gptq", "bits": 4, "rotation": null})", " int4 "},
+      {R"({"format": "float-quantized", "transform_config": {"config_groups": {"R1": {"apply": [
+           {"location": "weight_output"}, {"location": "weight_input"}]}}}})",
+       " fp8_block "},
+      {R"({"expert_dtype": "fp4", "config_groups": {"a": {"targets": ["re:.*ffn.*_proj"],
+           "weights": {"type": "float", "num_bits": 4, "group_size": 16}}}})",
+       " nvfp4 "},
+      {R"({"config_groups": {"a": {"targets": ["re:mtp.*experts.*", "re:.*shared_experts.*"],
+           "weights": {"type": "int", "num_bits": 8}},
+           "b": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4}}}})",
+       " int4 "},
+      {R"({"algo_config": [{"r1": true, "r4": false}], "global_quant_config": {"weight": [
+           {"dtype": "fp4", "group_size": 16}, {"dtype": "fp8_e4m3"}]}})",
+       " nvfp4 "},
       {R"({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}})", " mxfp4 "}};
   for (const auto& [settings, claim] : cases)
     EXPECT_TRUE(mentions(summary_of(with("quantization_config", settings)), {claim}));
@@ -204,7 +219,23 @@ TEST_F(Config, OtherIntegersAndRotationsAreRefusedByName) {
            "b": {"weights": {"type": "float", "num_bits": 8}}}})",
        "a.weights.num_bits is 8"},
       {R"({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "uint4"}}})", "uint4"},
-      {R"({"format": "nvfp4-pack-quantized", "transform_config": {"config_groups": {"R4": {}}}})", "R4"}};
+      {R"({"global_quant_config": {"weight": [{"dtype": "fp8_e4m3"}, {"dtype": "int4"}]}})", "int4"},
+      {R"({"quant_method": "w4afp8"})", "w4afp8"},
+      {R"({"group_size": 64, "bits": 4, "mode": "affine"})", "MLX"},
+      {R"({"config_groups": {"a": {"weights": {"type": "int", "num_bits": 4, "symmetric": false}},
+           "b": {"targets": ["re:.*attn.*"], "weights": {"type": "float", "num_bits": 8}}}})",
+       "zero points"},
+      {R"({"config_groups": {"a": {"targets": ["re:.*(shared_experts|experts).*"],
+           "weights": {"type": "int", "num_bits": 8}}, "b": {"weights": {"type": "float"}}}})",
+       "num_bits is 8"},
+      {R"({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"})", "rotation is"},
+      {R"({"quant_method": "auto-round", "bits": 4, "rotation_config": {"block_size": 32}})",
+       "rotation_config"},
+      {R"({"quant_method": "auto-round", "bits": 4, "spinquant_config": {"r4": true}})", "spinquant_config"},
+      {R"({"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": true}]})", "r4 is true"},
+      {R"({"format": "nvfp4-pack-quantized", "transform_config": {"config_groups": {"R4": {"apply": [
+           {"location": "weight_input"}, {"location": "input"}]}}}})",
+       "R4"}};
   for (const auto& test : cases) {
     EXPECT_TRUE(refused([&] { summary_of(with("quantization_config", test[0])); }, {path_.native(), test[1]},
                         BILLFISH_UNSUPPORTED));

@@ -119,6 +119,11 @@ TEST_F(Program, InspectSaysWhetherAModelFitsACard) {
                        {"does not fit", "at least 2"}));
   EXPECT_TRUE(mentions(billfish({"inspect", "flash.json", "--card", "4090", "--ranks", "8"}).out,
                        {"8 x RTX 4090: it fits"}));
+  for (const auto& [name, card] : {std::pair{"NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"},
+                                   {"NVIDIA GH200 480GB", "GH200"},
+                                   {"NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000"}}) {
+    EXPECT_TRUE(mentions(billfish({"inspect", "model", "--card", name}).out, {card}));
+  }
   json = billfish({"inspect", "model", "--card", "1GiB", "--json"}).json();
   EXPECT_EQ(json["fit.bytes_per_rank"], json["per_rank.0.total_bytes"]);
   EXPECT_TRUE(ends_with_code(billfish({"inspect", "model", "--card", "Voodoo"}), 2, {"Voodoo", "H200"}));

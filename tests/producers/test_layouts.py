@@ -223,11 +223,17 @@ class Layouts(unittest.TestCase):
             "no bias there": {"bias": torch.ones(WIDTH)},
             "AWQ": awq,
         }
-        for words, parts in cases.items():
+        for (words, parts), role in itertools.product(cases.items(), ("gate", "up")):
             layer = Layer(gptq)
             layer.config["quantization_config"] = GPTQ
-            layer.tensors |= {f"{MLP}experts.0.up_proj.{last}": each for last, each in parts.items()}
+            layer.tensors |= {f"{MLP}experts.0.{role}_proj.{last}": each for last, each in parts.items()}
             self.expect_refusal(layer, words)
+
+    def test_a_quantised_router_is_refused_by_name(self):
+        layer = Layer(int4)
+        del layer.tensors[MLP + "gate.weight"]
+        layer.tensors |= {f"{MLP}gate.{last}": each for last, each in int4(EXPERTS, HIDDEN)[0].items()}
+        self.expect_refusal(layer, "gate.weight_packed, but a router must not be quantised")
 
     def test_narrowing_is_exact_or_refused(self):
         for name, last, kind in (
