@@ -249,7 +249,7 @@ class Reader {
     const bool fp8 = format_info(*format).element == kE4m3;
     if (fp8 && scheme.text("qscheme") == "per_channel") format = BILLFISH_FP8_ROW;
     if (fp8 && scheme["group_size"].integer == kMxBlock) format = BILLFISH_MXFP8;
-    if (format == BILLFISH_MXFP4 && scheme["group_size"].integer == kNvBlock) format = BILLFISH_NVFP4;
+    if (is_e2m1({*format}) && scheme["group_size"].integer == kNvBlock) format = BILLFISH_NVFP4;
     return {kWholeModel, format};
   }
 
