@@ -1,6 +1,7 @@
 """Tiny models under the names, layouts and formats that their families are published in."""
 
 import copy
+import functools
 import json
 import re
 from dataclasses import replace
@@ -211,6 +212,7 @@ class Layouts(Case):
         for format, name in (
             (bf16, "bf16"),
             (int4, "int4"),
+            (with_wider_scales(int4), "int4"),
             (fp8_rows, "fp8_row"),
             (fp8_tensor, "fp8_block"),
             (with_wider_scales(mxfp8), "mxfp8"),
@@ -244,12 +246,25 @@ class Layouts(Case):
         self.check(*self.publish("qwen3_vl_moe", {STACKS: layout}, GPTQ), "int4")
 
     def test_wider_scales_of_separate_matrices(self):
-        for format, name, quantization in ((mxfp8, "mxfp8", MXFP8), (nvfp4, "nvfp4", MODELOPT)):
+        for format, name, quantization in (
+            (mxfp8, "mxfp8", MXFP8),
+            (nvfp4, "nvfp4", MODELOPT),
+            (int4, "int4", INT4),
+        ):
             with self.subTest(name):
                 self.check(
                     *self.publish("qwen3_moe", {ROUTED: matrix_in(with_wider_scales(format))}, quantization),
                     name,
                 )
+
+    def test_plain_experts_in_float32_run_if_bf16_holds_them(self):
+        def times(factor):
+            return lambda matrix: ({"weight": factor * matrix.float()}, matrix)
+
+        for layout in (separate, functools.partial(stacked, turn=True)):
+            self.check(*self.publish("gemma4_text", {STACKS: layout(times(1))}, None), "bf16")
+            with self.assertRaisesRegex(billfish.UnsupportedError, r"experts\..*gate_"):
+                load(self.publish("gemma4_text", {STACKS: layout(times(1.001))}, None)[0])
 
     def test_down_projections_in_another_format(self):
         for down in (fp8_rows, bf16):

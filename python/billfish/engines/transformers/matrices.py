@@ -217,6 +217,7 @@ class Matrices:
                 joined=len(own) > 1,
                 bias=bias,
             )
+            mapped = mapped if self._plain else mapped.runnable()
             powers_of_two = mapped.has_power_of_two_scales
             for half, taken in enumerate(_rows(mapped.weight(0), own)):
                 weight = mapped.weight(half) if taken is None else taken.take(mapped.weight(half))

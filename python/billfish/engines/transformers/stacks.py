@@ -5,10 +5,12 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from ..._binding import query
 from ..._formats import FORMATS, VALUES_PER_ENTRY
 from ..._tensors import dtype_named
-from ...errors import BadDataError
+from ...errors import BadDataError, UnsupportedError
 from ...weight import Weight
 from .files import Form, ModelFiles, Tensors
 from .layouts import Shape
@@ -45,6 +47,15 @@ class MappedStack(NamedTuple):
             self.stored.divides,
             *(arrays[part].key if part in arrays else None for part in ("values", "scales", "global_scale")),  # type: ignore[arg-type]
         )
+
+    def runnable(self) -> "MappedStack":
+        """Unquantised values run only as bf16."""
+        values = self.tensors["values"]
+        if Form.of(values).is_plain:
+            values = in_dtype_if_exact(values, torch.bfloat16)
+            if values.dtype != torch.bfloat16:
+                raise UnsupportedError(f"{self.stored.name} is {values.dtype}, and bfloat16 would round it")
+        return self._replace(tensors=self.tensors | {"values": values})
 
     @property
     def has_power_of_two_scales(self) -> bool:

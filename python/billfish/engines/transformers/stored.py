@@ -9,7 +9,7 @@ import torch
 from ..._formats import FORMATS
 from ...errors import UnsupportedError
 from ...weight import Weight, encoding_of
-from .files import Form
+from .files import Form, same_bytes
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -19,7 +19,7 @@ def in_dtype_if_exact(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype == dtype or tensor.is_floating_point() != dtype.is_floating_point:
         return tensor
     cast = tensor.to(dtype)
-    return cast if torch.equal(cast.to(tensor.dtype).double(), tensor.double()) else tensor
+    return cast if same_bytes(cast.to(tensor.dtype), tensor) else tensor
 
 
 def _copyable(tensor: torch.Tensor) -> torch.Tensor:
@@ -178,7 +178,8 @@ class Stored:
         if wide:
             return tensor.float().reshape(-1, array.shape[1])
         # Publishers give the same codes several dtypes.
-        if part == "values" or tensor.element_size() == array.form.dtype.itemsize == 1:
+        is_codes = part == "values" and not array.form.is_plain
+        if is_codes or tensor.element_size() == array.form.dtype.itemsize == 1:
             return tensor.view(array.form.dtype)
         return in_dtype_if_exact(tensor, array.form.dtype).reshape(-1, array.shape[1])
 
