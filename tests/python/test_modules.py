@@ -255,7 +255,7 @@ class OnCpu(plain.ModuleCase):
                 ValueError,
                 "storage",
             ),
-            (lambda: billfish.Router(torch.randn(4, 32), 2), ValueError, "would round"),
+            (lambda: billfish.Router(torch.randn(4, 32, dtype=torch.float64), 2), ValueError, "would round"),
         ):
             with self.subTest(words), self.assertRaisesRegex(kind, words):
                 mistake()
