@@ -16,7 +16,7 @@ import transformers
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
 parser.add_argument("--data", type=Path, help='JSON lines of {"question": ..., "answer": ...}')
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--output", default="adapter")
 arguments = parser.parse_args()
 
@@ -35,7 +35,6 @@ except billfish.InvalidArgumentError:  # its files are quantised already
     model = billfish.from_pretrained(arguments.model)
 targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", **targets))
-model.print_trainable_parameters()
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, clean_up_tokenization_spaces=False)
 
 
