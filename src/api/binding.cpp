@@ -21,13 +21,16 @@ int64_t address_of(const void* pointer) { return reinterpret_cast<intptr_t>(poin
 // The dtypes that a tensor of a format's values may have, the usual one first.
 std::vector<std::string_view> values_dtypes(const FormatInfo& format) {
   if (format.element == kE2m1) return {kUint8, kInt8, kFloat4Pairs};
-  if (format.element.bits < 8) return {kUint8, kInt8, kInt32};
+  // Words, as they are published. Bytes with float scales might as well be MXFP4 that a tool has widened.
+  if (format.element.bits < 8) return {kInt32};
   if (format.element == kE4m3) return {kFloat8};
   return {format.element.bits == 8 ? kInt8 : kBfloat16};
 }
 
 // How many values one entry of the usual dtype holds.
-int values_per_entry(const FormatInfo& format) { return std::max(8 / format.element.bits, 1); }
+int values_per_entry(const FormatInfo& format) {
+  return std::max((values_dtypes(format)[0] == kInt32 ? 32 : 8) / format.element.bits, 1);
+}
 
 // "auto" is Python's own: int8 on a CPU, and exact on a GPU.
 constexpr std::array<std::string_view, 4> kActivations{"exact", "fp8", "int8", "auto"};

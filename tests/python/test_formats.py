@@ -14,7 +14,7 @@ def int4(features, k, group, dtype=torch.bfloat16):
     codes = torch.randint(16, (features, k))
     scales = ((torch.rand(features, -(k // -group)) + 0.2) / (4 * k**0.5)).to(dtype)
     values = (codes - 8) * scales.double().repeat_interleave(group, -1)[:, :k]
-    return billfish.Weight((codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), scales), values
+    return billfish.Weight((codes[:, 0::2] + 16 * codes[:, 1::2]).byte().view(torch.int32), scales), values
 
 
 def fp8_row(features, k, dtype=torch.float32):
@@ -52,10 +52,10 @@ class OnCpu(plain.ModuleCase):
             self.assert_runs(format, layer.export(), values)
             self.assert_runs(format, weight.rows(1, None, 2), values[1::2])
 
-    def test_int4_in_words_and_in_signed_bytes(self):
-        weight, values = int4(40, 256, 32)
-        for dtype in (torch.int32, torch.int8):
-            self.assert_runs("int4", replace(weight, values=weight.values.view(dtype)), values)
+    def test_mxfp4_with_widened_scales_is_not_taken_for_int4(self):
+        weight = plain.random_weight("mxfp4", 40, 256)
+        with self.assertRaisesRegex(billfish.InvalidArgumentError, "must be E8M0"):
+            billfish.Linear(replace(weight, scales=weight.scales.bfloat16()), device=self.device)
 
     def test_a_last_group_that_is_cut_short_needs_its_block(self):
         weight, values = int4(40, 192, 128)
