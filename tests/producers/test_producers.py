@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import billfish
+import by_auto_round
 import by_compressed_tensors
 import by_modelopt
 import by_transformers
@@ -149,6 +150,14 @@ class CompressedTensors(ProducerTest):
 
     def test_8_bit_integers_are_refused(self) -> None:
         self.expect_refusal_with_or_without_the_config("W8A16", "num_bits is 8", "weight_packed")
+
+
+class AutoRound(ProducerTest):
+    def test_gptq(self) -> None:
+        weights = by_auto_round.write(self.original("qwen2_moe"), self.folder, group_size=64)
+        settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
+        self.edit_config(quantization_config=settings)
+        self.expect(weights, {"routed experts": "int4", "shared experts": "int4", "attention": "int4"})
 
 
 class ModelOpt(ProducerTest):
