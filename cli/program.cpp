@@ -201,6 +201,7 @@ void describe_bench(CLI::App& command, BenchOptions& options) {
       add_text(command, "--model", "NAME", "Random weights in a published model's shape", options.model)
           ->excludes(checkpoint);
   std::vector<std::pair<std::string, std::string>> formats;
+  formats.reserve(kFormats.size());
   for (const FormatInfo& format : kFormats) formats.emplace_back(format.name, format.name);
   add_choice(command, "--format", "The format of the model's routed experts (default: its own)", formats,
              options.format);

@@ -418,11 +418,11 @@ billfish_status billfish_checkpoint_describe(const billfish_checkpoint* checkpoi
     require_pointer("checkpoint", checkpoint);
     const std::vector<int>& moe_layers = checkpoint->files.moe_layers();
     const checkpoint::ModelConfig& config = checkpoint->files.config();
-    // The table's names are literals, so they end in a NUL.
-    write_struct(
-        "info", info,
-        billfish_checkpoint_info{sizeof(billfish_checkpoint_info), config.family->model_type.data(),
-                                 config.layers, static_cast<int32_t>(moe_layers.size()), moe_layers.data()});
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the table's names are literals
+    const char* family = config.family->model_type.data();
+    write_struct("info", info,
+                 billfish_checkpoint_info{sizeof(billfish_checkpoint_info), family, config.layers,
+                                          static_cast<int32_t>(moe_layers.size()), moe_layers.data()});
   });
 }
 

@@ -326,7 +326,8 @@ class LatentLayer {
     call.tokens = std::min(kPassTokens, whole.tokens - first);
     call.input = static_cast<const uint8_t*>(whole.input) + first * whole.input_stride;
     call.output = static_cast<uint8_t*>(whole.output) + first * whole.output_stride;
-    if (whole.input_scales != nullptr) call.input_scales += first * whole.input_scales_stride / sizeof(float);
+    if (whole.input_scales != nullptr)
+      call.input_scales += first * whole.input_scales_stride / dtype_bytes(BILLFISH_F32);
     call.workspace = workspace_;
     const int64_t slot = first * shape_.top_k;
     routing.ids = static_cast<const uint8_t*>(routing.ids) + slot * dtype_bytes(routing.ids_dtype);
