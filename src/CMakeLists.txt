@@ -3,7 +3,7 @@
 set(base_sources
   core/boundary.cpp core/gpus.cpp
   cpu/system.cpp cpu/thread_group.cpp cpu/threads.cpp
-  formats/table.cpp formats/weight_faults.cpp)
+  formats/activation.cpp formats/table.cpp formats/weight_faults.cpp)
 
 # The float64 references, and random data for them.
 set(reference_sources

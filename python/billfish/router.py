@@ -1,6 +1,5 @@
 """Chooses each token's experts."""
 
-import weakref
 from typing import Any, Literal, get_args
 
 import torch
@@ -99,12 +98,13 @@ class Router(torch.nn.Module):
         for name in _BUFFERS:
             if getattr(self, name) is not None and isinstance(state.get(prefix + name), torch.Tensor):
                 state[prefix + name] = self._converted(name, state[prefix + name], self.weight)
+        new = state.get(prefix + "weight")
+        # A wider weight would need other memory, and a captured graph would go on routing by the old one.
+        if isinstance(new, torch.Tensor) and new.element_size() > self.weight.element_size():
+            raise InvalidArgumentError(
+                f"{prefix}weight needs float32, but this router holds bfloat16; make a new Router from it"
+            )
         with updating(self, "weight"):
-            old, new = self.weight, state.get(prefix + "weight")
-            if isinstance(new, torch.Tensor) and new.element_size() > old.element_size():
-                self.weight = new
-                # A captured graph still reads the old weight, and must not go on routing by it.
-                weakref.finalize(self, id, old.fill_(torch.nan)).atexit = False
             super()._load_from_state_dict(state, prefix, *rest)
 
     @with_memory_errors

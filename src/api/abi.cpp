@@ -98,8 +98,10 @@ std::vector<Expert> read_experts(const api::Experts& layer, int32_t first, int32
 api::WholeLayer whole_layer(const billfish_layer* layer, const billfish_router* router, int64_t tokens,
                             void* workspace) {
   const api::Experts& experts = body_of<api::Experts>(layer);
-  if (router == nullptr && !layer->router)
-    fail(BILLFISH_INVALID_ARGUMENT, "router is null, but the layer has none of its own");
+  if (router == nullptr && !layer->router) {
+    fail(BILLFISH_INVALID_ARGUMENT, "router is null, but the layer has none of its own{}{}",
+         layer->router_absence.empty() ? "" : ": ", layer->router_absence);
+  }
   return {experts, router == nullptr ? *layer->router : read_struct("router", router), tokens, workspace};
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/call_checks.hpp"
 #include "cuda/runtime/buffer.hpp"
+#include "formats/activation.hpp"
 
 namespace billfish::api {
 namespace {
@@ -21,27 +22,6 @@ void check_projection(const char* encoding_name, const char* k_name, const Encod
 }
 
 // A constant that the function does not use must be 0, so that none is dropped unnoticed.
-void check_activation(const ExpertsShape& shape) {
-  require_range("shape.gating", shape.gating, BILLFISH_SWIGLU, BILLFISH_RELU2);
-  const bool situ = shape.gating == BILLFISH_SITU;
-  const auto check = [&](const char* name, float value, bool is_used, bool must_be_finite) {
-    if (std::isnan(value) || value < 0)
-      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but must be 0 or more", name, value);
-    if (!is_used && value != 0)
-      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but this gating has none", name, value);
-    if (must_be_finite && std::isinf(value))
-      fail(BILLFISH_INVALID_ARGUMENT, "shape.{} is {}, but must be finite", name, value);
-  };
-  check("limit", shape.limit, has_gate(shape.gating), situ);
-  check("shared_limit", shape.shared_limit, has_gate(shape.gating), situ);
-  check("up_limit", shape.up_limit, situ, true);
-  check("slope", shape.slope, shape.gating == BILLFISH_SWIGLU_GPT_OSS, true);
-  if (situ && (shape.limit == 0 || shape.up_limit == 0)) {
-    fail(BILLFISH_INVALID_ARGUMENT, "shape.limit is {} and shape.up_limit is {}, but SITU needs both",
-         shape.limit, shape.up_limit);
-  }
-}
-
 void check_scales(const Encoding& encoding, Matrix& matrix) {
   const char* name = matrix.scales_name;
   if (!has_scales(encoding)) {
@@ -125,7 +105,7 @@ void check_shape(const ExpertsShape& shape) {
     check_depth("shape.shared_width", shape.shared_width, k_multiple(shape.shared_encoding));
   if (shape.weights_on_input != 0 && shape.gate_up_bias != 0)
     fail(BILLFISH_UNSUPPORTED, "shape.weights_on_input is set, which cannot go with shape.gate_up_bias");
-  check_activation(shape);
+  check_activation("shape", shape);
 }
 
 void check_shape(const LinearShape& shape) {

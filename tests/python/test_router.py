@@ -20,9 +20,11 @@ class OnCpu(plain.ModuleCase):
         router = billfish.Router(weight, 1)
         self.assertEqual((router.weight.dtype, router(rows)[0].item()), (torch.bfloat16, 0))
         weight[1, 0] += 2**-23
-        captured = router.weight
+        with self.assertRaisesRegex(billfish.InvalidArgumentError, "needs float32"):
+            router.load_state_dict({"weight": weight})
+        self.assertTrue((router.weight == 1).all())
+        router = billfish.Router(weight * 3, 1)
         router.load_state_dict({"weight": weight})
-        self.assertTrue(captured.isnan().all())
         for each in (router, billfish.Router(weight, 1).half(), billfish.Router(weight.double(), 1)):
             self.assertTrue(torch.equal(each.weight, weight))
             self.assertEqual(each(rows)[0].item(), 1)

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "core/boundary.hpp"
 #include "core/call_checks.hpp"
 #include "core/struct_size.hpp"
@@ -10,22 +8,9 @@
 namespace billfish {
 namespace {
 
-void check_gating_constants(const GatingParams& params) {
-  require_range("call.gating", params.gating, BILLFISH_SWIGLU, BILLFISH_RELU2);
-  const bool situ = params.gating == BILLFISH_SITU;
-  const auto check = [](const char* name, float value, bool is_needed) {
-    if (is_needed ? value > 0 && std::isfinite(value) : value >= 0) return;
-    fail(BILLFISH_INVALID_ARGUMENT, "call.{} is {}, but must be {}", name, value,
-         is_needed ? "finite and above 0" : "0 or more");
-  };
-  check("limit", params.limit, situ);
-  check("up_limit", params.up_limit, situ);
-  check("slope", params.slope, false);
-}
-
 void apply_checked_gating(const GatingParams& params) {
   check_named_device("call.device", params.device);
-  check_gating_constants(params);
+  check_activation("call", params.as_shape());
   require_dtype("call.dtype", params.dtype, {BILLFISH_BF16, BILLFISH_F16, BILLFISH_F32});
   require_range("call.rows", params.rows, 0, kMaxDirectRows);
   check_depth("call.width", params.width, kLeastKMultiple);

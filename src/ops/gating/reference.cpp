@@ -91,8 +91,8 @@ void ops::ApplyGating::samples(select::Samples<Params>& samples) {
     // No sum of the samples is at this limit. The first row is too long for one pass of any kernel.
     check_gating_sample(samples, {{.device = samples.device(),
                                    .gating = static_cast<billfish_gating>(function),
-                                   .limit = 2.3F,
-                                   .up_limit = 5,
+                                   .limit = function == BILLFISH_RELU2 ? 0 : 2.3F,
+                                   .up_limit = function == BILLFISH_SITU ? 5.0F : 0,
                                    .dtype = kTypes[function % 3],
                                    .width = function == 0 ? 1040 : 80}});
   }

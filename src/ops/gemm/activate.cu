@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/pipeline/floats.cuh"
 #include "cuda/pipeline/warp.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/gemm/activation.hpp"
+#include "formats/activation.hpp"
 
 namespace billfish::cuda {
 namespace {
@@ -57,9 +58,7 @@ __device__ __forceinline__ float shared_gate_of(const SharedGate& gate, int64_t 
       }
     }
   }
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    logit += __shfl_xor_sync(kAllLanes, logit, distance);
+  logit = warp_reduce(logit, [](float a, float b) { return a + b; });
   const bool prepared =
       reinterpret_cast<const HeaderPrefix*>(gate.weights - kHeaderBytes)->is_for(gate.layout_hash);
   return prepared ? Activate<DeviceMath>::times_sigmoid(1, logit) : NAN;
@@ -83,14 +82,7 @@ __device__ __forceinline__ void activate_run(const ActivateParams& params, int64
         after *
         (params.applies ? Activate<DeviceMath>::apply(params.activation, before * gate, before * up) : up);
   }
-  Words4 result{};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    result.word[i] = params.output_dtype == BILLFISH_BF16
-                         ? ptx::round_to_pair<BILLFISH_BF16>(values[2 * i], values[2 * i + 1])
-                         : ptx::round_to_pair<BILLFISH_F16>(values[2 * i], values[2 * i + 1]);
-  }
-  *reinterpret_cast<Words4*>(params.output + first) = result;
+  store_eight(params.output, params.output_dtype, first, values);
 }
 
 __global__ void __launch_bounds__(kActivateThreads)

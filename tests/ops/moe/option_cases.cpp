@@ -2,6 +2,7 @@
 // on the input, and down projections in formats of their own.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "support/harness.hpp"
 
@@ -126,7 +127,7 @@ LABELLED_TEST_P(LayerOptions, GateTheSharedExpert, "memcheck-small") {
 
 LABELLED_TEST_P(LayerOptions, HaveALatentWidth, "racecheck-small") {
   ExpertsShape shape = with_shared_expert();
-  shape.latent = shape.width = 64;  // in 32 columns, a few roundings to bf16 can decide a whole row
+  shape.latent = shape.width = 64;
   shape.latent_in_encoding = kPlainBf16;
   shape.latent_out_encoding = encoding();
   check_both_paths(shape);
@@ -141,6 +142,31 @@ LABELLED_TEST_P(LayerOptions, HaveALatentWidth, "racecheck-small") {
     const Bits apart = rig.run(batch, {.input_gap = 8, .output_gap = 3, .output_offset = 1});
     expect_close(apart, model, batch);
     EXPECT_TRUE(same_bits(rig.run(batch, {.in_place = true}), apart));
+  }
+}
+
+// At the narrowest width too, each step keeps to its own tolerance, and the layer adds no error to theirs.
+TEST_P(LayerOptions, WithALatentWidthAreThreeLayersInTurn) {
+  ExpertsShape shape = small_shape(3);
+  shape.latent = shape.width = 32;
+  shape.latent_in_encoding = kPlainBf16;
+  shape.latent_out_encoding = encoding();
+  const Model whole(shape);
+  Model routed = whole;
+  routed.shape.hidden = std::exchange(routed.shape.latent, 0);
+  routed.others.clear();
+  const auto project = [&](int part, const Bits& input) {
+    const OwnedMatrix& weight = whole.others.at(part).down;
+    const Bits output = prepared(weight).run(input);
+    expect_close(output, weight, input);
+    return output;
+  };
+  for (const int64_t tokens : kUnsortedAndSorted) {
+    const Batch batch = batch_for(shape, tokens);
+    const Batch narrow{project(BILLFISH_LATENT_IN, batch.input), batch.ids, batch.weights};
+    const Bits sums = prepared(routed).run(narrow);
+    expect_close(sums, routed, narrow);
+    EXPECT_TRUE(same_bits(prepared(whole).run(batch), project(BILLFISH_LATENT_OUT, sums)));
   }
 }
 

@@ -1,8 +1,8 @@
 // The activation between an expert's two projections.
 #pragma once
 
+#include "formats/activation.hpp"
 #include "formats/simd.hpp"
-#include "ops/gemm/activation.hpp"
 #include "ops/gemm/cpu/target.hpp"
 
 namespace billfish::cpu {
