@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import billfish
 import torch
 from billfish.deep_gemm import utils
 from torch import Tensor
@@ -30,6 +31,15 @@ def _dense(m: int, n: int, k: int) -> Trial:
 
     moved = n * k + m * (k + 2 * n)
     return Trial(_binding(run), calls, lambda output: worst_row(output, expected), moved, 2 * m * n * k)
+
+
+def _prepared(m: int, n: int, k: int) -> Trial:
+    """With exact activations, which is all that SM80 has for block FP8."""
+    rows, weights = normal(m, k), _weights(n, k)
+    calls = [(billfish.Linear(billfish.Weight(*each)),) for each in weights]
+    expected = rows.float() @ decoded(*weights[-1]).T
+    work = n * k + 2 * m * (k + n), 2 * m * n * k
+    return Trial(lambda _: lambda layer: layer(rows), calls, lambda out: worst_row(out, expected), *work)
 
 
 def einsum(m: int, heads: int = 8, n: int = 1024, k: int = 4096) -> Trial:
@@ -143,6 +153,10 @@ def cases() -> Iterator[Case]:
         for m in (1, 16, 64, 128, 1024, 4096):
             summary = "FP8 GEMMs " + ("up to 128 tokens" if m <= 128 else "from 1024 tokens")
             yield Case(f"FP8, {m} x {n} x {k}", partial(_dense, m, n, k), f"{n}, {k}, {m <= 64}", summary)
+    for m in (1, 128, 4096):
+        name, sizes = f"linear, {m} x 4096 x 8192", (m, 4096, 8192)
+        prepared = Case(f"{name}, prepared", partial(_prepared, *sizes), None)
+        yield Case(name, partial(_dense, *sizes), "linear", "linear", prepared)
     for m in (1, 128, 4096):
         yield Case(f"einsum, 8 heads of {m} x 1024 x 4096", partial(einsum, m), "einsum", "einsum")
     for m, splits in ((1, 64), (128, 16), (8192, 1)):
