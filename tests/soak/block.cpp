@@ -13,10 +13,15 @@ constexpr int kNarrowest = 96;  // in a shorter row, the error of rounding is mo
 constexpr std::array kActivationNames{"exact", "fp8", "int8"};
 
 Encoding draw_encoding(Dice& dice) {
-  const billfish_format format = dice.among({BILLFISH_MXFP4, BILLFISH_MXFP4, BILLFISH_FP8_BLOCK,
-                                             BILLFISH_FP8_BLOCK, BILLFISH_NVFP4, BILLFISH_PLAIN_BF16});
-  const int side = format == BILLFISH_FP8_BLOCK ? dice.among({128, 128, 128, 32}) : 0;
-  return {format, side, side};
+  Encoding encoding = kFormats
+                          .at(dice.one_in(3) ? dice.among<int>({BILLFISH_MXFP4, BILLFISH_FP8_BLOCK})
+                                             : dice.below(kFormats.size()))
+                          .usual_encoding();
+  if (encoding.format == BILLFISH_FP8_BLOCK && dice.one_in(4)) encoding.block_rows = encoding.block_k = 32;
+  // Both have room for F32 scales, which a block may draw.
+  if (encoding.format == BILLFISH_INT4)
+    encoding = dice.among({Encoding{BILLFISH_INT4, BILLFISH_F32_SCALES, 32}, Encoding{BILLFISH_INT4, 1, 64}});
+  return encoding;
 }
 
 ExpertsShape draw_experts(Dice& dice, const Sizes& sizes) {

@@ -15,11 +15,13 @@ bool report_work(const Tally& first, const Tally& second) {
   for (const auto& [label, counts] : second.calls) {
     for (size_t format = 0; format < counts.size(); ++format) calls[label][format] += counts[format];
   }
-  constexpr const char* kRow = "{:<24}{:>11}{:>11}{:>11}{:>11}\n";
-  fmt::print(kRow, "calls", "MXFP4", "block FP8", "NVFP4", "bf16");
-  for (const auto& [label, counts] : calls)
-    fmt::print(kRow, label, counts[0], counts[1], counts[2], counts[3]);
-  fmt::print("other calls: {} router, {} quantiser, {} indexer\n", sum(&Tally::router_calls),
+  fmt::print("{:<24}", "calls");
+  for (const FormatInfo& format : kFormats) fmt::print("{:>11}", format.name);
+  for (const auto& [label, counts] : calls) {
+    fmt::print("\n{:<24}", label);
+    for (const int64_t count : counts) fmt::print("{:>11}", count);
+  }
+  fmt::print("\nother calls: {} router, {} quantiser, {} indexer\n", sum(&Tally::router_calls),
              sum(&Tally::quantizer_calls), sum(&Tally::indexer_calls));
   fmt::print("layers created and destroyed: {}\nupdates: {} whole, {} partial\n", sum(&Tally::layers),
              sum(&Tally::whole_updates), sum(&Tally::partial_updates));

@@ -5,11 +5,14 @@
 #include <map>
 #include <string>
 
+#include "formats/table.hpp"
+
 namespace billfish::soak {
 
 // What one thread has done.
 struct Tally {
-  std::map<std::string, std::array<int64_t, 4>> calls;  // by backend and activations, then by format
+  std::map<std::string, std::array<int64_t, kFormats.size()>>
+      calls;  // by backend and activations, then by format
   int64_t router_calls = 0;
   int64_t quantizer_calls = 0;
   int64_t indexer_calls = 0;
