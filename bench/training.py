@@ -182,6 +182,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="for the speed: 4096 by default")
     parser.add_argument("--step-tokens", type=int, help="for the memory: 1024 by default")
     parser.add_argument("--layers", type=int, default=4, help="for the memory")
+    parser.add_argument("--only", choices=("speed", "memory"))
     parser.add_argument("--repeats", type=int, default=20)
     arguments = parser.parse_args()
     changes, device = TINY if arguments.tiny else {}, arguments.device
@@ -191,9 +192,11 @@ def main() -> None:
         f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, torch {torch.__version__}",
         flush=True,
     )
-    in_own_process(
-        speed, transformers.AutoConfig.for_model("gpt_oss", **changes), tokens, device, arguments.repeats
-    )
+    if arguments.only != "memory":
+        speed(transformers.AutoConfig.for_model("gpt_oss", **changes), tokens, device, arguments.repeats)
+    if arguments.only == "speed":
+        return
+    torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         in_own_process(random_model.write, "gpt-oss-120b", folder, arguments.layers, device, changes)
