@@ -17,7 +17,7 @@ def write(results: Results, path: Path) -> None:
         print(
             f"No plot: install matplotlib and run `python3 -m {__package__}.report {path}`", file=sys.stderr
         )
-    elif results.measured():
+    elif any(series.times(each) for series in results.subjects.values() for each in results.routings):
         from .plot import draw
 
         draw(results, path.with_suffix(".svg"))

@@ -164,10 +164,13 @@ def config_with(**more):
         **more,
     )
     scheduler = SchedulerConfig.default_factory(max_num_batched_tokens=MOST_TOKENS, max_num_seqs=8)
-    return VllmConfig(
+    config = VllmConfig(
         model_config=model, scheduler_config=scheduler, load_config=LoadConfig(device=DEVICE),
-        cache_config=CacheConfig(block_size=256), device_config=DeviceConfig(DEVICE),
+        cache_config=CacheConfig(block_size=256), device_config=DeviceConfig("cpu"),
     )  # fmt: skip
+    # Only now, since vLLM's CPU platform, which needs no compiled kernels, checks no other device's config.
+    config.device_config = DeviceConfig(DEVICE)
+    return config
 
 
 def setUpModule():

@@ -3,7 +3,7 @@
 A slot is token * top_k + choice.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -130,18 +130,17 @@ def _place_chunks(
 
 
 def sort_slots(ids: torch.Tensor, experts: int, tile: int = 1) -> Sorted:
-    """`experts` is a power of two."""
-    total = ids.numel()
+    total, bins = ids.numel(), triton.next_power_of_2(experts)  # Triton's tensors have no other sizes
     tiles = total // tile + min(total, experts)
-    result = Sorted(*(ids.new_empty(size) for size in (total, tiles * tile, tiles, experts + 1)))
+    result = Sorted(*(ids.new_empty(size) for size in (total, tiles * tile, tiles, bins + 1)))
     outputs = result.rows, result.slots, result.tile_experts, result.offsets
     if total <= ONE_LAUNCH_SLOTS:
-        _sort_few[(experts,)](ids, *outputs, total, tile, experts, max(128, triton.next_power_of_2(total)))
+        _sort_few[(experts,)](ids, *outputs, total, tile, bins, max(128, triton.next_power_of_2(total)))
     else:
         chunks = triton.cdiv(total, CHUNK)
-        ranks, table = ids.new_empty(total), ids.new_empty((chunks, experts))
-        _count_chunks[(chunks,)](ids, ranks, table, total, experts, CHUNK, num_warps=8)
+        ranks, table = ids.new_empty(total), ids.new_empty((chunks, bins))
+        _count_chunks[(chunks,)](ids, ranks, table, total, bins, CHUNK, num_warps=8)
         _place_chunks[(max(chunks, experts),)](
-            ids, ranks, table, *outputs, total, tile, experts, CHUNK, num_warps=8
+            ids, ranks, table, *outputs, total, tile, bins, CHUNK, num_warps=8
         )
-    return result
+    return replace(result, offsets=result.offsets[: experts + 1])
