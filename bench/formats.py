@@ -25,7 +25,16 @@ def main() -> int:
 
     def rows_of(*arguments: str) -> list[dict[str, float]]:
         """Empty if it cannot run, which the program has then said."""
-        command = [options.program, "bench", "--json", "--device", options.device, *arguments, *others]
+        command = [
+            options.program,
+            "bench",
+            "--json",
+            "--routed-only",
+            "--device",
+            options.device,
+            *arguments,
+            *others,
+        ]
         finished = subprocess.run(command, stdout=subprocess.PIPE, check=False)
         return json.loads(finished.stdout)["rows"] if finished.returncode == 0 else []
 

@@ -83,6 +83,7 @@ struct BenchOptions : ModelOptions {
   int tp = 1;
   std::string routing = "uniform";       // or "zipf"
   billfish_dtype dtype = BILLFISH_BF16;  // or F16
+  bool routed_only = false;
 };
 
 struct DoctorOptions {

@@ -215,6 +215,7 @@ void describe_bench(CLI::App& command, BenchOptions& options) {
              kMaxDimension / kLeastKMultiple, options.tp);
   add_choice(command, "--routing", "How tokens spread over experts (default: uniform)",
              {{"uniform", "uniform"}, {"zipf", "zipf"}}, options.routing);
+  add_switch(command, "--routed-only", "Leave out the router and the shared expert", options.routed_only);
   add_choice(command, "--dtype", "The type of inputs and outputs (default: bf16)",
              {{"bf16", BILLFISH_BF16}, {"f16", BILLFISH_F16}}, options.dtype);
   add_json(command, options.json);

@@ -45,7 +45,8 @@ foreach(language C CXX CUDA)
 endforeach()
 
 add_library(billfish_settings INTERFACE)
-target_include_directories(billfish_settings INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(billfish_settings INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/src)
 target_compile_definitions(billfish_settings INTERFACE BILLFISH_CUDA_BUILT=$<BOOL:${BILLFISH_CUDA}>)
 # Public structs default to zero, so designated initialisers leave fields out on purpose.
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers)

@@ -113,6 +113,12 @@ set(no_gpu_layers_sources ops/moe/gpu_absent.cpp)
 
 include(../cmake/Library.cmake)
 
+# formats/dequants.cuh includes every format's dequant, for a kernel that takes them all.
+file(GLOB dequants CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} formats/*/dequant.cuh)
+list(TRANSFORM dequants REPLACE ".+" "#include \"\\0\"\n")
+string(JOIN "" text ${dequants})
+file(CONFIGURE OUTPUT formats/dequants.cuh CONTENT "${text}")
+
 # PTX lists the versions that a group's code tells apart. Each group defines BILLFISH_<NAME>_BUILT for the tables.
 billfish_add_kernels(quantize PTX 80 89 90 SOURCES
   ops/quantize/activations.cu

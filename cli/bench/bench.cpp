@@ -45,7 +45,7 @@ int64_t published_bytes(const ExpertsShape& shape) {
 
 // The shared expert's time is what it adds to the routed experts'.
 Json measure_row(const checkpoint::MoeLayer& layer, const Subject& subject, Workload workload,
-                 const Ceilings& ceilings) {
+                 const Ceilings& ceilings, bool routed_only) {
   const auto measure = [&](bool with_router, bool with_shared_expert) {
     const Measurement result = subject.measure(workload, with_router, with_shared_expert);
     if (result.passed()) return result;
@@ -55,19 +55,20 @@ Json measure_row(const checkpoint::MoeLayer& layer, const Subject& subject, Work
          workload.tokens(), result.error, result.tolerance);
   };
   const Measurement routed = measure(false, false);
+  Json row = {{"us", routed.microseconds},
+              {"floor_us", ceilings.floor_microseconds(workload.work())},
+              {"error", routed.error}};
+  if (routed_only) return row;
   const double with_shared = layer.shared ? measure(false, true).microseconds : 0;
   const double whole = measure(true, layer.shared.has_value()).microseconds;
 
   const auto tokens = static_cast<double>(workload.tokens());
   const auto router_weights =
       static_cast<double>(layer.router.weight.size() + layer.router.f32_weight.size());
-  Json row = {
-      {"us", routed.microseconds},
-      {"floor_us", ceilings.floor_microseconds(workload.work())},
-      {"error", routed.error},
+  row.update(Json{
       {"router_us", subject.router_microseconds(workload)},
       {"router_floor_us", ceilings.floor_microseconds({2 * router_weights, 2 * router_weights * tokens})},
-      {"layer_us", whole}};
+      {"layer_us", whole}});
   if (layer.shared) {
     const Work work{static_cast<double>(shared_bytes(layer.shape)),
                     tokens * expert_operations(layer.shape, layer.shape.shared_width)};
@@ -101,9 +102,9 @@ void print_heading(const BenchOptions& options, const Source& source, const Subj
 
 void print_row(int64_t tokens, const Json& row) {
   const auto at = [&](const char* key) { return row.at(key).get<double>(); };
-  print_line("{:>7} {:>12.1f} {:>10.1f} {:>9.1e} {:>11.1f} {:>11} {:>11.1f}", tokens, at("us"),
-             at("floor_us"), at("error"), at("router_us"),
-             row.contains("shared_us") ? fmt::format("{:.1f}", at("shared_us")) : "-", at("layer_us"));
+  const auto part = [&](const char* key) { return row.contains(key) ? fmt::format("{:.1f}", at(key)) : "-"; };
+  print_line("{:>7} {:>12.1f} {:>10.1f} {:>9.1e} {:>11} {:>11} {:>11}", tokens, at("us"), at("floor_us"),
+             at("error"), part("router_us"), part("shared_us"), part("layer_us"));
 }
 
 }  // namespace
@@ -132,7 +133,7 @@ int run_bench(const BenchOptions& options) {
                 {"backend", info.backend},
                 {"activations", kActivationsNames.at(target.activations)}};
     row.update(measure_row(source.layer, subject, {source.layer, target, tokens, options.routing == "zipf"},
-                           ceilings));
+                           ceilings, options.routed_only));
     if (!options.json) print_row(tokens, row);
     rows.push_back(row);
   }

@@ -249,6 +249,9 @@ TEST_F(Program, BenchTimesACheckpointAtTheGivenCounts) {
   ASSERT_TRUE(ends_with_code(outcome, 0));
   EXPECT_EQ(outcome.json()["routing"], R"("zipf")");
   EXPECT_EQ(outcome.json()["rows.1.tokens"], "3");
+  EXPECT_TRUE(outcome.json().contains("rows.0.layer_us"));
+  const auto routed = billfish({"bench", "model", "--tokens", "1", "--routed-only", "--json"}).json();
+  EXPECT_TRUE(routed.contains("rows.0.us") && !routed.contains("rows.0.layer_us"));
 }
 
 TEST_F(Program, ASampleIsAWholeModelThatSaysItIsRandom) {

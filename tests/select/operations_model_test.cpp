@@ -124,11 +124,7 @@ std::string support_table() {
         return kernel.layout.format == format.id && kernel.layout.activations() == wanted &&
                kernel.why_not({.projection = {format.usual_encoding(), 128, 128}, .dense = true}) == nullptr;
       };
-      const bool has_run = std::ranges::none_of(
-          ops::Gemm::kernels(), [&](const auto& kernel) { return is_for(kernel) && !kernel.layout.has_run; });
-      table += support_row<ops::Gemm>(
-          fmt::format("Layers: {}, `{}`{}", format.title, name, has_run ? "" : ", **not run on any GPU**"),
-          is_for);
+      table += support_row<ops::Gemm>(fmt::format("Layers: {}, `{}`", format.title, name), is_for);
     }
   }
   ops::for_each_op([&]<typename Op>(Op) {

@@ -3,19 +3,13 @@
 //
 // prepared_kernel:
 // Tile:     a row block by 256 columns, whose packed blocks are first copied to shared memory.
-// Warps:    four, each with one MMA atom. An exact layout goes through its own dequant, and the four lanes of
-// a
-//           row then exchange pairs. The dequants of 8-bit layouts give 8 bits, so those layouts are
+// Warps:    four, each with one MMA atom. An exact layout goes through its own dequant, and the four lanes
+//           of a row then exchange pairs. The dequants of 8-bit layouts give 8 bits, so those layouts are
 //           unpacked.
 // Barriers: a __syncthreads() after the copy.
 #include "cuda/pipeline/floats.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "formats/bf16/dequant.cuh"
-#include "formats/fp8_block/dequant.cuh"
-#include "formats/int4/dequant.cuh"
-#include "formats/mxfp4/dequant.cuh"
-#include "formats/mxfp8/dequant.cuh"
-#include "formats/nvfp4/dequant.cuh"
+#include "formats/dequants.cuh"
 #include "ops/dequantize/op.hpp"
 #include "ops/gemm/op.hpp"
 

@@ -327,16 +327,10 @@ constexpr Row wgmma_row() {
           .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<false, Packed> : nullptr};
 }
 
-// A row that has passed only on the host model.
-constexpr Row modelled(Row row) {
-  row.layout.has_run = false;
-  return row;
-}
-
 // One of MXFP8's rows, for the format that shares its layouts.
 constexpr Row for_fp8_by_rows(Row row) {
   row.layout.format = BILLFISH_FP8_ROW;
-  return modelled(row);
+  return row;
 }
 
 constexpr Row kSm120Mxfp8{
@@ -364,15 +358,15 @@ constexpr Row kGemmTable[] = {
      .tiles = kSm120Tiles,
      .plan = sm80::plan_a8,
      .launch = BILLFISH_SCALED_MMA_BUILT ? sm80::launch_a8_gemm<sm120::BlockDequant> : nullptr},
-    modelled(kSm120Mxfp8),
+    kSm120Mxfp8,
     for_fp8_by_rows(kSm120Mxfp8),
 
     // Exact block FP8, plain bf16 and fp16 activations fall back on mma.sync. MXFP8 stays exact: scaling
     // after every e4m3 wgmma would take longer than the bf16 wgmmas do.
     wgmma_row<BILLFISH_MXFP4>(),
     wgmma_row<BILLFISH_NVFP4>(),
-    modelled(wgmma_row<BILLFISH_INT4>()),
-    modelled(wgmma_row<BILLFISH_MXFP8>()),
+    wgmma_row<BILLFISH_INT4>(),
+    wgmma_row<BILLFISH_MXFP8>(),
     for_fp8_by_rows(wgmma_row<BILLFISH_MXFP8>()),
     {.family = select::kSm90,
      .layout = kMxfp4AsE4m3,
@@ -390,17 +384,17 @@ constexpr Row kGemmTable[] = {
      .tiles = kSm90Tiles<true, PackedE4m3>,
      .plan = sm90::plan_fp8,
      .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedE4m3> : nullptr},
-    modelled({.family = select::kSm90,
-              .layout = kRowsAsE4m3,
-              .unsupported = only_dense,
-              .tiles = kSm90DenseTiles,
-              .plan = sm90::plan_dense_fp8,
-              .launch = BILLFISH_WGMMA_BUILT ? sm90::dense::launch_gemm_by_rows : nullptr}),
-    modelled({.family = select::kSm90,
-              .layout = kRowsAsE4m3,
-              .tiles = kSm90Tiles<true, PackedE4m3Rows>,
-              .plan = sm90::plan_fp8,
-              .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedE4m3Rows> : nullptr}),
+    {.family = select::kSm90,
+     .layout = kRowsAsE4m3,
+     .unsupported = only_dense,
+     .tiles = kSm90DenseTiles,
+     .plan = sm90::plan_dense_fp8,
+     .launch = BILLFISH_WGMMA_BUILT ? sm90::dense::launch_gemm_by_rows : nullptr},
+    {.family = select::kSm90,
+     .layout = kRowsAsE4m3,
+     .tiles = kSm90Tiles<true, PackedE4m3Rows>,
+     .plan = sm90::plan_fp8,
+     .launch = BILLFISH_WGMMA_BUILT ? sm90::launch_gemm<true, PackedE4m3Rows> : nullptr},
 
     {.family = select::kSm89,
      .layout = kMxfp4AsE4m3,
@@ -412,16 +406,16 @@ constexpr Row kGemmTable[] = {
      .tiles = kSm89Tiles,
      .plan = sm80::plan_a8,
      .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::BlockDequant> : nullptr},
-    modelled({.family = select::kSm89,
-              .layout = kRowsAsE4m3,
-              .tiles = kSm89Tiles,
-              .plan = sm80::plan_a8,
-              .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::RowDequant> : nullptr}),
-    modelled({.family = select::kSm89,
-              .layout = {BILLFISH_MXFP8, Packing::kE4m3, Rounding::kGroups},
-              .tiles = kSm89Tiles,
-              .plan = sm80::plan_a8,
-              .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::Mxfp8Dequant> : nullptr}),
+    {.family = select::kSm89,
+     .layout = kRowsAsE4m3,
+     .tiles = kSm89Tiles,
+     .plan = sm80::plan_a8,
+     .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::RowDequant> : nullptr},
+    {.family = select::kSm89,
+     .layout = {BILLFISH_MXFP8, Packing::kE4m3, Rounding::kGroups},
+     .tiles = kSm89Tiles,
+     .plan = sm80::plan_a8,
+     .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::Mxfp8Dequant> : nullptr},
 
     skinny_row<BILLFISH_MXFP4>(),
     skinny_row<BILLFISH_FP8_BLOCK>(),
@@ -433,14 +427,14 @@ constexpr Row kGemmTable[] = {
     a16_row<BILLFISH_FP8_BLOCK, BILLFISH_F16>(),
     a16_row<BILLFISH_PLAIN_BF16, BILLFISH_BF16>(),
     a16_row<BILLFISH_PLAIN_BF16, BILLFISH_F16>(),
-    modelled(skinny_row<BILLFISH_INT4>()),
-    modelled(a16_row<BILLFISH_INT4, BILLFISH_BF16>()),
-    modelled(a16_row<BILLFISH_INT4, BILLFISH_F16>()),
-    modelled(wide_int4_row<BILLFISH_BF16>()),
-    modelled(wide_int4_row<BILLFISH_F16>()),
-    modelled(skinny_row<BILLFISH_MXFP8>()),
-    modelled(a16_row<BILLFISH_MXFP8, BILLFISH_BF16>()),
-    modelled(a16_row<BILLFISH_MXFP8, BILLFISH_F16>()),
+    skinny_row<BILLFISH_INT4>(),
+    a16_row<BILLFISH_INT4, BILLFISH_BF16>(),
+    a16_row<BILLFISH_INT4, BILLFISH_F16>(),
+    wide_int4_row<BILLFISH_BF16>(),
+    wide_int4_row<BILLFISH_F16>(),
+    skinny_row<BILLFISH_MXFP8>(),
+    a16_row<BILLFISH_MXFP8, BILLFISH_BF16>(),
+    a16_row<BILLFISH_MXFP8, BILLFISH_F16>(),
     for_fp8_by_rows(skinny_row<BILLFISH_MXFP8>()),
     for_fp8_by_rows(a16_row<BILLFISH_MXFP8, BILLFISH_BF16>()),
     for_fp8_by_rows(a16_row<BILLFISH_MXFP8, BILLFISH_F16>()),

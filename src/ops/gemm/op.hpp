@@ -61,7 +61,6 @@ struct Gemm : select::Operation<GemmParams> {
     cuda::Rounding rounding{};  // of 8-bit activations
     bool needs_power_of_two_scales = false;
     bool joins_grid = false;  // as a shared expert, through Tile::launch_with_shared
-    bool has_run = true;      // on hardware, if its family has
 
     [[nodiscard]] constexpr billfish_activations activations() const {
       if (packing == cuda::Packing::kExact) return BILLFISH_ACTIVATIONS_EXACT;

@@ -72,6 +72,12 @@ LABELLED_TEST_P(Linear, TakesAFullTileThroughADeepPipeline, "racecheck-tiles", "
   check(random_weight(40, 608), random_rows(131, 608));
 }
 
+// A persistent CTA takes several tiles of rows in turn, and the last CTA fewer. 256 is the least k for that.
+LABELLED_TEST_P(Linear, TakesManyTilesOfRows, "racecheck-tiles") {
+  for (const auto& [features, k] : {std::pair{1350, 256}, {330, 352}})
+    check(random_weight(features, k, true), random_rows(3, k));
+}
+
 TEST_P(Linear, HandlesOutlierChannels) {
   Bits input = random_rows(32, 384);
   add_outlier_channels(input, 384, target.dtype);

@@ -60,7 +60,11 @@ std::optional<size_t> planned_mma_tile(const Device& device, const RowMajorParam
   if (params.grouping != BILLFISH_GROUPS_STACKED && params.expected_rows == 0 &&
       params.m <= 128 * load.groups)
     work.tokens = std::min(work.tokens, 48.0);
-  return sm80::fastest_tile(device, kTiles, 0, work);
+  const size_t tile = sm80::fastest_tile(device, kTiles, 0, work);
+  // Where both fill the GPU with whole tiles, 256 rows beat 128, since they read each token half as often.
+  constexpr size_t kFewerRows = kTiles.size() - 1;
+  const bool fills = load.blocks(params, 256, 128) >= 2 * device.processors;
+  return tile == kFewerRows && params.layout == nullptr && fills ? tile - 1 : tile;
 }
 
 std::optional<size_t> planned_fp8_tile(const Device& device, const RowMajorParams& params) {

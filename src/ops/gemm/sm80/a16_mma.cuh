@@ -39,8 +39,8 @@ class A16Mma {
   __device__ __forceinline__ void multiply(Acc& acc, uint32_t stage_offset, int groups, Copy copy) {
     if constexpr (kChoosesPath || !kHasFastPath) {
       for_each_k_block([&](int k_block) {
-        const auto first_copy = [&] {
-          if (k_block == 0) copy();
+        const auto first_copy = [&](int most_tokens) {
+          if (k_block == 0) copy(most_tokens);
         };
         dequant_.load(stage_offset + k_block * kKBlockBytes);
         dequant_.load_block(0);
@@ -58,9 +58,10 @@ class A16Mma {
         for_each_k_block([&](int k_block) {
           dequant_.load(stage_offset + k_block * kKBlockBytes);
           dequant_.load_block(0);
-          multiply_k_block<decltype(width)::value, false>(acc, stage_offset, k_block, groups, [&] {
-            if (k_block == 0) copy();
-          });
+          multiply_k_block<decltype(width)::value, false>(acc, stage_offset, k_block, groups,
+                                                          [&](int most_tokens) {
+                                                            if (k_block == 0) copy(most_tokens);
+                                                          });
         });
       });
     }
@@ -141,7 +142,7 @@ class A16Mma {
             multiply_block(acc[atom][group], atom, weights[atom], tokens);
         }
       }
-      if (block == 0) copy();
+      if (block == 0) copy(kWidth * kTokenGroup);
     }
   }
 

@@ -8,6 +8,7 @@ namespace {
 constexpr double kInstruction = 0.8e-3;      // what one that is no MMA takes from its warp scheduler
 constexpr double kLoneInstruction = 1.9e-3;  // the same, where no other warp hides its latency
 constexpr double kTileEnds = 2.5;            // finding a tile, filling the pipeline, and storing
+constexpr double kEpilogue = 0.8;            // storing alone
 constexpr double kLaunch = 2;
 constexpr double kProcessorBytes = 40e3;  // that one SM takes in from L2 in a microsecond
 
@@ -42,10 +43,14 @@ double overlapped(double a, double b) {
 double microseconds(const Device& device, const TileShape& shape, const Work& work, int splits) {
   const TokenTiles all = count_tiles(work, shape.tokens);
   const double groups = all.token_groups / all.tiles;
-  const double blocks = all.tiles * static_cast<double>(ceil_div(work.rows, shape.rows())) * splits;
+  const int64_t row_tiles = ceil_div(work.rows, shape.rows());
+  const int64_t row_parts =
+      ceil_div(row_tiles, shape.tiles_for(static_cast<int>(ceil_div(work.k, kStepDepth))));
+  const double tiles = static_cast<double>(row_tiles) / static_cast<double>(row_parts);  // of one CTA
+  const double blocks = all.tiles * static_cast<double>(row_parts) * splits;
   const double turns = std::ceil(blocks / device.processors);  // CTAs of the busiest SM
   const int depth = work.is_int8 ? 2 * kStepDepth : kStepDepth;
-  const double k_blocks = static_cast<double>(std::max<int64_t>(ceil_div(work.k, depth), 1)) / splits;
+  const double k_blocks = static_cast<double>(std::max<int64_t>(ceil_div(work.k, depth), 1)) / splits * tiles;
 
   const double rate =
       work.is_int8 ? device.int8_operations_per_microsecond : device.mma_operations_per_microsecond;
@@ -68,8 +73,9 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const double block = k_blocks * std::max(warp_k_block * shape.row_warps() / kSchedulers * idling,
                                            k_block_bytes / kProcessorBytes);
   const double alone = k_blocks / shape.k_warps * (mmas + instructions * kLoneInstruction);
-  const double busiest = std::max(turns * block, std::ceil(turns / resident) * alone) +
-                         kTileEnds * (turns / (resident * resident) + 1 - 1 / resident);
+  const double busiest =
+      std::max(turns * block, std::ceil(turns / resident) * alone) +
+      (kTileEnds + (tiles - 1) * kEpilogue) * (turns / (resident * resident) + 1 - 1 / resident);
 
   const double weights =
       static_cast<double>(work.groups * work.rows) * static_cast<double>(work.k) * work.weight_bytes;
@@ -85,6 +91,8 @@ size_t fastest_tile(const Device& device, std::span<const TileShape> shapes, siz
   for (size_t tile = first; tile < (work.most_splits > 1 ? count_with_splits(shapes) : shapes.size());
        ++tile) {
     const TileShape& shape = shapes[kernel_of_tile(shapes, tile)];
+    if (shape.most_tiles > 1 && shape.tiles_for(static_cast<int>(ceil_div(work.k, kStepDepth))) == 1)
+      continue;
     const int splits = tile < shapes.size() ? 1 : plan_splits(device, shape, work).count;
     // Where experts need a second tile, a tie goes to the wider one, which does better if routing is skewed.
     const bool wins_ties = work.varies && work.tokens > shapes[kernel_of_tile(shapes, fastest)].tokens;

@@ -3,6 +3,7 @@
 //
 // mainloop.cuh has the tile, the warp roles and the barriers. A CTA takes 1 to 4 row blocks (64 weight rows
 // each) of one expert. Under Pdl::kInput, the first weights load before pdl_wait(), and the tokens after.
+// A persistent CTA takes several tiles of rows for the same tokens, and loads the next during an epilogue.
 #pragma once
 
 #include "cuda/pipeline/global.cuh"
@@ -18,16 +19,17 @@ namespace billfish::cuda::sm80 {
 
 template <TileShape kShape, typename Dequant>
 __device__ __forceinline__ void store_tile(const GemmArguments& gemm, const WarpAcc<kShape>& acc,
-                                           const SharedStorage<kShape, typename Dequant::Packed>& shared) {
+                                           const SharedStorage<kShape, typename Dequant::Packed>& shared,
+                                           int thread) {
   const TilePlace place = shared.place;
-  const int first_row = place.first_row_block * kRowBlockRows;
 #pragma unroll
   for (int atom = 0; atom < kShape.warp_atoms; atom += 2) {
-    const int row = row_block_row(kShape.first_atom(thread_index() / kWarp) + atom, lane_index() / 4, 0);
-    if (first_row + row >= gemm.layout.rows) continue;
-    const RowFinisher<Dequant> finisher(gemm, first_row + row, shared.shifts + row, shared.bias + row,
+    const int row = row_block_row(kShape.first_atom(thread >> 5) + atom, thread >> 2 & 7, 0);
+    const int weight_row = place.weight_row<kShape>(row, gemm.layout.row_blocks);
+    if (weight_row >= gemm.layout.rows) continue;
+    const RowFinisher<Dequant> finisher(gemm, weight_row, shared.shifts + row, shared.bias + row,
                                         shared.trailer.global_factors, shared.header);
-    const auto store = [&](auto visit) { for_each_token<kShape, 2>(acc, atom, place.count, visit); };
+    const auto store = [&](auto visit) { for_each_token<kShape, 2>(acc, atom, place.count, thread, visit); };
     if (kShape.can_split && gemm.splits.count > 1) {
       store([&](const float(&sums)[4], int token, bool exists) {
         if (exists) finisher.store_split(sums, place.split, shared.slots[token]);
@@ -48,29 +50,29 @@ __device__ __forceinline__ void store_tile(const GemmArguments& gemm, const Warp
   }
 }
 
-// One warp's MMAs over the whole pipeline.
-template <TileShape kShape, typename Dequant, typename Shared, typename Load>
-__device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const typename Shared::Loop& loop,
-                                              const Shared& shared, int count, uint32_t scale_types,
-                                              Load load, WarpAcc<kShape>& acc) {
+// One warp's MMAs for a tile. run(multiply) runs the main loop, and returns the offset of its last stage.
+template <TileShape kShape, typename Dequant, typename Shared, typename Run>
+__device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const Shared& shared, int count,
+                                              uint32_t scale_types, Run run, int thread,
+                                              WarpAcc<kShape>& acc) {
   using Packed = typename Dequant::Packed;
-  const int warp = warp_index();
+  const int warp = uniform(thread >> 5);
+  const int lane = thread & (kWarp - 1);
   const int first_atom = kShape.first_atom(warp);
   const int k_warp = kShape.k_warp(warp);
   const int groups = uniform(ceil_div(count, kTokenGroup));
   const Stage<kShape, Packed>& first = shared.stages[0];
   if constexpr (kIsA8<Packed>) {
-    A8Mma<kShape, Dequant> mma(first, first_atom, k_warp, lane_index());
-    mma.finish(acc, loop.run(load, [&](uint32_t offset, auto copy) {
-      mma.multiply(gemm, shared.trailer, acc, offset, groups, copy);
-    }));
+    A8Mma<kShape, Dequant> mma(first, first_atom, k_warp, lane);
+    mma.finish(acc, run([&](uint32_t offset, auto copy) {
+                 mma.multiply(gemm, shared.trailer, acc, offset, groups, copy);
+               }));
   } else {
     Dequant dequant(ptx::shared_address(&first.weights[first_atom / kRowBlockAtoms][k_warp]),
-                    first_atom % kRowBlockAtoms, lane_index());
+                    first_atom % kRowBlockAtoms, lane);
     if constexpr (Packed::kTypedScales) dequant.use_scale_types(scale_types);
-    A16Mma<kShape, Dequant, sizeof(Packed)> mma(dequant, first.tokens[k_warp], lane_index(),
-                                                gemm.fine_scales);
-    loop.run(load, [&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
+    A16Mma<kShape, Dequant, sizeof(Packed)> mma(dequant, first.tokens[k_warp], lane, gemm.fine_scales);
+    run([&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
     mma.finish(acc);
   }
 }
@@ -87,10 +89,15 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
   const bool is_split = kShape.can_split && gemm.splits.count > 1;
   const int first_step = is_split ? split * gemm.splits.steps : 0;
   const int steps = is_split ? min(gemm.splits.steps, gemm.layout.steps - first_step) : gemm.layout.steps;
-  const typename Shared::Loop loop(steps, gemm.has_most_stages);
-  WeightLoader<kShape, Packed> weight_loader(gemm.layout, weights, first_row_block, first_step,
-                                             shared.stages[0], tile.is_only());
-  const auto load_weights = [&](uint32_t offset, int left) { weight_loader.load_next(offset, left); };
+  const int tiles =
+      min(kShape.tiles_for(steps), ceil_div(gemm.layout.row_blocks - first_row_block, kShape.row_blocks));
+  const TilePlace place{first_row_block, count, split, kShape.most_tiles > 1 ? tiles : 1};
+  typename Shared::Loop loop(steps * place.tiles, gemm.has_most_stages);
+  WeightLoader<kShape, Packed> weight_loader(gemm.layout, weights, place, first_step, shared.stages[0],
+                                             tile.is_only());
+  const auto load_weights = [&](uint32_t offset, int left, int /*most_tokens*/) {
+    weight_loader.load_next(offset, left);
+  };
   const auto slot_at = [&](int token) { return token < count ? tile.slot(token) : -1; };
   const int slot = slot_at(thread_index());
   const int second_slot = kShape.tokens > kShape.threads() ? slot_at(thread_index() + kShape.threads()) : -1;
@@ -101,9 +108,9 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
   };
   const uint32_t scale_types = Packed::kTypedScales ? trailer_of(gemm.layout, weights).scale_types : 0;
   loop.template fill<false>(load_weights);
-  load_row_constants(gemm, weights, first_row_block, shared);
+  load_row_constants(gemm, weights, place, shared, thread_index());
   for_own_slots([&](int token, int own) { shared.slots[token] = own; });
-  if (thread_index() == 0) shared.place = {first_row_block, count, split};
+  if (thread_index() == 0) shared.place = place;
   __syncthreads();
 
   const int first_byte = first_step * kStepDepth * 2;
@@ -113,8 +120,8 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
       kIsA8<Packed> ? gemm.quantized.row_bytes : gemm.k * 2 - first_byte, count,
       [&](int token) { return shared.slots[token] / gemm.slots_per_input_row; }, shared.stages[0].tokens);
   ScaleLoader<kShape, Packed> scale_loader(gemm, slot);
-  const auto load_tokens = [&](uint32_t offset, int left) {
-    token_loader.load_next(offset);
+  const auto load_tokens = [&](uint32_t offset, int left, int most_tokens) {
+    token_loader.load_next(offset, most_tokens);
     scale_loader.load_next(gemm, shared.stages[0], offset, left);
   };
   if (gemm.pdl == Pdl::kInput) {
@@ -126,13 +133,43 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
     shared.slot_weights[token] = gemm.weighted ? weight_of_slot(gemm.routing, own) : 1.0F;
   });
 
-  WarpAcc<kShape> acc = {};
-  const auto load = [&](uint32_t offset, int left) {
-    load_weights(offset, left);
-    load_tokens(offset, left);
+  const auto load = [&](uint32_t offset, int left, int most_tokens) {
+    load_weights(offset, left, most_tokens);
+    load_tokens(offset, left, most_tokens);
   };
-  multiply_tile<kShape, Dequant>(gemm, loop, shared, count, scale_types, load, acc);
-  if (reduce_along_k<kShape>(acc, shared.warp_sums)) store_tile<kShape, Dequant>(gemm, acc, shared);
+  if constexpr (kShape.most_tiles > 1) {
+    static_assert(!kIsA8<Packed> && kShape.stage_k_blocks() == 1 && kShape.copies == Copies::kMidway &&
+                  !kShape.can_split);
+    if (thread_index() == 0) shared.weights = weights;
+#pragma unroll 1
+    for (int later_steps = steps * (place.tiles - 1);; later_steps -= steps) {
+      const auto run = [&](auto multiply) {
+#pragma unroll 1
+        for (int stop = later_steps; stop >= later_steps - loop.steps_ahead(); stop -= loop.steps_ahead()) {
+          loop.run_until(stop, load, multiply);
+          if (stop == later_steps && stop > 0) token_loader.rewind(steps);
+        }
+      };
+      WarpAcc<kShape> acc = {};
+      multiply_tile<kShape, Dequant>(gemm, shared, shared.place.count, scale_types, run, fresh_thread_index(),
+                                     acc);
+      const int thread = fresh_thread_index();
+      store_tile<kShape, Dequant>(gemm, acc, shared, thread);
+      if (later_steps == 0) return loop.drain();
+      TilePlace next = shared.place;
+      ++next.tile;
+      __syncthreads();
+      if (thread == 0) shared.place = next;
+      load_row_constants(gemm, shared.weights, next, shared, thread);
+    }
+  } else {
+    WarpAcc<kShape> acc = {};
+    multiply_tile<kShape, Dequant>(
+        gemm, shared, count, scale_types, [&](auto multiply) { return loop.run(load, multiply); },
+        thread_index(), acc);
+    if (reduce_along_k<kShape>(acc, shared.warp_sums))
+      store_tile<kShape, Dequant>(gemm, acc, shared, thread_index());
+  }
   if constexpr (kShape.can_sum()) {
     if (gemm.arrivals == nullptr || gemm.gated) return;
     with_output_type<Dequant>(gemm, [&](auto type) {
@@ -170,8 +207,9 @@ __device__ __forceinline__ void run_block(const GemmArguments& gemm, int block) 
   }
 
   // A token tile's CTAs are neighbours, and so are an expert's token tiles, so both operands hit in L2.
-  const int blocks_per_tile = ceil_div(gemm.layout.row_blocks, kShape.row_blocks);
-  const int first_row_block = block % blocks_per_tile * kShape.row_blocks;
+  const int row_blocks = kShape.row_blocks * kShape.tiles_for(gemm.layout.steps);
+  const int blocks_per_tile = ceil_div(gemm.layout.row_blocks, row_blocks);
+  const int first_row_block = block % blocks_per_tile * row_blocks;
   const int tile_and_split = block / blocks_per_tile;
   const int split = kShape.can_split && gemm.splits.count > 1 ? tile_and_split / gemm.tile_count : 0;
   const TileFinder tile(gemm, tile_and_split - split * gemm.tile_count, kShape.tokens);
@@ -209,8 +247,9 @@ template <typename Tiles, size_t kTile, typename Dequant>
 void launch_tile(const Stream& stream, GemmArguments gemm) {
   constexpr TileShape kShape = kShapeOf<Tiles, kTile>;
   gemm.has_most_stages = has_most_stages(stream.device);
+  const int row_blocks = kShape.row_blocks * kShape.tiles_for(gemm.layout.steps);
   const int64_t blocks =
-      int64_t{gemm.tile_count} * ceil_div(gemm.layout.row_blocks, kShape.row_blocks) * gemm.splits.count;
+      int64_t{gemm.tile_count} * ceil_div(gemm.layout.row_blocks, row_blocks) * gemm.splits.count;
   launch<gemm_kernel<Tiles, kTile, Dequant>>(
       stream, {blocks, kShape.threads(), block_shared_bytes<kShape, Dequant>(gemm.has_most_stages)}, gemm);
   if constexpr (kShape.can_split) {

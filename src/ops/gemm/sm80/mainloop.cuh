@@ -13,6 +13,9 @@
 
 namespace billfish::cuda::sm80 {
 
+// thread_index(), in a way that keeps what follows from it out of the registers of enclosing loops.
+__device__ __forceinline__ int fresh_thread_index() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
+
 // A stage takes kStageSteps steps of k. There are kMost stages, or kFewest where shared memory is small.
 template <TileShape kShape, uint32_t kStageBytes, int kStageSteps, int kFewest, int kMost>
 class MainLoop {
@@ -22,54 +25,69 @@ class MainLoop {
   __device__ __forceinline__ MainLoop(int steps, bool has_most_stages)
       : steps_(steps), ahead_(kFewest == kMost || has_most_stages ? kMost - 1 : kFewest - 1) {}
 
-  // Calls load(stage_offset, steps_left) for the stages that are in flight when the loop starts. Those that
-  // are called with kCommit each make a copy group.
+  // Calls load(stage_offset, steps_left, most_tokens) for the stages that are in flight when the loop starts.
+  // Those that are called with kCommit each make a copy group.
   template <bool kCommit, typename Load>
   __device__ __forceinline__ void fill(Load load) const {
 #pragma unroll
     for (int stage = 0; stage < kMost - 1; ++stage) {
       if (stage >= ahead_) break;
-      if (const int left = steps_ - stage * kStageSteps; left > 0) load(stage * kStageBytes, left);
+      if (const int left = steps_ - stage * kStageSteps; left > 0)
+        load(stage * kStageBytes, left, kShape.tokens);
       if (kCommit) ptx::cp_async_commit();
     }
   }
 
-  // multiply(stage_offset, copy) calls copy() once. Returns the offset of the last stage.
+  // multiply(stage_offset, copy) calls copy(most_tokens) once. Returns the offset of the last stage.
   template <typename Load, typename Multiply>
-  __device__ __forceinline__ uint32_t run(Load load, Multiply multiply) const {
+  __device__ __forceinline__ uint32_t run(Load load, Multiply multiply) {
+    run_until(-steps_ahead(), load, multiply);
+    drain();
+    return write_offset_;
+  }
+
+  // A part of run(), which ends when `stop` steps are still to be loaded.
+  template <typename Load, typename Multiply>
+  __device__ __forceinline__ void run_until(int stop, Load load, Multiply multiply) {
     const uint32_t last_offset = ahead_ * kStageBytes;
-    uint32_t read_offset = 0;
-    uint32_t write_offset = last_offset;
     const bool late = kShape.copies == Copies::kStaggered && ahead_ > 1 && warp_index() >= 4;
 #pragma unroll 1
-    for (int left = steps_ - ahead_ * kStageSteps; left > -ahead_ * kStageSteps; left -= kStageSteps) {
+    for (; left_ > stop; left_ -= kStageSteps) {
       if (ahead_ == kMost - 1) {
         ptx::cp_async_wait<kMost - 2>();
       } else {
         ptx::cp_async_wait<kFewest - 2>();
       }
       __syncthreads();
-      const auto copy = [&] {
-        if (kShape.copies == Copies::kMidway || left > 0) load(write_offset, left);
+      const auto copy = [&](int most_tokens) {
+        if (kShape.copies == Copies::kMidway || left_ > 0) load(write_offset_, left_, most_tokens);
         ptx::cp_async_commit();
       };
       if constexpr (kShape.copies == Copies::kMidway) {
-        multiply(read_offset, copy);
+        multiply(read_offset_, copy);
       } else {
-        if (!late) copy();
-        multiply(read_offset, [] {});
-        if (late) copy();
+        if (!late) copy(kShape.tokens);
+        multiply(read_offset_, [](int /*most_tokens*/) {});
+        if (late) copy(kShape.tokens);
       }
-      write_offset = read_offset;
-      read_offset = read_offset == last_offset ? 0 : read_offset + kStageBytes;
+      write_offset_ = read_offset_;
+      read_offset_ = read_offset_ == last_offset ? 0 : read_offset_ + kStageBytes;
     }
-    if constexpr (kShape.copies == Copies::kMidway) ptx::cp_async_wait<0>();
-    return write_offset;
   }
+
+  // The copies of zeros past the end of k must land before shared memory is used for anything else.
+  static __device__ __forceinline__ void drain() {
+    if constexpr (kShape.copies == Copies::kMidway) ptx::cp_async_wait<0>();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int steps_ahead() const { return ahead_ * kStageSteps; }
 
  private:
   int steps_;
-  int ahead_;  // stages in flight
+  int ahead_;                          // stages in flight
+  int left_ = steps_ - steps_ahead();  // to load
+  uint32_t read_offset_ = 0;
+  uint32_t write_offset_ = ahead_ * kStageBytes;
 };
 
 // Where the warps along k meet.
@@ -103,11 +121,12 @@ __device__ __forceinline__ bool reduce_along_k(WarpAcc<kShape>& acc, WarpSums<kS
 // Calls visit(sums, token, exists) for a lane's tokens, with its accumulators of kAtoms atoms from `atom` on,
 // which are those of consecutive rows. Few branches lie between tokens, so that their latencies overlap.
 template <TileShape kShape, int kAtoms, typename Visit>
-__device__ __forceinline__ void for_each_token(const WarpAcc<kShape>& acc, int atom, int count, Visit visit) {
+__device__ __forceinline__ void for_each_token(const WarpAcc<kShape>& acc, int atom, int count, int thread,
+                                               Visit visit) {
 #pragma unroll
   for (int i = 0; i < kShape.tokens / kTokenGroup * 2; ++i) {
     if (i % 4 == 0 && i / 2 * kTokenGroup >= count) return;
-    const int token = i / 2 * kTokenGroup + lane_index() % 4 * 2 + i % 2;
+    const int token = i / 2 * kTokenGroup + (thread & 3) * 2 + i % 2;
     float sums[2 * kAtoms];
 #pragma unroll
     for (int row = 0; row < 2 * kAtoms; ++row) sums[row] = acc[atom + row / 2][i / 2][row % 2 * 2 + i % 2];

@@ -28,9 +28,26 @@ using Stage = std::conditional_t<kIsA8<Packed>, A8Stage<kShape, Packed>, A16Stag
 
 // What the epilogue needs, and the main loop has no registers for.
 struct TilePlace {
+  // In a persistent CTA, each of a tile's row blocks follows its own in the tile before, so that a thread's
+  // copies are one stream. This is where the stream would start if the matrix had rows enough.
+  [[nodiscard]] __device__ __forceinline__ int stream_start(int tile_row_block) const {
+    return first_row_block + tile_row_block * tiles;
+  }
+
+  // A stream that would pass the last row block starts earlier, and what it repeats counts as past the end.
+  template <TileShape kShape>
+  [[nodiscard]] __device__ __forceinline__ int weight_row(int tile_row, int row_blocks) const {
+    if (kShape.most_tiles == 1) return first_row_block * kRowBlockRows + tile_row;
+    const int start = stream_start(tile_row / kRowBlockRows);
+    const int row_block = min(start, row_blocks - tiles) + tile;
+    return (row_block < start ? row_blocks : row_block) * kRowBlockRows + tile_row % kRowBlockRows;
+  }
+
   int first_row_block;
   int count;  // of tokens
   int split;
+  int tiles;  // that the CTA takes
+  int tile = 0;
 };
 
 template <TileShape kShape, typename Packed>
@@ -38,7 +55,7 @@ struct SharedStorage {
   static constexpr int kRows = kShape.row_blocks * kRowBlockRows;
   static constexpr uint32_t kStageBytes = sizeof(Stage<kShape, Packed>);
   static constexpr StageCounts kStages =
-      kShape.stage_counts(kStageBytes, kRows*(4 + sizeof(RowShift<Packed>)) + kShape.tokens * 8 + 64);
+      kShape.stage_counts(kStageBytes, kRows*(4 + sizeof(RowShift<Packed>)) + kShape.tokens * 8 + 96);
   using Loop = MainLoop<kShape, kStageBytes, kPackedPerStage<kShape, Packed>, kStages.fewest, kStages.most>;
 
   static constexpr size_t bytes(bool has_most_stages) {
@@ -51,6 +68,7 @@ struct SharedStorage {
   Trailer trailer;  // only its first 16 bytes are loaded
   int arrived;
   TilePlace place;
+  const uint8_t* weights;  // for a persistent CTA's next tile
   int slots[kShape.tokens];
   float slot_weights[kShape.tokens];
   union {
@@ -64,14 +82,15 @@ template <TileShape kShape, typename Packed>
 class WeightLoader {
  public:
   __device__ __forceinline__ WeightLoader(const PackedLayout& layout, const uint8_t* weights,
-                                          int first_row_block, int first_step,
+                                          const TilePlace& place, int first_step,
                                           Stage<kShape, Packed>& first_stage, bool read_once)
       : policy_(kHasPolicy ? ptx::cache_policy(uniform(read_once) != 0) : 0) {
     const int row_block = thread_index() / kRowBlockThreads;
     const int offset = thread_index() % kRowBlockThreads * kChunkBytes;
     const int row_block_bytes = layout.steps * static_cast<int>(sizeof(Packed));
-    // A row block past the last repeats it, and is never stored.
-    from_ = weights + int64_t{min(first_row_block + row_block, layout.row_blocks - 1)} * row_block_bytes +
+    // A row block past the last repeats another, and is never stored.
+    from_ = weights +
+            int64_t{min(place.stream_start(row_block), layout.row_blocks - place.tiles)} * row_block_bytes +
             (first_step * static_cast<int>(sizeof(Packed)) + offset);
     to_ = ptx::opaque(ptx::shared_address(first_stage.weights[row_block]) + offset);
     offset_ = offset;
@@ -152,27 +171,24 @@ class ScaleLoader {
 // epilogue waits for no load.
 template <TileShape kShape, typename Packed>
 __device__ __forceinline__ void load_row_constants(const GemmArguments& gemm, const uint8_t* weights,
-                                                   int first_row_block,
-                                                   SharedStorage<kShape, Packed>& shared) {
+                                                   const TilePlace& place,
+                                                   SharedStorage<kShape, Packed>& shared, int thread) {
   const PackedLayout& layout = gemm.layout;
-  const int first_row = first_row_block * kRowBlockRows;
-  const int rows = min(kShape.row_blocks, layout.row_blocks - first_row_block) * kRowBlockRows;
-  const int offset = thread_index() * kChunkBytes;
+  const int offset = thread * kChunkBytes;
   static_assert(offsetof(Trailer, global_scales) <= kChunkBytes);
-  if (thread_index() == 0) {
+  if (thread == 0) {
     ptx::cp_async(ptx::shared_address(&shared.header), &header_of(gemm, weights));
     if (Packed::kGlobalScale || kIsA8<Packed>)
       ptx::cp_async(ptx::shared_address(&shared.trailer), &trailer_of(layout, weights));
   }
-  constexpr int kShiftBytes = sizeof(RowShift<Packed>);
-  if (!Packed::kGlobalScale && offset < rows * kShiftBytes) {
-    ptx::cp_async(ptx::shared_address(shared.shifts) + offset,
-                  weights + layout.shifts_offset + first_row * kShiftBytes + offset);
-  }
-  if (layout.has_bias && offset < rows * 4) {
-    ptx::cp_async(ptx::shared_address(shared.bias) + offset,
-                  weights + layout.bias_offset + first_row * 4 + offset);
-  }
+  const auto copy = [&](const auto& to, size_t array_offset) {
+    constexpr int kBytes = sizeof(to[0]);
+    const int row = place.weight_row<kShape>(offset / kBytes, layout.row_blocks);
+    if (offset < static_cast<int>(sizeof(to)) && row < layout.row_blocks * kRowBlockRows)
+      ptx::cp_async(ptx::shared_address(to) + offset, weights + array_offset + row * kBytes);
+  };
+  if (!Packed::kGlobalScale) copy(shared.shifts, layout.shifts_offset);
+  if (layout.has_bias) copy(shared.bias, layout.bias_offset);
 }
 
 }  // namespace billfish::cuda::sm80

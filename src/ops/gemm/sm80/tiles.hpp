@@ -41,6 +41,16 @@ struct TileShape {
   bool every_width = true;  // see with_groups()
   bool can_split = false;   // k among CTAs
   Copies copies = Copies::kFirst;
+  int most_tiles = 1;  // that a persistent CTA takes in turn, all of the same tokens
+
+  // The pipeline reaches only into the next tile, so it must be shorter than k. With a long k, the last wave
+  // of longer CTAs loses more than their overlap gains.
+  [[nodiscard]] constexpr int tiles_for(int steps) const {
+    constexpr int kMostSteps = 32;
+    return most_tiles == 1 || steps < stages || 2 * steps > kMostSteps
+               ? 1
+               : (steps * most_tiles <= kMostSteps ? most_tiles : 2);
+  }
 
   [[nodiscard]] constexpr int row_warps() const {
     return warp_atoms == 1 ? 1 : row_blocks * kRowBlockAtoms / warp_atoms;
@@ -91,11 +101,11 @@ constexpr size_t kernel_of_tile(const Shapes& shapes, size_t tile) {
 }
 
 // "sm80/64x8k4" has 64 weight rows, 8 tokens and 4 warps along k. A last "s" means that it splits k among
-// CTAs.
+// CTAs, and "p4" that a CTA is persistent for four tiles.
 using TileName = std::array<char, 24>;
 
 constexpr TileName tile_name(std::string_view prefix, int rows, int tokens, int k_warps = 1,
-                             bool splits = false) {
+                             bool splits = false, int most_tiles = 1) {
   TileName name{};
   char* end = std::ranges::copy(prefix, name.data()).out;
   const auto append = [&](int number) {
@@ -109,6 +119,10 @@ constexpr TileName tile_name(std::string_view prefix, int rows, int tokens, int 
     *end++ = 'k';
     append(k_warps);
   }
+  if (most_tiles > 1) {
+    *end++ = 'p';
+    append(most_tiles);
+  }
   if (splits) *end = 's';
   return name;
 }
@@ -116,7 +130,8 @@ constexpr TileName tile_name(std::string_view prefix, int rows, int tokens, int 
 template <typename Shapes>
 constexpr TileName tile_name(std::string_view prefix, const Shapes& shapes, size_t tile) {
   const TileShape& shape = shapes[kernel_of_tile(shapes, tile)];
-  return tile_name(prefix, shape.rows(), shape.tokens, shape.k_warps, tile >= shapes.size());
+  return tile_name(prefix, shape.rows(), shape.tokens, shape.k_warps, tile >= shapes.size(),
+                   shape.most_tiles);
 }
 
 // For 16-bit activations, while memory bounds a GEMM. From the least work in a CTA to the most.
@@ -136,10 +151,16 @@ inline constexpr auto kFourBitTiles =
 
 // NVFP4's dequant has no registers for this one. A tile of 128 rows by 128 tokens ties with it where routing
 // is even, but keeps too few weights in flight for the small experts of skewed routing.
-inline constexpr auto kMxfp4Tiles =
-    join(kFourBitTiles,
-         std::array{TileShape{
-             .row_blocks = 4, .tokens = 80, .warp_atoms = 4, .min_blocks = 2, .copies = Copies::kMidway}});
+inline constexpr auto kMxfp4Tiles = join(
+    kFourBitTiles,
+    std::array{
+        TileShape{.row_blocks = 4, .tokens = 80, .warp_atoms = 4, .min_blocks = 2, .copies = Copies::kMidway},
+        TileShape{.row_blocks = 4,
+                  .tokens = 80,
+                  .warp_atoms = 4,
+                  .min_blocks = 2,
+                  .copies = Copies::kMidway,
+                  .most_tiles = 4}});
 
 // An A100's SM would hold only one CTA of the last small tile. 144 tokens suit experts that have about 128.
 inline constexpr std::array kFp8Tiles{
@@ -154,6 +175,7 @@ inline constexpr std::array kFp8Tiles{
               .can_split = true,
               .copies = Copies::kMidway},
     TileShape{.row_blocks = 2, .tokens = 144, .min_blocks = 2, .copies = Copies::kMidway},
+    TileShape{.row_blocks = 2, .tokens = 144, .min_blocks = 2, .copies = Copies::kMidway, .most_tiles = 4},
 };
 
 // Dequantising to fp16 takes more registers, and so does scaling the accumulators.
@@ -164,8 +186,14 @@ inline constexpr auto kF16Tiles =
                       });
 
 // So INT4 has those in bf16 too, and one that reads each token's fragments for twice the rows.
-inline constexpr auto kInt4Tiles =
-    join(kF16Tiles, std::array{TileShape{.row_blocks = 4, .tokens = 64, .warp_atoms = 4, .min_blocks = 2}});
+inline constexpr auto kInt4Tiles = [] {
+  std::array tiles =
+      join(kF16Tiles, std::array{TileShape{.row_blocks = 4, .tokens = 64, .warp_atoms = 4, .min_blocks = 2}});
+  // Its packed blocks are larger than MXFP4's. With seven CTAs on an SM too, a token's experts take one wave.
+  tiles[1].stages = 4;
+  tiles[1].min_blocks = 7;
+  return tiles;
+}();
 
 // With this tile, 4-bit experts can take a block-FP8 shared expert into their grid.
 inline constexpr size_t kJointTile = 1;

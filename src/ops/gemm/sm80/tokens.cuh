@@ -45,13 +45,21 @@ class TokenLoader {
     }
   }
 
-  // Zero-filled past the end of k, since the weights' zeros would not cancel a stale NaN.
-  __device__ __forceinline__ void load_next(uint32_t stage_offset) {
+  // Zero-filled past the end of k, since the weights' zeros would not cancel a stale NaN. `most_tokens` is
+  // a constant, which spares a narrow tile the instructions for the others.
+  __device__ __forceinline__ void load_next(uint32_t stage_offset, int most_tokens) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      ptx::cp_async_row(to_[pass] + stage_offset, from_, rows_[pass], stride_, left_ > 0);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kPassTokens < most_tokens)
+        ptx::cp_async_row(to_[pass] + stage_offset, from_, rows_[pass], stride_, left_ > 0);
+    }
     from_ += kRowChunks * kChunkBytes;
     left_ -= kRowChunks * kChunkBytes;
+  }
+
+  __device__ __forceinline__ void rewind(int k_blocks) {
+    from_ -= k_blocks * kSwizzleChunks * kChunkBytes;
+    left_ += k_blocks * kSwizzleChunks * kChunkBytes;
   }
 
  private:

@@ -18,6 +18,8 @@
 namespace billfish::cuda::row_major {
 namespace {
 
+using sm80::fresh_thread_index;
+
 struct MmaArguments {
   RowMajorParams params;
   Splits splits;  // whose tokens are those of all the stacks
@@ -55,9 +57,6 @@ struct SharedStorage {
     sm80::WarpSums<kShape> warp_sums;
   };
 };
-
-// thread_index(), in a way that keeps what follows from it out of the registers of enclosing loops.
-__device__ __forceinline__ int fresh_thread_index() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
 
 // A stride as two 32-bit factors, so that a row's address takes one multiply-add.
 struct FactoredStride {
@@ -183,7 +182,9 @@ __device__ __forceinline__ void store_run(const MmaArguments& arguments, const W
   const int row = work.first_row + kShape.first_atom(thread / kWarp) * 16 + thread % kWarp / 4 * kRows;
   const int rows = min(kRows, static_cast<int>(params.n) - row);
   if (rows <= 0) return;
-  const auto store = [&](auto visit) { sm80::for_each_token<kShape, kAtoms>(acc, 0, work.tokens, visit); };
+  const auto store = [&](auto visit) {
+    sm80::for_each_token<kShape, kAtoms>(acc, 0, work.tokens, thread, visit);
+  };
   const auto alignment =
       reinterpret_cast<uintptr_t>(params.output) | params.output_stride | params.output_group_stride;
   if (kShape.can_split && arguments.splits.count > 1) {
@@ -226,8 +227,8 @@ __device__ __forceinline__ void multiply_run(const MmaArguments& arguments, Work
   const RowMajorParams& params = arguments.params;
   const int k = static_cast<int>(params.k);
   const int column = work.split * arguments.splits.steps * kStepDepth;
-  const typename Shared::Loop loop(min(arguments.splits.steps, ceil_div(k - column, kStepDepth)),
-                                   arguments.has_most_stages);
+  typename Shared::Loop loop(min(arguments.splits.steps, ceil_div(k - column, kStepDepth)),
+                             arguments.has_most_stages);
   typename Shared::Stage& first = shared.stages[0];
   const int thread = fresh_thread_index();
   WeightLoader<kShape, Dequant> weights(params, work, column, ptx::shared_address(first.weights), thread);
@@ -235,9 +236,9 @@ __device__ __forceinline__ void multiply_run(const MmaArguments& arguments, Work
   sm80::TokenLoader<kShape> tokens(
       params.bf16_row(work.stack, work.first_token) + column * 2, stride.units, (k - column) * 2, work.tokens,
       [&](int token) { return token * stride.unit; }, first.tokens, thread);
-  const auto load = [&](uint32_t offset, int /*steps_left*/) {
+  const auto load = [&](uint32_t offset, int /*steps_left*/, int most_tokens) {
     weights.load_next(offset);
-    tokens.load_next(offset);
+    tokens.load_next(offset, most_tokens);
   };
   loop.template fill<true>(load);
   if (thread_index() == 0) shared.work = work;

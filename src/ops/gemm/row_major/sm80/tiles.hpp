@@ -18,6 +18,8 @@ inline constexpr std::array kTiles{
               .min_blocks = 1,
               .can_split = true,
               .copies = sm80::Copies::kStaggered},
+    TileShape{
+        .row_blocks = 2, .tokens = 128, .min_blocks = 2, .can_split = true, .copies = sm80::Copies::kMidway},
 };
 
 inline constexpr auto kTileNames = [] {

@@ -19,14 +19,22 @@ BILLFISH_HOST_DEVICE int row_parts(const RowMajorParams& params) {
                                                : ceil_div(static_cast<int>(params.k), kWarp * kDepthMultiple);
 }
 
-// A lane takes 32 values at a time.
+constexpr int kBlockChunks = 4;  // of 32 widened values
+
+struct Staging {
+  Words4 chunks[kBlockRows][kWarp * kBlockChunks];
+};
+
+// A lane takes 32 values at a time. They pass through shared memory, so that a store fills whole sectors.
 template <typename Order>
 __device__ __forceinline__ void widen_row(const RowMajorParams& params, int stack, int row, int part) {
   const auto* from = reinterpret_cast<const Words4*>(params.input.row(stack, row));
   auto* to = reinterpret_cast<Words4*>(params.widened_row(stack, row));
-#pragma unroll 2
-  for (int block = part * kWarp + lane_index(); block < params.k / kDepthMultiple;
-       block += row_parts(params) * kWarp) {
+  Words4* staged = ptx::shared_storage<Staging>().chunks[thread_index() / kWarp];
+  const auto swizzled = [](int chunk) { return chunk ^ chunk / 8 % kBlockChunks; };
+  const int blocks = static_cast<int>(params.k) / kDepthMultiple;
+  for (int first = part * kWarp; first < blocks; first += row_parts(params) * kWarp) {
+    const int block = min(first + lane_index(), blocks - 1);
     const Words4 bytes[2] = {from[2 * block], from[2 * block + 1]};
     const float scale = params.input.scale(stack, row, block * kDepthMultiple);
     uint32_t halves[8][2];
@@ -37,14 +45,21 @@ __device__ __forceinline__ void widen_row(const RowMajorParams& params, int stac
       return ptx::widen_half<BILLFISH_F16>(halves[column / 4][column % 4 / 2], column % 2) * scale;
     };
 #pragma unroll
-    for (int chunk = 0; chunk < 4; ++chunk) {
+    for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
       Words4 pairs{};
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         pairs.word[i] =
             ptx::round_to_pair<BILLFISH_BF16>(value_at(chunk * 8 + 2 * i), value_at(chunk * 8 + 2 * i + 1));
-      to[4 * block + chunk] = pairs;
+      staged[swizzled(lane_index() * kBlockChunks + chunk)] = pairs;
     }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBlockChunks; ++i) {
+      const int chunk = i * kWarp + lane_index();
+      if (first + chunk / kBlockChunks < blocks) to[first * kBlockChunks + chunk] = staged[swizzled(chunk)];
+    }
+    __syncwarp();
   }
 }
 
@@ -62,7 +77,8 @@ __global__ void __launch_bounds__(kWideningThreads)
 }  // namespace
 
 void launch_widen_input(const Stream& stream, const RowMajorParams& params) {
-  const Grid grid{window_blocks(stream.device, params, kBlockRows, row_parts(params)), kWideningThreads};
+  const Grid grid{window_blocks(stream.device, params, kBlockRows, row_parts(params)), kWideningThreads,
+                  sizeof(Staging)};
   if (params.weights.encoding.format == BILLFISH_MXFP4)
     return launch<widen_input_kernel<E2m1Order>>(stream, grid, params);
   launch<widen_input_kernel<E4m3Order>>(stream, grid, params);
