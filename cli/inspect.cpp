@@ -194,7 +194,7 @@ int run_inspect(const InspectOptions& options) {
   const checkpoint::Checkpoint files(options.checkpoint, options.family);
   const Inventory& inventory = findings.inventory = take_inventory(files);
   (options.json ? print_json : print_text)(files, findings);
-  if (const auto gap = files.config().gap()) print_to(stderr, *gap);
+  if (const auto gap = files.config().gap(); gap && files.tensors().shards() == 0) print_to(stderr, *gap);
   print_some("Missing: ", inventory.missing_files);
   if (!inventory.first_incomplete.empty()) print_to(stderr, inventory.first_incomplete);
   print_some("billfish: ", inventory.problems);

@@ -91,6 +91,7 @@ FormatsOfTensors check_layers(const checkpoint::Checkpoint& files, Inventory& in
     const auto is_cause = [message](const std::string& problem) { return message.starts_with(problem); };
     if (std::ranges::none_of(inventory.problems, is_cause)) inventory.problems.emplace_back(message);
   };
+  if (const auto gap = files.config().gap()) note_problem(*gap);
   const bool partial = may_be_partial(files.tensors(), inventory);
   for (const int layer : files.moe_layers()) {
     try {

@@ -135,6 +135,12 @@ TEST_F(Program, InspectRefusesALayerThatNoDownloadWouldComplete) {
   EXPECT_TRUE(ends_with_code(billfish({"inspect", "model"}), 1, {"layers.1.ffn.gate.bias is missing"}));
 }
 
+TEST_F(Program, InspectRefusesWeightsWhoseConfigLacksAConstant) {
+  model_.config["swiglu_limit"] = "null";
+  model_.write_sharded(folder_);
+  EXPECT_TRUE(ends_with_code(billfish({"inspect", "model"}), 1, {"cannot run without swiglu_limit"}));
+}
+
 TEST_F(Program, CheckTakesARanksShare) {
   EXPECT_TRUE(
       mentions(billfish({"check", "model", "--tensor-parallel", "1/2", "--expert-parallel", "1/2"}).out,

@@ -439,11 +439,6 @@ class OneSwitch(plain.Case):
         fp8 = globals()["Fp8BlockPublishedExperts"]()
         for case, card, line in (
             (
-                V4Experts(),
-                80,
-                "mxfp4 experts stay on vLLM's DeferringMarlinExperts kernel, since",
-            ),
-            (
                 fp8,
                 90,
                 "fp8_block experts stay on vLLM's TritonExperts kernel, since Billfish has not been timed",
@@ -459,7 +454,9 @@ class OneSwitch(plain.Case):
 
     def test_it_takes_what_it_runs_faster(self):
         self.assertRegex(self.logged(V4Experts(), 90), "mxfp4 experts run on .* with fp8 activations")
+        self.assertRegex(self.logged(V4Experts(), 80), "mxfp4 experts run on .* with exact activations")
         with unittest.mock.patch.dict(policy._MEASURED, clear=True):
+            self.assertIn("stay on vLLM's DeferringMarlinExperts", self.logged(V4Experts(), 80))
             self.assertIn("stay on vLLM's Humming", self.logged(V4Experts(), 90))
 
     def test_it_takes_what_vllm_has_no_kernel_for(self):

@@ -15,6 +15,8 @@ Layers = Literal["experts", "linear"]
 # the layers, their format, the engine's kernel and the compute capability.
 _MEASURED = {
     ("experts", "mxfp4", "humming", 90): True,
+    # Timed on Hopper, where Marlin and Billfish's sm80 run the mma.sync kernels that these cards have.
+    **{("experts", "mxfp4", "marlin", card): True for card in (80, 86, 87, 89, 90)},
     ("linear", "fp8_block", "deepgemm", 90): False,
 }
 
