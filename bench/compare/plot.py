@@ -22,6 +22,10 @@ def _panel(axes: Axes, group: list[Series], routing: str, tokens: list[int]) -> 
     if lost := [each for each in standings(group, routing) if each.lost]:
         places = [each.tokens for each in lost], [each.ours for each in lost]
         axes.plot(*places, "o", color="#d01c1c", fillstyle="none", ms=10, label="Billfish loses")
+    label_axes(axes, tokens)
+
+
+def label_axes(axes: Axes, tokens: list[int]) -> None:
     axes.set(xscale="log", yscale="log", xlabel="Tokens", ylabel="Microseconds (lower is better)")
     axes.set_xticks(tokens, [str(count) for count in tokens], fontsize=8)
     axes.set_xticks([], minor=True)
@@ -42,6 +46,10 @@ def draw(results: Results, path: Path) -> None:
             axes.set_title(f"{activations} activations, {routing} routing", fontsize=10)
     figure.suptitle(results.title)
     figure.supxlabel(results.versions, fontsize=8)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     # The same results give the same bytes, so that a regenerated plot makes no diff.
     with matplotlib.rc_context({"svg.hashsalt": "billfish", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})

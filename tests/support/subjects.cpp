@@ -50,7 +50,7 @@ bool repeats_another(const Subject& subject) {
   if (subject.forced && subject.format == BILLFISH_INT4)
     return !is_among({"sm80/16x8k16", "sm80/256x64", "sm90/256x32", "sm90/192x128"});
   if (subject.forced && subject.format == BILLFISH_MXFP8)
-    return !is_among({"sm80/16x8k16", "sm80/128x128s", "sm90/256x32"});
+    return !is_among({"sm80/16x8k16", "sm80/128x128s", "sm90/256x32", "sm90/256x128"});
   if (subject.format == BILLFISH_FP8_ROW) {
     const bool has_own_kernel =
         subject.activations == BILLFISH_ACTIVATIONS_FP8 && family_of(subject) != "sm120";
