@@ -26,7 +26,7 @@ Bits read_elements(const Buffer& buffer, int64_t first, int64_t count) {
 class LargeGpuOffsets : public BackendTest {
  protected:
   static constexpr int64_t kTokens = kMaxTokens;
-  static constexpr int64_t kPeriod = 61;
+  static constexpr int64_t kPeriod = 1021;  // enough short rows that the error of fp8 is no matter of chance
 
   static void unless_out_of_memory(const std::function<void()>& body) {
     try {

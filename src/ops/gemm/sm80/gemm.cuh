@@ -159,7 +159,7 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
       TilePlace next = shared.place;
       ++next.tile;
       __syncthreads();
-      if (thread == 0) shared.place = next;
+      if (thread == 0) shared.place.tile = next.tile;
       load_row_constants(gemm, shared.weights, next, shared, thread);
     }
   } else {
