@@ -33,7 +33,7 @@ def panels_of(table: str) -> Panels:
 
 
 def draw(title: str, panels: Panels, path: Path) -> None:
-    figure = Figure(figsize=(max(4.2 * len(panels), 7), 3.8), layout="constrained")
+    figure = Figure(figsize=(max(5.2 * len(panels), 7), 3.8), layout="constrained")
     for axes, (name, lines) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
