@@ -181,7 +181,7 @@ class OnCpu(tiny_models.ModelCase):
             )
             twin = tuning.dequantised(base, torch.float32)
             before = {name: each.clone() for name, each in twin.state_dict().items()}
-            model, folder = adapted(base), self.folder()
+            model, folder = adapted(base, lora_alpha=8), self.folder()
             model.save_pretrained(folder)
             wanted = peft.PeftModel.from_pretrained(twin, folder).merge_and_unload().state_dict()
             with (
@@ -228,6 +228,15 @@ class OnCpu(tiny_models.ModelCase):
             model.merge_adapter()
         with self.assertRaisesRegex(billfish.UnsupportedError, "cannot be undone"):
             model.unmerge_adapter()
+
+    def test_a_merge_that_would_lose_the_adapter_is_refused(self):
+        model = adapted(self.load("gpt_oss", "mxfp4"), lora_alpha=0.1, target_modules=[])
+        before = logits(model)
+        layer = next(each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer))
+        for merge in (model.merge_and_unload, model.merge_adapter, layer.merge):
+            with self.assertRaisesRegex(billfish.UnsupportedError, "of the adapter's norm, and the limit"):
+                merge()
+            self.assertTrue(torch.equal(logits(model), before))
 
     def test_what_could_not_be_trained_is_refused(self):
         for model_type, words, changes in (

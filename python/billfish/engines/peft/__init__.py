@@ -1,6 +1,7 @@
 """peft's LoRA on packed layers. _transformers_hook imports this when their model gets an adapter."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from ...linear import Linear
 from ..transformers.layouts import STACKS
 from ..transformers.modules import GroupedLinear, LinearExperts, LinearParts
 from . import layers
-from .merging import reporting
+from .merging import Squares, checked
 
 _STACK_NAMES = sorted({name for names in STACKS.values() for name in names} - {"weight"})
 
@@ -90,11 +91,17 @@ for _owner in (peft, peft.utils, peft.utils.save_and_load, peft.peft_model):
 
 
 def _merge(theirs: Any, tuner: Any, *arguments: Any, **keywords: Any) -> Any:
-    """A format that cannot be merged into is refused before any layer changes."""
-    for module in tuner.model.modules():
-        if isinstance(module, layers.Linear | layers.ParamWrapper):
-            module.require_mergeable()
-    with reporting():
+    """A merge that is refused changes no layer."""
+    packed = [each for each in tuner.model.modules() if isinstance(each, layers.Linear | layers.ParamWrapper)]
+    for module in packed:
+        module.require_mergeable()
+    names = inspect.signature(theirs).bind(tuner, *arguments, **keywords).arguments.get("adapter_names")
+
+    def trial(squares: Squares) -> None:
+        for module in packed:
+            module.measure_merge(names, squares)
+
+    with checked(trial):
         return theirs(tuner, *arguments, **keywords)
 
 

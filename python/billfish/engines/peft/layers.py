@@ -11,7 +11,8 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...experts import Expert
 from ...ops import Lora
-from .merging import merged, reporting, require_quantizer
+from ...weight import Weight
+from .merging import Squares, checked, merged, require_quantizer
 
 _DOWN = "down_proj"
 
@@ -42,11 +43,17 @@ class _Packed:
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """All the adapters at once, so that the weights are rounded once. It is always a safe merge."""
-        names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
-        if names:
-            with torch.no_grad(), reporting():
-                self._merge(names)
+        if names := self._names_to_merge(adapter_names):
+            with torch.no_grad(), checked(lambda squares: self._merged(names, squares)):
+                self.get_base_layer().update(self._merged(names, None))
             self.merged_adapters += names
+
+    def measure_merge(self, adapter_names: list[str] | None, squares: Squares) -> None:
+        if names := self._names_to_merge(adapter_names):
+            self._merged(names, squares)
+
+    def _names_to_merge(self, adapter_names: list[str] | None) -> list[str]:
+        return [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
 
     def unmerge(self) -> None:
         if self.merged_adapters:
@@ -54,7 +61,7 @@ class _Packed:
                 "merging has quantised the weights again, and cannot be undone: load the model again"
             )
 
-    def _merge(self, names: list[str]) -> None:
+    def _merged(self, names: list[str], squares: Squares | None) -> Any:
         raise NotImplementedError
 
 
@@ -74,19 +81,19 @@ class Linear(_Packed, lora.Linear):
                 "the adapter has lora_bias, but the packed layer has no bias to merge it into"
             )
 
-    def _merge(self, names: list[str]) -> None:
+    def _merged(self, names: list[str], squares: Squares | None) -> Weight:
         self.require_mergeable()
         base = self.get_base_layer()
         change = sum(
             self.scaling[name] * self.lora_B[name].weight.float() @ self.lora_A[name].weight.float()
             for name in names
         )
-        (weight,) = merged([base.export()], change)
+        (weight,) = merged([base.export()], change, squares)
         for name in names:
             if self.lora_bias[name] and weight.bias is not None:
                 added = self.scaling[name] * self.lora_B[name].bias.to(weight.bias.device)
                 weight = replace(weight, bias=(weight.bias + added).to(weight.bias.dtype))
-        base.update(weight)
+        return weight
 
 
 class ParamWrapper(_Packed, lora.layer.ParamWrapper):
@@ -135,16 +142,16 @@ class ParamWrapper(_Packed, lora.layer.ParamWrapper):
             b = torch.cat([b[:, 0::2], b[:, 1::2]], 1)
         return a, b
 
-    def _merge(self, names: list[str]) -> None:
+    def _merged(self, names: list[str], squares: Squares | None) -> list[Expert]:
         self.require_mergeable()
         base, experts = self.get_base_layer(), []
         for number, (a, b) in enumerate(zip(*self._factors(names), strict=True)):
             (gate, up, down), change = base.export(number), b.float() @ a.float()
             if self.parameter_name == _DOWN:
-                (down,) = merged([down], change)
+                (down,) = merged([down], change, squares)
             elif gate is None:
-                (up,) = merged([up], change)
+                (up,) = merged([up], change, squares)
             else:
-                gate, up = merged([gate, up], change)
+                gate, up = merged([gate, up], change, squares)
             experts.append(Expert(gate, up, down))
-        base.update(experts)
+        return experts

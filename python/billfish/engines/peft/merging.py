@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -17,9 +17,11 @@ from ...errors import BadDataError, UnsupportedError
 from ...quantizing import dequantize
 from ...weight import Weight, encoding_of
 
+_MOST_ERROR = 0.5  # of the adapter's norm
+
 
 @dataclass
-class _Squares:
+class Squares:
     """Sums over all the merged matrices."""
 
     weights: float = 0
@@ -27,25 +29,35 @@ class _Squares:
     error: float = 0
 
 
-_squares: ContextVar[_Squares | None] = ContextVar("squares", default=None)
+_is_checked = ContextVar("is_checked", default=False)
 
 
 @contextlib.contextmanager
-def reporting() -> Iterator[None]:
-    """The outermost one warns of the error of all the merges inside it."""
-    if _squares.get() is not None:
+def checked(trial: Callable[[Squares], object]) -> Iterator[None]:
+    """Refuses merges that would lose much of the adapter, or warns of their error. Only the outermost counts.
+
+    `trial` measures them and stores nothing, so a refusal leaves every layer as it was.
+    """
+    if _is_checked.get():
         yield
         return
-    squares = _Squares()
-    token = _squares.set(squares)
+    squares = Squares()
+    with torch.no_grad():
+        trial(squares)
+    of_weights, of_change = (
+        math.sqrt(squares.error / (each or 1)) for each in (squares.weights, squares.change)
+    )
+    if of_change > _MOST_ERROR:
+        raise UnsupportedError(
+            f"merging would quantise the weights again with an error of {of_change:.0%} "
+            f"of the adapter's norm, and the limit is {_MOST_ERROR:.0%}; keep the adapter beside the model"
+        )
+    token = _is_checked.set(True)
     try:
         yield
     finally:
-        _squares.reset(token)
+        _is_checked.reset(token)
     if squares.change > 0:
-        of_weights, of_change = (
-            math.sqrt(squares.error / each) for each in (squares.weights or 1, squares.change)
-        )
         warnings.warn(
             f"merging quantised the weights again, with an error of {of_weights:.2%} of their norm, which is "
             f"{of_change:.0%} of the adapter's. An adapter that is not merged has no such error.",
@@ -61,7 +73,7 @@ def require_quantizer(spec: Spec, unit: int, matrix: int) -> None:
         )
 
 
-def merged(weights: Sequence[Weight], change: Tensor) -> list[Weight]:
+def merged(weights: Sequence[Weight], change: Tensor, squares: Squares | None) -> list[Weight]:
     """`change` is float32, and has the rows of each weight in turn. The results are on the CPU."""
     wanted = torch.cat([dequantize(each.to(change.device), torch.float32) for each in weights]) + change
     if not wanted.isfinite().all():
@@ -72,7 +84,7 @@ def merged(weights: Sequence[Weight], change: Tensor) -> list[Weight]:
     else:  # engines fuse gate and up, and then keep only one global scale
         whole, size = _quantized_like(weights[0], wanted), weights[0].features
         results = [whole.rows(i * size, (i + 1) * size) for i in range(len(weights))]
-    if (squares := _squares.get()) is not None:
+    if squares is not None:
         error = torch.cat([dequantize(each, torch.float32) for each in results]) - wanted
         squares.weights += wanted.square().sum().item()
         squares.change += change.square().sum().item()
