@@ -1,7 +1,5 @@
 #include "api/checks.hpp"
 
-#include <cmath>
-
 #include "core/call_checks.hpp"
 #include "cuda/runtime/buffer.hpp"
 #include "formats/activation.hpp"
@@ -21,7 +19,6 @@ void check_projection(const char* encoding_name, const char* k_name, const Encod
   check_depth(k_name, k, k_multiple(encoding));
 }
 
-// A constant that the function does not use must be 0, so that none is dropped unnoticed.
 void check_scales(const Encoding& encoding, Matrix& matrix) {
   const char* name = matrix.scales_name;
   if (!has_scales(encoding)) {

@@ -6,6 +6,7 @@
 
 namespace billfish {
 
+// A constant that the function does not use must be 0, so that none is dropped unnoticed.
 void check_activation(const char* owner, const ExpertsShape& shape) {
   require_range({owner, ".gating"}, shape.gating, BILLFISH_SWIGLU, BILLFISH_RELU2);
   const bool situ = shape.gating == BILLFISH_SITU;
