@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/sizes.hpp"
 
 namespace billfish::cuda {
@@ -20,6 +21,9 @@ __device__ __forceinline__ const uint8_t* uniform(const uint8_t* pointer) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
   return reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), 0));
 }
+
+// thread_index(), in a way that keeps what follows from it out of the registers of enclosing loops.
+__device__ __forceinline__ int fresh_thread_index() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
 
 __device__ __forceinline__ int warp_index() { return uniform(thread_index() / kWarp); }
 

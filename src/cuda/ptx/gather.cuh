@@ -34,14 +34,24 @@ __device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
   return result;
 }
 
-// cp_async_gather, unless `row` is negative. The test is inside, so that no register is kept for its result.
-__device__ __forceinline__ void cp_async_row(uint32_t to, const void* rows, int row, uint32_t stride,
-                                             bool present) {
+// `rows` + `row` * `stride`, in one IMAD.WIDE. From mad.wide in a loop, ptxas makes a product and two
+// additions.
+__device__ __forceinline__ const void* row_address(const void* rows, uint32_t row, uint32_t stride) {
+  const void* address;
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %1;\n"
+      "mad.lo.cc.u32 low, %2, %3, low; madc.hi.u32 high, %2, %3, high; mov.b64 %0, {low, high}; }"
+      : "=l"(address)
+      : "l"(rows), "r"(row), "r"(stride));
+  return address;
+}
+
+// cp_async_zfill, unless `sign` is negative. The test is inside, so that no register is kept for its result.
+__device__ __forceinline__ void cp_async_unless_negative(int sign, uint32_t to, const void* from,
+                                                         bool present) {
   asm volatile(
-      "{ .reg .pred absent, wanted; .reg .b64 from; setp.eq.u32 absent, %4, 0; setp.ge.s32 wanted, %2, 0;\n"
-      "mad.wide.u32 from, %2, %3, %1;\n"
-      "@wanted cp.async.cg.shared.global.L2::128B [%0], [from], 16, absent; }" ::"r"(to),
-      "l"(rows), "r"(row), "r"(stride), "r"(static_cast<uint32_t>(present))
+      "{ .reg .pred absent, wanted; setp.eq.u32 absent, %3, 0; setp.ge.s32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(sign), "r"(static_cast<uint32_t>(present))
       : "memory");
 }
 

@@ -19,6 +19,10 @@ class Nvfp4Dequant {
         scales_address_(
             ptx::opaque(packed + offsetof(Packed, scales) + (lane / 4 * kRowBlockAtoms + first_atom) * 8)) {}
 
+  __device__ __forceinline__ Nvfp4Dequant(LoneAtom copy, int atom, int lane)
+      : codes_address_(copy.codes + lane * sizeof(Words4)),
+        scales_address_(copy.scales + (lane / 4 * kRowBlockAtoms + atom) * 8) {}
+
   __device__ __forceinline__ void load(uint32_t offset) {
     offset_ = offset;
     load_scales();

@@ -107,7 +107,7 @@ struct GemmArguments {
 };
 
 // Adds up the splits of k, and finishes the outputs. It follows the GEMM.
-void launch_add_splits(const Stream& stream, const GemmArguments& gemm);
+void launch_add_splits(const Stream& stream, DType dtype, const GemmArguments& gemm);
 
 BILLFISH_HOST_DEVICE const HeaderPrefix& header_of(const GemmArguments& gemm, const uint8_t* expert_weights) {
   return *reinterpret_cast<const HeaderPrefix*>(expert_weights - gemm.header_distance);

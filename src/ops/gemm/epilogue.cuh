@@ -32,7 +32,7 @@ class RowFinisher {
   __device__ __forceinline__ RowFinisher(const GemmArguments& gemm, int row,
                                          const RowShift<typename Dequant::Packed>* shifts, const float* bias,
                                          const float* global_factors, const HeaderPrefix& header)
-      : gemm_(gemm), row_(row) {
+      : gemm_(gemm), row_(row), output_(gemm.output + (gemm.gated ? row : 2 * row)) {
     const bool prepared = header.is_for(gemm.layout_hash);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -46,7 +46,7 @@ class RowFinisher {
     const float first = apply_gating(gemm_.gating, value(acc, 0), value(acc, 1));
     const float second = apply_gating(gemm_.gating, value(acc, 2), value(acc, 3));
     const uint32_t pair = ptx::round_to_pair<kType>(first, second);
-    auto* output = reinterpret_cast<uint32_t*>(output_row(slot) + row_ / 2);
+    auto* output = reinterpret_cast<uint32_t*>(output_of(slot));
     if (exists) *output = pair;
   }
 
@@ -72,7 +72,7 @@ class RowFinisher {
       return ptx::round_to_pair<kOutput>(value(acc, 0) * weight, value(acc, 1) * weight) |
              uint64_t{ptx::round_to_pair<kOutput>(value(acc, 2) * weight, value(acc, 3) * weight)} << 32;
     });
-    uint16_t* output = output_row(slot) + row_;
+    uint16_t* output = output_of(slot);
     if constexpr (kAligned) {
       if (exists) *reinterpret_cast<uint64_t*>(output) = outputs;
     } else if (exists) {
@@ -100,12 +100,13 @@ class RowFinisher {
     return fmaf(kHasFloatFactors ? acc[i] * Dequant::kLastFactor : acc[i], factors_[i],
                 biased ? bias_[i] : 0);
   }
-  [[nodiscard]] __device__ __forceinline__ uint16_t* output_row(int slot) const {
-    return reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);
+  [[nodiscard]] __device__ __forceinline__ uint16_t* output_of(uint32_t slot) const {
+    return reinterpret_cast<uint16_t*>(output_ + slot * static_cast<uint64_t>(gemm_.output_stride));
   }
 
   const GemmArguments& gemm_;
   int row_;
+  uint8_t* output_;  // of this row, for slot 0
   float factors_[4];
   float bias_[4];
 };

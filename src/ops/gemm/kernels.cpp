@@ -50,7 +50,10 @@ sm80::Work work_of(const Device& device, const GemmParams& params) {
 }  // namespace
 
 size_t split_bytes(const Device& device, const GemmParams& params) {
-  if (!params.dense || params.is_a8() || params.batch_invariant) return 0;
+  if (!params.dense || params.batch_invariant) return 0;
+  if (params.is_a8() && params.packing != Packing::kInt8) return 0;
+  // The skinny kernel spreads a few tokens over the GPU without a second launch.
+  if (params.slots <= kTokenGroup && !params.is_a8() && has_scales(params.projection.encoding)) return 0;
   return sm80::split_bytes(device.processors, params.slots, rows_of(params.projection));
 }
 
@@ -70,6 +73,14 @@ double blocks_per_sm(const Device& device, const GemmParams& params, const TileS
   return static_cast<double>(count_blocks(params, shape.row_blocks, shape.tokens)) / device.processors;
 }
 
+// Whether a dense GEMM has so few rows that only splitting k can occupy the GPU. A shared expert's down
+// projection does better to keep the fused sum.
+bool needs_splits(const Device& device, const GemmParams& params) {
+  if (params.is_down) return false;
+  return cuda::split_bytes(device, params) > 0 &&
+         blocks_per_sm(device, params, kSmallTiles[kFourAlongK]) < 0.5;
+}
+
 // Memory bounds a GEMM whose experts have at most 16 tokens, and what counts is that all SMs keep loading.
 size_t small_tile(const Device& device, const GemmParams& params) {
   if (busy_expert_slots(params) > kTokenGroup &&
@@ -87,7 +98,8 @@ template <billfish_format kFormat, DType kType>
 std::optional<size_t> plan_a16(const Device& device, const GemmParams& params) {
   // Each of plain bf16's first two tiles stands in for two of the others', and splits k only if they do.
   constexpr size_t kStep = kFormat == BILLFISH_PLAIN_BF16 ? 2 : 1;
-  if (busy_expert_slots(params) <= 16) return small_tile(device, params) / kStep;
+  if (busy_expert_slots(params) <= 16 && !needs_splits(device, params))
+    return small_tile(device, params) / kStep;
   const size_t first = params.batch_invariant ? kEightTokens / kStep : 0;
   return fastest_tile(device, kA16Tiles<kFormat, kType>, first, work_of(device, params));
 }
@@ -114,7 +126,8 @@ std::optional<size_t> plan_a8(const Device& device, const GemmParams& params) {
 }
 
 std::optional<size_t> plan_int8(const Device& device, const GemmParams& params) {
-  if (busy_expert_slots(params) <= (params.dense ? kTokenGroup : 32)) return plan_a8(device, params);
+  if (busy_expert_slots(params) <= (params.dense ? kTokenGroup : 40) && !needs_splits(device, params))
+    return plan_a8(device, params);
   return fastest_tile(device, kInt8Tiles, params.batch_invariant || params.slots > 16 ? 1 : 0,
                       work_of(device, params));
 }
@@ -418,6 +431,7 @@ constexpr Row kGemmTable[] = {
      .launch = BILLFISH_E4M3_MMA_BUILT ? sm80::launch_a8_gemm<sm89::Mxfp8Dequant> : nullptr},
 
     skinny_row<BILLFISH_MXFP4>(),
+    skinny_row<BILLFISH_NVFP4>(),
     skinny_row<BILLFISH_FP8_BLOCK>(),
     a16_row<BILLFISH_MXFP4, BILLFISH_BF16>(),
     a16_row<BILLFISH_MXFP4, BILLFISH_F16>(),

@@ -63,14 +63,25 @@ struct IndexerParams : billfish_indexer_call {
   [[nodiscard]] BILLFISH_HOST_DEVICE const uint8_t* head_of(int64_t query, int head) const {
     return static_cast<const uint8_t*>(query_values) + (query * heads + head) * head_size;
   }
-  [[nodiscard]] BILLFISH_HOST_DEVICE float weight_of(int64_t query, int head) const {
+  // In two steps, so that a kernel need not wait for the load.
+  [[nodiscard]] BILLFISH_HOST_DEVICE uint32_t weight_bits(int64_t query, int head) const {
     const uint8_t* row = static_cast<const uint8_t*>(weights) + query * weights_stride;
-    if (weights_dtype == BILLFISH_F32) return reinterpret_cast<const float*>(row)[head];
-    return bf16_to_float(reinterpret_cast<const uint16_t*>(row)[head]);
+    if (weights_dtype == BILLFISH_F32) return float_bits(reinterpret_cast<const float*>(row)[head]);
+    return reinterpret_cast<const uint16_t*>(row)[head];
+  }
+  [[nodiscard]] BILLFISH_HOST_DEVICE float weight_from(uint32_t bits) const {
+    return float_from_bits(weights_dtype == BILLFISH_F32 ? bits : bits << 16);
+  }
+  [[nodiscard]] BILLFISH_HOST_DEVICE float weight_of(int64_t query, int head) const {
+    return weight_from(weight_bits(query, head));
+  }
+
+  [[nodiscard]] BILLFISH_HOST_DEVICE uint8_t* logits_of(int64_t query) const {
+    return static_cast<uint8_t*>(logits) + query * logits_stride;
   }
 
   BILLFISH_HOST_DEVICE void store(int64_t query, int column, float logit) const {
-    uint8_t* row = static_cast<uint8_t*>(logits) + query * logits_stride;
+    uint8_t* row = logits_of(query);
     if (logits_dtype == BILLFISH_F32) {
       reinterpret_cast<float*>(row)[column] = logit;
     } else {

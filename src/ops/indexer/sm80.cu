@@ -49,12 +49,13 @@ __global__ void __launch_bounds__(kOwnWarps* kWarp, kResidentWarps / kOwnWarps)
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (part >= arguments.parts) return;
+  const Query<kGroups> stored(params, query);
   const IndexerParams::Span span = params.span_of(query);
   if (params.fill != 0) fill_around(params, query, span, part, arguments.parts);
   const auto [first, end] = part_of<kTile>(span, part, arguments.parts);
   if (first >= end) return;
   OwnStream stream(params, ptx::shared_storage<OwnStorage>().stages[warp], query, first, end, kTile);
-  const Heads<kGroups> heads(params, query);
+  const Heads<kGroups> heads(params, stored);
 #pragma unroll 1
   for (int start = first; start < end; start += kTile) {
     const Keys keys = stream.take();
@@ -93,6 +94,24 @@ __device__ __forceinline__ IndexerParams::Span span_of_all(const IndexerParams& 
   return {warp_reduce(is_empty ? end : own.first, [](int a, int b) { return min(a, b); }), end, 0};
 }
 
+// Of keys that lie a warp apart. One branch for them all keeps the stores from waiting for each other.
+template <int kCount>
+__device__ __forceinline__ void store_logits(const IndexerParams& params, int query,
+                                             const IndexerParams::Span& span, int first_key,
+                                             const float (&logits)[kCount]) {
+  const auto store = [&](auto convert) {
+    auto* to =
+        reinterpret_cast<decltype(convert(0.0F))*>(params.logits_of(query)) + (first_key - span.origin);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto logit = convert(logits[i]);
+      if (const int key = first_key + i * kWarp; key >= span.first && key < span.end) to[i * kWarp] = logit;
+    }
+  };
+  if (params.logits_dtype == BILLFISH_F32) return store([](float logit) { return logit; });
+  store([](float logit) { return float_to_bf16(logit); });
+}
+
 template <int kGroups>
 __global__ void __launch_bounds__(kSharingWarps* kWarp, 1)
     shared_keys_kernel(const __grid_constant__ Arguments arguments) {
@@ -109,6 +128,7 @@ __global__ void __launch_bounds__(kSharingWarps* kWarp, 1)
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (count <= 0) return;
+  const Query<kGroups> stored(params, query);
   IndexerParams::Span span = params.span_of(query);
   const auto [first, end] =
       part_of<kRoundKeys>(span_of_all(params, first_query, count), part, arguments.parts);
@@ -120,7 +140,7 @@ __global__ void __launch_bounds__(kSharingWarps* kWarp, 1)
   if (first >= end) return;
 
   KeyStream<1> stream(params, shared.stages[warp], query, first + warp * kTile, end, kRoundKeys);
-  const Heads<kGroups> heads(params, query);
+  const Heads<kGroups> heads(params, stored);
   const int own_key = lane_index() % 4 * 8 + lane_index() / 4;  // of a pair of tiles
 #pragma unroll 1
   for (int start = first, turn = 0; start < end; start += kRoundKeys, turn ^= 1) {
@@ -139,15 +159,15 @@ __global__ void __launch_bounds__(kSharingWarps* kWarp, 1)
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
         heads.sum(sums[i], [&](int step) { return round.fragments[tile + i][step][lane_index()]; });
+      float logits[kAtOnce / 2];
 #pragma unroll
       for (int i = 0; i < kAtOnce; i += 2) {
         const float sum = reduce_scatter(reduce_scatter(sums[i][0], sums[i][1], 1),
                                          reduce_scatter(sums[i + 1][0], sums[i + 1][1], 1), 2);
-        const int in_round = (tile + i) * kTile + own_key;
-        const auto scale = round.scales[in_round];
-        if (const int key = start + in_round; key >= span.first && key < span.end)
-          params.store(query, key - span.origin, scale.has_page != 0 ? sum * scale.value : -INFINITY);
+        const auto scale = round.scales[(tile + i) * kTile + own_key];
+        logits[i / 2] = scale.has_page != 0 ? sum * scale.value : -INFINITY;
       }
+      store_logits(params, query, span, start + tile * kTile + own_key, logits);
     }
   }
   ptx::cp_async_wait_all();

@@ -123,21 +123,40 @@ class KeyStream {
   uint32_t have_pages_ = 0;  // a bit for each tile in flight, with the newest lowest
 };
 
+// A query as it is stored. It loads while the warp finds its keys.
 template <int kGroups>
-class Heads {
- public:
-  __device__ __forceinline__ Heads(const IndexerParams& params, int query) {
+struct Query {
+  __device__ __forceinline__ Query(const IndexerParams& params, int query) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const int head = group * 8 + lane_index() / 4;
-      const Quarter quarter(params.head_of(query, min(head, params.heads - 1)),
-                            head < params.heads ? params.head_size : 0);
+      heads[group] = Quarter(params.head_of(query, min(head, params.heads - 1)),
+                             head < params.heads ? params.head_size : 0);
+    }
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) quarter.widen(step, fragments_[group][step]);
+    for (int i = 0; i < kGroups / 4; ++i) {
+      const int head = i * kWarp + lane_index();
+      weights[i] = head < params.heads ? params.weight_bits(query, head) : 0;
+    }
+  }
+
+  Quarter heads[kGroups];
+  uint32_t weights[kGroups / 4];  // of heads l and l + 32, in lane l
+};
+
+template <int kGroups>
+class Heads {
+ public:
+  __device__ __forceinline__ Heads(const IndexerParams& params, const Query<kGroups>& query) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) query.heads[group].widen(step, fragments_[group][step]);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int summed = group * 8 + lane_index() % 4 * 2 + i;
-        weights_[group][i] = summed < params.heads ? params.weight_of(query, summed) : 0;
+        const int lane = group % 4 * 8 + lane_index() % 4 * 2 + i;
+        weights_[group][i] =
+            0.5F * __shfl_sync(kAllLanes, params.weight_from(query.weights[group / 4]), lane);
       }
     }
   }
@@ -156,14 +175,16 @@ class Heads {
     }
     sums[0] = sums[1] = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i)
-      sums[i % 4 / 2] =
-          fmaf(ptx::max_or_nan(scores[i / 4][i % 4], 0), weights_[i / 4][i % 2], sums[i % 4 / 2]);
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      // Twice the ReLU, exactly. An addition issues at twice the rate of a maximum.
+      const float score = scores[i / 4][i % 4];
+      sums[i % 4 / 2] = fmaf(score + fabsf(score), weights_[i / 4][i % 2], sums[i % 4 / 2]);
+    }
   }
 
  private:
   uint32_t fragments_[kGroups][kSteps][2];
-  float weights_[kGroups][2];
+  float weights_[kGroups][2];  // halved
 };
 
 }  // namespace billfish::cuda::indexer

@@ -12,10 +12,10 @@ std::optional<size_t> plan_route(const Device& device, const RouteParams& params
         ceil_div(tokens, kTiles[tile].groups * 8) * ceil_div(params.router.experts, kTiles[tile].experts),
         device.processors);
   };
-  if (tokens <= kMaxFewTokens) return tokens <= 8 || waves(0) == 1 ? 0 : 1;
+  if (tokens <= 8 || waves(0) == 1) return 0;
   // The time of one CTA on each SM, in microseconds on an H200 for a hidden size of 4096. Only ratios matter.
-  constexpr size_t kFirst = 2;
-  constexpr std::array<int, kTiles.size() - kFirst> kWaveTimes{25, 30, 40, 66};
+  constexpr size_t kFirst = 1;
+  constexpr std::array<int, kTiles.size() - kFirst> kWaveTimes{4, 13, 20, 30, 40, 66};
   const auto time = [&](size_t tile) { return waves(tile) * kWaveTimes[tile - kFirst]; };
   size_t best = kFirst;
   for (size_t tile = kFirst + 1; tile <= last_tile(params.router.weight_dtype); ++tile) {

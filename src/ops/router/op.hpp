@@ -46,12 +46,13 @@ struct TileShape {
 // A few tokens need all of the weights in flight at once, on many multiprocessors. Many tokens need each load
 // to serve several MMAs.
 inline constexpr std::array kTiles{
-    TileShape{"sm80/one_group", 4, 1, 16},   TileShape{"sm80/few_tokens", 16, 1, 8},
-    TileShape{"sm80/many_tokens", 64, 4, 1}, TileShape{"sm80/128x32", 128, 4, 6},
-    TileShape{"sm80/128x64", 128, 8, 6},     TileShape{"sm80/128x128", 128, 16, 4}};
+    TileShape{"sm80/one_group", 4, 1, 16}, TileShape{"sm80/few_tokens", 16, 1, 8},
+    TileShape{"sm80/32x32", 32, 4, 2},     TileShape{"sm80/many_tokens", 64, 4, 1},
+    TileShape{"sm80/128x32", 128, 4, 6},   TileShape{"sm80/128x64", 128, 8, 6},
+    TileShape{"sm80/128x128", 128, 16, 4}};
 
 // From this one on, tiles go through shared memory.
-inline constexpr size_t kFirstStagedTile = 3;
+inline constexpr size_t kFirstStagedTile = 4;
 
 // The last tile has no registers left for an F32 weight's terms, so the one before it takes its place.
 constexpr size_t last_tile(DType weight_dtype) {

@@ -34,7 +34,7 @@ struct LogitsTile {
   static constexpr int kGroups = router::kTiles[kTile].groups;
   static constexpr int kWarps = router::kParts;
   static constexpr int kUnroll =
-      std::min(router::kTiles[kTile].unroll, kHalves == 1 ? 16 : 4);  // or F32 spills
+      std::min(router::kTiles[kTile].unroll, kHalves == 1 ? 16 : 4 / kGroups);  // or F32 spills
   static constexpr int kAccs = kAtoms * kGroups * 4;
 
   float partial_sums[kWarps][kAccs][kWarp];

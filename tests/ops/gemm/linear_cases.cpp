@@ -60,11 +60,13 @@ TEST_P(Linear, TakesEveryNumberOfTokenGroups) {
   }
 }
 
-// Enough tokens and k for a tile that splits k among CTAs. The bias must be added once.
+// Enough k for a tile that splits it among CTAs, which with 3 tokens only some formats do. The bias must be
+// added once.
 LABELLED_TEST_P(Linear, AddsUpSplitsOfK, "racecheck-dense") {
   for (const DType dtype : kDtypes) {
     use(dtype);
     check(random_weight(dtype == BILLFISH_BF16 ? 35 : 36, 416, true), random_rows(11, 416));
+    check(random_weight(20, 1056, true), random_rows(3, 1056));
   }
 }
 
@@ -214,6 +216,11 @@ TEST_P(LinearWithE8m0, HonoursScalesThatDifferWidelyWithinARow) {
     use(dtype);
     check_equal(weight, one_hot(128, 11));
   }
+}
+
+// Such scales cannot be fused into 8-bit weights, and the fallback has to split k too.
+TEST_P(LinearWithE8m0, SplitsKUnderScalesThatDifferWidely) {
+  check_equal(with_scales({{120, 135, 112, 127, 140, 100, 130, 125, 110, 133}}, some_e2m1), one_hot(320, 23));
 }
 
 // A backend that fuses scales keeps these scales for export, though they are far outside the range that it

@@ -122,9 +122,10 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
   }
 }
 
-std::string_view sm80_tile(const Device& device, const GemmParams& problem) {
+std::string_view sm80_tile(const Device& device, const GemmParams& problem,
+                           billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT) {
   const Backend* sm80 = *std::ranges::find(backends(), std::string_view("sm80"), &Backend::name);
-  return tile_of(sm80, {device}, problem)->name;
+  return tile_of(sm80, {device, BILLFISH_BF16, activations}, problem)->name;
 }
 
 TEST(Plan, SplitsKOnlyWhereTilesWouldLeaveAGpuIdle) {
@@ -139,13 +140,30 @@ TEST(Plan, SplitsKOnlyWhereTilesWouldLeaveAGpuIdle) {
   }
 }
 
+TEST(Plan, SpreadsAFewTokensOfASmallMatrixOverTheGpu) {
+  for (const int architecture : {80, 86, 89, 90, 120}) {
+    const Device device = typical_gpu(architecture);
+    SCOPED_TRACE(device.name);
+    const auto problem = [](billfish_format format) { return GemmParams{{{format}, 640, 5120}, 3, 1, true}; };
+    EXPECT_EQ(sm80_tile(device, problem(BILLFISH_NVFP4)), "sm80/16x8k16");
+    EXPECT_TRUE(sm80_tile(device, problem(BILLFISH_PLAIN_BF16)).ends_with('s'));
+    EXPECT_TRUE(sm80_tile(device, problem(BILLFISH_MXFP4), BILLFISH_ACTIVATIONS_INT8).ends_with('s'));
+  }
+}
+
 TEST(Plan, KeepsSplitsWithinTheWorkspace) {
   int split = 0;
-  for (const Device& device : {typical_gpu(80), typical_gpu(86), typical_gpu(120)}) {
+  for (const Target& target : {Target{typical_gpu(80)},
+                               {typical_gpu(80), BILLFISH_BF16, BILLFISH_ACTIVATIONS_INT8},
+                               {typical_gpu(86)},
+                               {typical_gpu(120)}}) {
+    const Device& device = target.device;
     for (const Backend* backend : forced_backends()) {
       if (!std::string_view(backend->name()).ends_with('s')) continue;
-      for (const GemmParams& problem : problems()) {
-        const sm80::TileShape* shape = tile_of(backend, {device}, problem)->splitting;
+      for (GemmParams problem : problems()) {
+        const auto& gpu = dynamic_cast<const GpuBackend&>(*backend);
+        problem.packing = gpu.layout_for(target, problem.projection.encoding).packing;
+        const sm80::TileShape* shape = tile_of(backend, target, problem)->splitting;
         if (shape == nullptr) continue;
         const Splits splits = plan_splits(device, problem, *shape);
         if (splits.count == 1) continue;

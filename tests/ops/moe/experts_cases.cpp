@@ -112,6 +112,16 @@ LABELLED_TEST_P(Experts, AddTheSharedExpertInEitherFormat, "racecheck-small") {
   }
 }
 
+// Deep enough that both of its GEMMs can split k. With 8-bit activations, its gated rows are bf16 in either
+// type.
+TEST_P(Experts, AddUpTheSharedExpertsSplitsOfK) {
+  use(BILLFISH_F16);
+  ExpertsShape shape = small_shape(2, 1);
+  shape.hidden = shape.shared_width = 288;
+  shape.shared_encoding = encoding();
+  for (const int64_t tokens : {2, 11}) check(Model(shape), batch_for(shape, tokens));
+}
+
 LABELLED_TEST_P(Experts, AddEachBiasOnceAndOnlyToRoutedExperts, "racecheck-tiles") {
   for (const int biases : {1, 2, 3}) {
     ExpertsShape shape = small_shape();

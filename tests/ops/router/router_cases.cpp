@@ -356,6 +356,7 @@ TEST(RouterPlan, TakesLargerTilesAsSmallerOnesOverfillTheGpu) {
   };
   EXPECT_EQ(tile_for(16), "sm80/one_group");
   EXPECT_EQ(tile_for(17), "sm80/few_tokens");
+  EXPECT_EQ(tile_for(256), "sm80/32x32");
   EXPECT_EQ(tile_for(1024), "sm80/many_tokens");
   EXPECT_EQ(tile_for(2048), "sm80/128x32");
   EXPECT_EQ(tile_for(4096), "sm80/128x64");

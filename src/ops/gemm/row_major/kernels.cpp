@@ -60,11 +60,7 @@ std::optional<size_t> planned_mma_tile(const Device& device, const RowMajorParam
   if (params.grouping != BILLFISH_GROUPS_STACKED && params.expected_rows == 0 &&
       params.m <= 128 * load.groups)
     work.tokens = std::min(work.tokens, 48.0);
-  const size_t tile = sm80::fastest_tile(device, kTiles, 0, work);
-  // Where both fill the GPU with whole tiles, 256 rows beat 128, since they read each token half as often.
-  constexpr size_t kFewerRows = kTiles.size() - 1;
-  const bool fills = load.blocks(params, 256, 128) >= 2 * device.processors;
-  return tile == kFewerRows && params.layout == nullptr && fills ? tile - 1 : tile;
+  return sm80::fastest_tile(device, kTiles, 0, work);
 }
 
 std::optional<size_t> planned_fp8_tile(const Device& device, const RowMajorParams& params) {
@@ -190,7 +186,8 @@ size_t billfish::RowMajorParams::split_bytes() const {
   // The size is asked for without touching a GPU, so it is that for the most multiprocessors.
   constexpr int kProcessors = 192;
   const bool is_dense = grouping == BILLFISH_GROUPS_STACKED && layout == nullptr;
-  if (device.kind != BILLFISH_CUDA || !is_dense) return 0;
+  // Up to one group of tokens, warps along k do better.
+  if (device.kind != BILLFISH_CUDA || !is_dense || stacks() * m <= cuda::kTokenGroup) return 0;
   return cuda::sm80::split_bytes(kProcessors, stacks() * m, n);
 }
 

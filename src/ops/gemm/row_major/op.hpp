@@ -36,7 +36,8 @@ struct Operand : billfish_operand {
   }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE const uint32_t* word_of(const uint8_t* row_scales, int column) const {
-    return reinterpret_cast<const uint32_t*>(row_scales + (column >> word_shift()) * scales_word_stride);
+    const uint32_t word = static_cast<uint32_t>(column) >> word_shift();  // unsigned, for a cheaper product
+    return reinterpret_cast<const uint32_t*>(row_scales + word * scales_word_stride);
   }
 
   [[nodiscard]] BILLFISH_HOST_DEVICE float scale(int64_t group, int index, int column) const {

@@ -2,8 +2,8 @@
 // instructions to dequantise from MXFP4, 14.5 from NVFP4, 11 from INT4, 16 from block FP8 or 17 from MXFP8,
 // and then one MMA for each group of 8 tokens. INT4 adds two FMAs to each MMA.
 //
-// A k-block takes one of two paths. The fast one has straight-line code for each number of groups. The
-// general one has a single body that skips absent groups, and takes any scales. Both give the same bits.
+// Each number of groups has a main loop of its own, in which a k-block takes one of two paths. The fast one
+// is straight-line code. The general one skips absent groups, and takes any scales. Both give the same bits.
 #pragma once
 
 #include "cuda/pipeline/arithmetic.cuh"
@@ -35,39 +35,29 @@ class A16Mma {
                                     bool fine_scales)
       : dequant_(dequant), tokens_(tokens, lane), fine_scales_(fine_scales) {}
 
-  template <typename Copy>
-  __device__ __forceinline__ void multiply(Acc& acc, uint32_t stage_offset, int groups, Copy copy) {
-    if constexpr (kChoosesPath || !kHasFastPath) {
-      for_each_k_block([&](int k_block) {
-        const auto first_copy = [&](int most_tokens) {
-          if (k_block == 0) copy(most_tokens);
-        };
-        dequant_.load(stage_offset + k_block * kKBlockBytes);
-        dequant_.load_block(0);
-        if constexpr (kHasFastPath) {
-          if (takes_fast_path(acc)) {
-            return with_groups<kShape>(groups, [&](auto width) {
-              multiply_k_block<decltype(width)::value, false>(acc, stage_offset, k_block, groups, first_copy);
-            });
+  // main_loop(multiply) calls multiply(stage_offset, copy) for each stage.
+  template <typename Loop>
+  __device__ __forceinline__ void run(Acc& acc, int groups, Loop main_loop) {
+    const auto run_at = [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      main_loop([&](uint32_t offset, auto copy) {
+#pragma unroll
+        for (int k_block = 0; k_block < kShape.stage_k_blocks(); k_block += kShape.k_warps) {
+          dequant_.load(offset + k_block * kKBlockBytes);
+          dequant_.load_block(0);
+          if (kHasFastPath && takes_fast_path<kWidth>(acc)) {
+            multiply_k_block<kWidth, false>(acc, offset, k_block, groups, copy);
+          } else {
+            multiply_k_block<kWidth, true>(acc, offset, k_block, groups, copy);
           }
         }
-        multiply_k_block<kGroups, true>(acc, stage_offset, k_block, groups, first_copy);
       });
+    };
+    if constexpr (kHasFastPath) {
+      with_groups<kShape>(groups, run_at);
     } else {
-      with_groups<kShape>(groups, [&](auto width) {
-        for_each_k_block([&](int k_block) {
-          dequant_.load(stage_offset + k_block * kKBlockBytes);
-          dequant_.load_block(0);
-          multiply_k_block<decltype(width)::value, false>(acc, stage_offset, k_block, groups,
-                                                          [&](int most_tokens) {
-                                                            if (k_block == 0) copy(most_tokens);
-                                                          });
-        });
-      });
+      run_at(std::integral_constant<int, kGroups>{});
     }
-  }
-
-  __device__ __forceinline__ void finish(Acc& acc) const {
     if constexpr (kRuns) scales_.finish(acc);
   }
 
@@ -91,12 +81,7 @@ class A16Mma {
   }();
   using Scales = RunningScales<kScaleRows>;
 
-  template <typename Body>
-  static __device__ __forceinline__ void for_each_k_block(Body body) {
-#pragma unroll
-    for (int k_block = 0; k_block < kShape.stage_k_blocks(); k_block += kShape.k_warps) body(k_block);
-  }
-
+  template <int kWidth>
   __device__ __forceinline__ bool takes_fast_path(Acc& acc) {
     if constexpr (kRuns) {
       is_second_ = !is_second_;
@@ -105,7 +90,7 @@ class A16Mma {
       float second[kScaleRows];
       dequant_.load_scales(first, second);
       is_small_ = __ballot_sync(kAllLanes, !Scales::same(first, second) || !Scales::are_small(first)) == 0;
-      if (is_small_) scales_.change_to(first, acc);
+      if (is_small_) scales_.template change_to<kWidth>(first, acc);
       return is_small_;
     } else if constexpr (HasGeneralScales<Dequant>) {
       return __ballot_sync(kAllLanes, dequant_.is_general()) == 0;
@@ -124,7 +109,7 @@ class A16Mma {
       if constexpr (kRuns && kGeneral) {
         float scales[2][kScaleRows];
         dequant_.load_scales(scales[0], scales[1]);
-        scales_.change_to(scales[block], acc);
+        scales_.template change_to<kWidth>(scales[block], acc);
       }
       Fragment weights[kAtoms][2];
 #pragma unroll
@@ -142,7 +127,8 @@ class A16Mma {
             multiply_block(acc[atom][group], atom, weights[atom], tokens);
         }
       }
-      if (block == 0) copy(kWidth * kTokenGroup);
+      if (block == 0 && k_block == 0)
+        copy(TokenBounds{kGeneral ? 0 : (kWidth - 2) * kTokenGroup + 1, kWidth * kTokenGroup});
     }
   }
 
@@ -152,7 +138,7 @@ class A16Mma {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       // Never taken. Without a branch here, ptxas loads so many fragments ahead that the widest tile spills.
-      if (!kGeneral && kGroups > 16 && kWidth > 14 && block + step > 0 && groups <= -2 * block - step) return;
+      if (!kGeneral && kWidth > 16 && block + step > 0 && groups <= -2 * block - step) return;
 #pragma unroll
       for (int group = 0; group < kWidth; group += 2) {
         if (kGeneral && group % 4 == 0 && group > 0 && group >= groups) break;

@@ -99,7 +99,7 @@ class A8Mma {
 #pragma unroll
       for (int atom = 0; atom < 2; ++atom)
         dequant_.template multiply<kPromoteEach>(acc[atom][group], atom, tokens);
-      if (group == (kLoadsAhead ? 1 : 0)) copy(kShape.tokens);
+      if (group == (kLoadsAhead ? 1 : 0)) copy(kAnyTokens<kShape>);
     }
   }
 

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kSplitThreads)
 
 }  // namespace
 
-void launch_add_splits(const Stream& stream, const GemmArguments& gemm) {
-  if (gemm.output_dtype == BILLFISH_BF16)
+void launch_add_splits(const Stream& stream, DType dtype, const GemmArguments& gemm) {
+  if (dtype == BILLFISH_BF16)
     return launch<add_splits_kernel<BILLFISH_BF16>>(stream, grid_for(gemm.splits), gemm);
   launch<add_splits_kernel<BILLFISH_F16>>(stream, grid_for(gemm.splits), gemm);
 }

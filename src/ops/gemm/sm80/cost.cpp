@@ -10,6 +10,7 @@ constexpr double kLoneInstruction = 1.9e-3;  // the same, where no other warp hi
 constexpr double kTileEnds = 2.5;            // finding a tile, filling the pipeline, and storing
 constexpr double kEpilogue = 0.8;            // storing alone
 constexpr double kLaunch = 2;
+constexpr double kLatency = 1;            // of a load from memory under load
 constexpr double kProcessorBytes = 40e3;  // that one SM takes in from L2 in a microsecond
 
 constexpr int kSchedulers = 4;
@@ -44,8 +45,7 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const TokenTiles all = count_tiles(work, shape.tokens);
   const double groups = all.token_groups / all.tiles;
   const int64_t row_tiles = ceil_div(work.rows, shape.rows());
-  const int64_t row_parts =
-      ceil_div(row_tiles, shape.tiles_for(static_cast<int>(ceil_div(work.k, kStepDepth))));
+  const int64_t row_parts = ceil_div(row_tiles, shape.tiles_for(work.steps()));
   const double tiles = static_cast<double>(row_tiles) / static_cast<double>(row_parts);  // of one CTA
   const double blocks = all.tiles * static_cast<double>(row_parts) * splits;
   const double turns = std::ceil(blocks / device.processors);  // CTAs of the busiest SM
@@ -64,8 +64,9 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const double k_block_bytes = shape.rows() * depth * work.weight_bytes + groups * kTokenGroup * 128;
   const double stage_bytes =
       shape.stage_k_blocks() * (shape.rows() * depth * work.weight_bytes + shape.tokens * 128);
-  const StageCounts stages = shape.stage_counts(static_cast<size_t>(stage_bytes), 0);
-  const double shared_bytes = stage_bytes * (has_most_stages(device) ? stages.most : stages.fewest);
+  const StageCounts counts = shape.stage_counts(static_cast<size_t>(stage_bytes), 0);
+  const int stages = has_most_stages(device) ? counts.most : counts.fewest;
+  const double shared_bytes = stage_bytes * stages;
   const double resident = std::clamp<double>(
       device.resident_blocks(shape.threads(), static_cast<size_t>(shared_bytes), shape.min_blocks), 1, turns);
   // Warps hide each other's waits, but less so those of one CTA, which wait at the same barrier.
@@ -73,16 +74,27 @@ double microseconds(const Device& device, const TileShape& shape, const Work& wo
   const double block = k_blocks * std::max(warp_k_block * shape.row_warps() / kSchedulers * idling,
                                            k_block_bytes / kProcessorBytes);
   const double alone = k_blocks / shape.k_warps * (mmas + instructions * kLoneInstruction);
-  const double busiest =
-      std::max(turns * block, std::ceil(turns / resident) * alone) +
+  const double ends =
       (kTileEnds + (tiles - 1) * kEpilogue) * (turns / (resident * resident) + 1 - 1 / resident);
-
   const double weights =
       static_cast<double>(work.groups * work.rows) * static_cast<double>(work.k) * work.weight_bytes;
+  // What a CTA's own loads take, by Little's law, unless an earlier tile has brought the weights into L2.
+  const double loading = k_blocks / ((stages - 1) * shape.stage_k_blocks()) * kLatency *
+                         static_cast<double>(work.groups) / all.tiles;
+  const auto waves = [&](double count, double each_turns, double share) {
+    const double busiest = count * std::max(each_turns * block, alone) + ends * count * each_turns / turns;
+    const double memory = share * weights / device.bytes_per_microsecond;
+    return count == 0 ? 0 : overlapped(busiest, overlapped(memory, count * loading));
+  };
+  // The last wave may be too thin to use the bandwidth, and the full ones cannot make up for it.
+  const double full = std::ceil(turns / resident) - 1;
+  const double in_full = full * resident * device.processors / blocks;
+  const double multiplying = waves(full, resident, in_full) + waves(1, turns - full * resident, 1 - in_full);
+
   const double sums =
       splits == 1 ? 0 : static_cast<double>(work.groups * work.rows) * work.tokens * splits * 4;
   const double adding = splits == 1 ? 0 : kLaunch + 2 * sums / (kProcessorBytes * device.processors);
-  return overlapped(busiest, weights / device.bytes_per_microsecond) + adding;
+  return multiplying + adding;
 }
 
 size_t fastest_tile(const Device& device, std::span<const TileShape> shapes, size_t first, const Work& work) {
@@ -91,8 +103,7 @@ size_t fastest_tile(const Device& device, std::span<const TileShape> shapes, siz
   for (size_t tile = first; tile < (work.most_splits > 1 ? count_with_splits(shapes) : shapes.size());
        ++tile) {
     const TileShape& shape = shapes[kernel_of_tile(shapes, tile)];
-    if (shape.most_tiles > 1 && shape.tiles_for(static_cast<int>(ceil_div(work.k, kStepDepth))) == 1)
-      continue;
+    if (shape.most_tiles > 1 && shape.tiles_for(work.steps()) == 1) continue;
     const int splits = tile < shapes.size() ? 1 : plan_splits(device, shape, work).count;
     // Where experts need a second tile, a tie goes to the wider one, which does better if routing is skewed.
     const bool wins_ties = work.varies && work.tokens > shapes[kernel_of_tile(shapes, fastest)].tokens;

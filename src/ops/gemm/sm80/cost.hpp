@@ -21,6 +21,8 @@ struct Work {
   bool is_int8 = false;
   bool promotes = false;  // two instructions for each MMA
   int most_splits = 1;    // that the workspace holds
+
+  [[nodiscard]] int steps() const { return static_cast<int>(ceil_div(k, kStepDepth)); }
 };
 
 inline constexpr int kMaxSplits = 16;
@@ -28,8 +30,6 @@ inline constexpr int kMaxSplits = 16;
 // Splits pay only while a GEMM has fewer CTAs than the GPU has room for, so this much holds their sums.
 constexpr size_t split_bytes(int processors, int64_t tokens, int64_t rows) {
   constexpr int64_t kLargestTile = int64_t{256} * 160;
-  constexpr int64_t kFewestTokens = 9;  // up to one group, warps along k do better
-  if (tokens < kFewestTokens) return 0;
   return std::min(tokens * round_up(rows, 4) * kMaxSplits, processors * kLargestTile) * sizeof(float);
 }
 
@@ -44,7 +44,7 @@ inline Splits plan_splits(const Device& device, const TileShape& shape, const Wo
   const int64_t blocks = work.groups * ceil_div(tokens, shape.tokens) * ceil_div(work.rows, shape.rows());
   const int64_t room = int64_t{device.processors} * std::max(256 / shape.threads(), 1);
   const int64_t wanted = std::min<int64_t>(std::max<int64_t>(room / blocks, 2), work.most_splits);
-  const int64_t all_steps = std::max<int64_t>(ceil_div(work.k, kStepDepth), 1);
+  const int64_t all_steps = std::max(work.steps(), 1);
   // A split starts with a stage, and with a block of scales.
   const int64_t steps = round_up(ceil_div(all_steps, wanted), std::max(shape.stage_k_blocks(), 2));
   return {.count = static_cast<int>(ceil_div(all_steps, steps)),

@@ -72,8 +72,7 @@ __device__ __forceinline__ void multiply_tile(const GemmArguments& gemm, const S
                     first_atom % kRowBlockAtoms, lane);
     if constexpr (Packed::kTypedScales) dequant.use_scale_types(scale_types);
     A16Mma<kShape, Dequant, sizeof(Packed)> mma(dequant, first.tokens[k_warp], lane, gemm.fine_scales);
-    run([&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
-    mma.finish(acc);
+    mma.run(acc, groups, run);
   }
 }
 
@@ -95,7 +94,7 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
   typename Shared::Loop loop(steps * place.tiles, gemm.has_most_stages);
   WeightLoader<kShape, Packed> weight_loader(gemm.layout, weights, place, first_step, shared.stages[0],
                                              tile.is_only());
-  const auto load_weights = [&](uint32_t offset, int left, int /*most_tokens*/) {
+  const auto load_weights = [&](uint32_t offset, int left, TokenBounds /*tokens*/) {
     weight_loader.load_next(offset, left);
   };
   const auto slot_at = [&](int token) { return token < count ? tile.slot(token) : -1; };
@@ -113,15 +112,15 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
   if (thread_index() == 0) shared.place = place;
   __syncthreads();
 
-  const int first_byte = first_step * kStepDepth * 2;
+  const int first_byte = first_step * kStepDepth * (kIsA8<Packed> ? 1 : 2);
   TokenLoader<kShape> token_loader(
-      kIsA8<Packed> ? gemm.quantized.values : gemm.input + first_byte,
+      (kIsA8<Packed> ? gemm.quantized.values : gemm.input) + first_byte,
       kIsA8<Packed> ? gemm.quantized.stride : gemm.input_stride,
-      kIsA8<Packed> ? gemm.quantized.row_bytes : gemm.k * 2 - first_byte, count,
+      (kIsA8<Packed> ? gemm.quantized.row_bytes : gemm.k * 2) - first_byte, count,
       [&](int token) { return shared.slots[token] / gemm.slots_per_input_row; }, shared.stages[0].tokens);
-  ScaleLoader<kShape, Packed> scale_loader(gemm, slot);
-  const auto load_tokens = [&](uint32_t offset, int left, int most_tokens) {
-    token_loader.load_next(offset, most_tokens);
+  ScaleLoader<kShape, Packed> scale_loader(gemm, slot, first_step);
+  const auto load_tokens = [&](uint32_t offset, int left, TokenBounds tokens) {
+    token_loader.load_next(offset, tokens);
     scale_loader.load_next(gemm, shared.stages[0], offset, left);
   };
   if (gemm.pdl == Pdl::kInput) {
@@ -133,9 +132,9 @@ __device__ __forceinline__ void run_tile(const GemmArguments& gemm, const TileFi
     shared.slot_weights[token] = gemm.weighted ? weight_of_slot(gemm.routing, own) : 1.0F;
   });
 
-  const auto load = [&](uint32_t offset, int left, int most_tokens) {
-    load_weights(offset, left, most_tokens);
-    load_tokens(offset, left, most_tokens);
+  const auto load = [&](uint32_t offset, int left, TokenBounds tokens) {
+    load_weights(offset, left, tokens);
+    load_tokens(offset, left, tokens);
   };
   if constexpr (kShape.most_tiles > 1) {
     static_assert(!kIsA8<Packed> && kShape.stage_k_blocks() == 1 && kShape.copies == Copies::kMidway &&
@@ -253,7 +252,8 @@ void launch_tile(const Stream& stream, GemmArguments gemm) {
   launch<gemm_kernel<Tiles, kTile, Dequant>>(
       stream, {blocks, kShape.threads(), block_shared_bytes<kShape, Dequant>(gemm.has_most_stages)}, gemm);
   if constexpr (kShape.can_split) {
-    if (gemm.splits.count > 1) launch_add_splits(stream, gemm);
+    if (gemm.splits.count > 1)
+      launch_add_splits(stream, gemm.gated ? Dequant::kType : gemm.output_dtype, gemm);
   }
 }
 
@@ -299,8 +299,9 @@ void launch_with_shared(const Stream& stream, const GemmArguments& routed, const
 
 template <typename Dequant>
 void launch_a8_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm) {
-  with_index<Dequant::kTiles.size()>(
-      tile, [&](auto index) { launch_tile<Dequant, decltype(index)::value, Dequant>(stream, gemm); });
+  with_index<Dequant::kTiles.size()>(kernel_of_tile(Dequant::kTiles, tile), [&](auto index) {
+    launch_tile<Dequant, decltype(index)::value, Dequant>(stream, gemm);
+  });
 }
 
 }  // namespace billfish::cuda::sm80

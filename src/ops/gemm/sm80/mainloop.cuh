@@ -13,9 +13,6 @@
 
 namespace billfish::cuda::sm80 {
 
-// thread_index(), in a way that keeps what follows from it out of the registers of enclosing loops.
-__device__ __forceinline__ int fresh_thread_index() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
-
 // A stage takes kStageSteps steps of k. There are kMost stages, or kFewest where shared memory is small.
 template <TileShape kShape, uint32_t kStageBytes, int kStageSteps, int kFewest, int kMost>
 class MainLoop {
@@ -25,20 +22,20 @@ class MainLoop {
   __device__ __forceinline__ MainLoop(int steps, bool has_most_stages)
       : steps_(steps), ahead_(kFewest == kMost || has_most_stages ? kMost - 1 : kFewest - 1) {}
 
-  // Calls load(stage_offset, steps_left, most_tokens) for the stages that are in flight when the loop starts.
-  // Those that are called with kCommit each make a copy group.
+  // Calls load(stage_offset, steps_left, token_bounds) for the stages that are in flight when the loop
+  // starts. Those that are called with kCommit each make a copy group.
   template <bool kCommit, typename Load>
   __device__ __forceinline__ void fill(Load load) const {
 #pragma unroll
     for (int stage = 0; stage < kMost - 1; ++stage) {
       if (stage >= ahead_) break;
       if (const int left = steps_ - stage * kStageSteps; left > 0)
-        load(stage * kStageBytes, left, kShape.tokens);
+        load(stage * kStageBytes, left, kAnyTokens<kShape>);
       if (kCommit) ptx::cp_async_commit();
     }
   }
 
-  // multiply(stage_offset, copy) calls copy(most_tokens) once. Returns the offset of the last stage.
+  // multiply(stage_offset, copy) calls copy(token_bounds) once. Returns the offset of the last stage.
   template <typename Load, typename Multiply>
   __device__ __forceinline__ uint32_t run(Load load, Multiply multiply) {
     run_until(-steps_ahead(), load, multiply);
@@ -59,16 +56,16 @@ class MainLoop {
         ptx::cp_async_wait<kFewest - 2>();
       }
       __syncthreads();
-      const auto copy = [&](int most_tokens) {
-        if (kShape.copies == Copies::kMidway || left_ > 0) load(write_offset_, left_, most_tokens);
+      const auto copy = [&](TokenBounds tokens) {
+        if (kShape.copies == Copies::kMidway || left_ > 0) load(write_offset_, left_, tokens);
         ptx::cp_async_commit();
       };
       if constexpr (kShape.copies == Copies::kMidway) {
         multiply(read_offset_, copy);
       } else {
-        if (!late) copy(kShape.tokens);
-        multiply(read_offset_, [](int /*most_tokens*/) {});
-        if (late) copy(kShape.tokens);
+        if (!late) copy(kAnyTokens<kShape>);
+        multiply(read_offset_, [](TokenBounds /*tokens*/) {});
+        if (late) copy(kAnyTokens<kShape>);
       }
       write_offset_ = read_offset_;
       read_offset_ = read_offset_ == last_offset ? 0 : read_offset_ + kStageBytes;

@@ -145,8 +145,9 @@ class WeightLoader {
 template <TileShape kShape, typename Packed>
 class ScaleLoader {
  public:
-  __device__ __forceinline__ ScaleLoader(const GemmArguments& gemm, int slot)
-      : from_(kIsA8<Packed> && slot >= 0 ? gemm.quantized.scale(slot / gemm.slots_per_input_row, 0)
+  __device__ __forceinline__ ScaleLoader(const GemmArguments& gemm, int slot, int first_step)
+      : from_(kIsA8<Packed> && slot >= 0 ? gemm.quantized.scale(slot / gemm.slots_per_input_row,
+                                                                first_step / kPackedPerKBlock<Packed>)
                                          : nullptr) {}
 
   __device__ __forceinline__ void load_next(const GemmArguments& gemm, Stage<kShape, Packed>& first_stage,

@@ -38,7 +38,8 @@ class RunningScales {
   }
 
   // All lanes call it. The result does not depend on how often it is called with the same scales.
-  template <int kAtoms, int kGroups>
+  // Only kWidth groups of tokens are in use.
+  template <int kWidth, int kAtoms, int kGroups>
   __device__ __forceinline__ void change_to(const Scales& scales, float (&acc)[kAtoms][kGroups][4]) {
     Scales units;
     uint32_t multipliers[kRows];
@@ -63,7 +64,7 @@ class RunningScales {
       ratios[row] = fmaf(fmaf(-estimate, units[row], units_[row]), reciprocal, estimate);
       units_[row] = units[row];
     }
-    multiply(acc, ratios);
+    multiply<kWidth>(acc, ratios);
   }
 
   // For an atom's two rows, as a bf16 pair: 2^120 times the power, as far as that fits.
@@ -81,7 +82,7 @@ class RunningScales {
 
   template <int kAtoms, int kGroups>
   __device__ __forceinline__ void finish(float (&acc)[kAtoms][kGroups][4]) const {
-    multiply(acc, units_);
+    multiply<kGroups>(acc, units_);
   }
 
  private:
@@ -95,12 +96,12 @@ class RunningScales {
     return min(float_bits(scale) & 0x7F800000U, kOne + (119U << 23));
   }
 
-  template <int kAtoms, int kGroups>
+  template <int kWidth, int kAtoms, int kGroups>
   static __device__ __forceinline__ void multiply(float (&acc)[kAtoms][kGroups][4], const Scales& factors) {
 #pragma unroll
-    for (int i = 0; i < kAtoms * kGroups * 4; ++i) {
-      const int atom = i / (kGroups * 4);
-      acc[atom][i / 4 % kGroups][i % 4] *= factors[(2 * atom + i % 4 / 2) % kRows];
+    for (int i = 0; i < kAtoms * kWidth * 4; ++i) {
+      const int atom = i / (kWidth * 4);
+      acc[atom][i / 4 % kWidth][i % 4] *= factors[(2 * atom + i % 4 / 2) % kRows];
     }
   }
 

@@ -11,6 +11,7 @@
 #include "formats/int4/dequant.cuh"
 #include "formats/mxfp4/dequant.cuh"
 #include "formats/mxfp8/dequant.cuh"
+#include "formats/nvfp4/dequant.cuh"
 #include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/sm80/pipeline.cuh"
 #include "ops/gemm/sum.cuh"
@@ -101,8 +102,11 @@ class Finisher {
     const auto* bias = reinterpret_cast<const float*>(weights + gemm.layout.bias_offset);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      shifts_[i] = *reinterpret_cast<const RowShift<Packed>*>(
-          &weights[gemm.layout.shifts_offset + row * kShiftBytes + i * kShiftBytes]);
+      if constexpr (Packed::kGlobalScale) {
+        shifts_[i] = trailer_of(gemm.layout, weights).global_factors[i];
+      } else {
+        shifts_[i] = reinterpret_cast<const Shift*>(weights + gemm.layout.shifts_offset)[row + i];
+      }
       bias_[i] = gemm.layout.has_bias ? bias[row + i] : 0.0F;
       const int token = lane_index() % 4 * 2 + i;
       slots_[i] = token < tile.count() && row < gemm.layout.rows ? tile.slot(token) : -1;
@@ -117,7 +121,9 @@ class Finisher {
       const int slot = slots_[token];
       if (slot < 0) continue;
       const auto value = [&](int i) {
-        return fmaf(acc[2 * i + token], factor(shifts_[i]), prepared ? bias_[i] : NAN);
+        // A global scale may be any float, so merging it with the rebias could overflow.
+        const float sum = acc[2 * i + token] * (Packed::kGlobalScale ? Packed::kRebias : 1);
+        return fmaf(sum, factor(shifts_[i]), prepared ? bias_[i] : NAN);
       };
       auto* output = reinterpret_cast<uint16_t*>(gemm_.output + slot * gemm_.output_stride);
       if (gemm_.gated) {
@@ -133,7 +139,7 @@ class Finisher {
   }
 
  private:
-  static constexpr int kShiftBytes = sizeof(RowShift<Packed>);
+  using Shift = std::conditional_t<Packed::kGlobalScale, float, RowShift<Packed>>;
 
   static __device__ __forceinline__ float factor(float row_scale) { return row_scale; }
   static __device__ __forceinline__ float factor(uint8_t shift) {
@@ -142,7 +148,7 @@ class Finisher {
 
   const GemmArguments& gemm_;
   int row_;
-  RowShift<Packed> shifts_[2];
+  Shift shifts_[2];
   float bias_[2];
   int slots_[2];
 };
@@ -182,7 +188,7 @@ __device__ __forceinline__ void multiply(const GemmArguments& gemm,
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       dequant.load_block(block);
-      dequant.load_factors(block);
+      if constexpr (Dequant::kScalesAccumulators) dequant.load_factors(block);
       Fragment weights[2];
       dequant.dequantize(0, weights);
       uint32_t tokens[4];
@@ -191,8 +197,13 @@ __device__ __forceinline__ void multiply(const GemmArguments& gemm,
 #pragma unroll
       for (int i = 0; i < 2; ++i) ptx::mma<BILLFISH_BF16>(sums, weights[i], tokens[2 * i], tokens[2 * i + 1]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        acc[i] = fmaf(sums[i], Dequant::kScalesAccumulators ? dequant.factor(0, i / 2) : 1.0F, acc[i]);
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (Dequant::kScalesAccumulators) {
+          acc[i] = fmaf(sums[i], dequant.factor(0, i / 2), acc[i]);
+        } else {
+          acc[i] += sums[i];
+        }
+      }
     }
     __syncwarp();
     loader.load_weights(stages[stage], step + kStages * kStride);
@@ -260,6 +271,7 @@ void launch_skinny(const Stream& stream, size_t /*tile*/, const GemmArguments& g
 }
 
 template void launch_skinny<BILLFISH_MXFP4>(const Stream&, size_t, const GemmArguments&);
+template void launch_skinny<BILLFISH_NVFP4>(const Stream&, size_t, const GemmArguments&);
 template void launch_skinny<BILLFISH_FP8_BLOCK>(const Stream&, size_t, const GemmArguments&);
 template void launch_skinny<BILLFISH_INT4>(const Stream&, size_t, const GemmArguments&);
 template void launch_skinny<BILLFISH_MXFP8>(const Stream&, size_t, const GemmArguments&);

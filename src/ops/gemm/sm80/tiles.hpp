@@ -146,6 +146,7 @@ inline constexpr auto kFourBitTiles =
     join(kSmallTiles,
          std::array{
              TileShape{.row_blocks = 4, .tokens = 40, .warp_atoms = 4, .min_blocks = 3},
+             TileShape{.row_blocks = 2, .tokens = 64, .min_blocks = 3, .can_split = true},
              TileShape{.row_blocks = 4, .tokens = 64, .warp_atoms = 4, .min_blocks = 2, .can_split = true},
          });
 
@@ -162,11 +163,13 @@ inline constexpr auto kMxfp4Tiles = join(
                   .copies = Copies::kMidway,
                   .most_tiles = 4}});
 
-// An A100's SM would hold only one CTA of the last small tile. 144 tokens suit experts that have about 128.
+// An A100's SM would hold only one CTA of the last small tile, so one of 40 tokens takes its place. 144
+// tokens suit experts that have about 128.
 inline constexpr std::array kFp8Tiles{
     kSmallTiles[0],
     kSmallTiles[1],
     kSmallTiles[2],
+    TileShape{.row_blocks = 2, .tokens = 40, .min_blocks = 3},
     TileShape{.row_blocks = 2, .tokens = 64, .stages = 3, .min_blocks = 3, .can_split = true},
     TileShape{.row_blocks = 2,
               .tokens = 128,
@@ -252,6 +255,7 @@ inline constexpr std::array kA8Tiles{
 // The last is for GPUs whose 99 KB hold only one CTA of the one before.
 inline constexpr auto kInt8Tiles = [] {
   std::array tiles = kA8Tiles;
+  tiles[1].can_split = tiles[3].can_split = true;
   tiles[4].copies = Copies::kMidway;
   tiles.back() = {.row_blocks = 4, .tokens = 128, .stages = 3, .min_blocks = 1, .copies = Copies::kMidway};
   return tiles;
@@ -268,7 +272,7 @@ inline constexpr auto kE4m3Tiles = [] {
   return tiles;
 }();
 
-// `tile` is an index into the `Dequant`'s kTiles. It is instantiated beside the definition of each `Dequant`.
+// `tile` is one of the `Dequant`'s kTiles. It is instantiated beside the definition of each `Dequant`.
 template <typename Dequant>
 void launch_a8_gemm(const Stream& stream, size_t tile, const GemmArguments& gemm);
 

@@ -18,9 +18,20 @@ using StageTokens = Words4[kShape.stage_k_blocks()][kShape.tokens][kSwizzleChunk
 template <TileShape kShape>
 using WarpAcc = float[kShape.warp_atoms][kShape.tokens / kTokenGroup][4];
 
-// Gathers the tile's input rows. Rows of the stage past the last token keep stale data: one column of an MMA
-// affects no other, and those columns are never stored.
+// What straight-line code knows of its tile's number of tokens. As constants, these spare the copies of
+// absent tokens, and the predicates of present ones.
+struct TokenBounds {
+  int least;
+  int most;
+};
+
 template <TileShape kShape>
+inline constexpr TokenBounds kAnyTokens{0, kShape.tokens};
+
+// Gathers the tile's input rows. Rows of the stage past the last token keep stale data: one column of an MMA
+// affects no other, and those columns are never stored. With kEvenlySpaced, a token's row is a multiple
+// of its number, and a thread needs no register for each of its rows.
+template <TileShape kShape, bool kEvenlySpaced = false>
 class TokenLoader {
  public:
   // Token t has `bytes` bytes at `from` + row_of(t) * `stride`.
@@ -32,11 +43,13 @@ class TokenLoader {
     const int chunk = thread % kRowChunks;
     const int first_token = thread / kRowChunks;
     from_ = from + chunk * kChunkBytes;
+    if (kEvenlySpaced) from_ += uint64_t{stride} * row_of(first_token);
     left_ = bytes - chunk * kChunkBytes;
+    later_tokens_ = count - 1 - first_token;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = first_token + pass * kPassTokens;
-      rows_[pass] = token < count ? row_of(token) : -1;
+      rows_[pass] = kEvenlySpaced ? row_of(pass * kPassTokens) : (token < count ? row_of(token) : -1);
       const int index = (chunk / kSwizzleChunks * kShape.tokens + token) * kSwizzleChunks +
                         (chunk ^ token) % kSwizzleChunks;
       to_[pass] = kPassTokens % 8 == 0 && pass > 0
@@ -45,13 +58,17 @@ class TokenLoader {
     }
   }
 
-  // Zero-filled past the end of k, since the weights' zeros would not cancel a stale NaN. `most_tokens` is
-  // a constant, which spares a narrow tile the instructions for the others.
-  __device__ __forceinline__ void load_next(uint32_t stage_offset, int most_tokens) {
+  // Zero-filled past the end of k, since the weights' zeros would not cancel a stale NaN.
+  __device__ __forceinline__ void load_next(uint32_t stage_offset, TokenBounds tokens) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kPassTokens < most_tokens)
-        ptx::cp_async_row(to_[pass] + stage_offset, from_, rows_[pass], stride_, left_ > 0);
+      const void* from = ptx::row_address(from_, rows_[pass], stride_);
+      if ((pass + 1) * kPassTokens <= tokens.least) {
+        ptx::cp_async_zfill(to_[pass] + stage_offset, from, left_ > 0);
+      } else if (pass * kPassTokens < tokens.most) {
+        ptx::cp_async_unless_negative(kEvenlySpaced ? later_tokens_ - pass * kPassTokens : rows_[pass],
+                                      to_[pass] + stage_offset, from, left_ > 0);
+      }
     }
     from_ += kRowChunks * kChunkBytes;
     left_ -= kRowChunks * kChunkBytes;
@@ -70,6 +87,7 @@ class TokenLoader {
   const uint8_t* from_;
   uint32_t stride_;
   int left_;
+  int later_tokens_;  // than the thread's first
   int rows_[kPasses];
   uint32_t to_[kPasses];
 };
@@ -125,7 +143,7 @@ class GroupPairReader {
   uint32_t addresses_[4];
 };
 
-// Calls `body` with a constant number of token groups that is at least `groups`. Each has straight-line code,
+// Calls `body` with a constant number of token groups: `groups`, or one more. Each has straight-line code,
 // in which ptxas overlaps loads, dequantising and MMAs. Wide tiles seldom have few tokens, so their narrower
 // half goes in steps of two.
 template <TileShape kShape, typename Body>

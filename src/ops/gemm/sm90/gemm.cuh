@@ -67,12 +67,12 @@ class Consumer {
   using Writer = RowBlockWriter<kShape.tokens, kShape.staged_tokens, kFp8, Packed>;
 
   // ptxas keeps all that derives from threadIdx in registers throughout, and A8 MXFP4 has none to spare.
-  static __device__ __forceinline__ unsigned fresh_thread_index() {
-    return kFp8 && !kIsE4m3<Packed> ? ptx::opaque(threadIdx.x) : threadIdx.x;
+  static __device__ __forceinline__ unsigned consumer_thread() {
+    return kFp8 && !kIsE4m3<Packed> ? fresh_thread_index() : threadIdx.x;
   }
 
   __device__ __forceinline__ void compute_row_blocks(const WorkTile<kShape.tokens>& work, int first) {
-    unsigned thread = fresh_thread_index();
+    unsigned thread = consumer_thread();
     RowConstants<Packed> constants[kShape.consumer_row_blocks];
 #pragma unroll
     for (int i = 0; i < kShape.consumer_row_blocks; ++i) {
@@ -82,7 +82,7 @@ class Consumer {
     }
     float acc[kShape.consumer_row_blocks][kShape.tokens / 2] = {};
     Loop(addresses_, stage_, index_, thread).run(gemm_, work.header, acc);
-    thread = fresh_thread_index();
+    thread = consumer_thread();
     for_each_while<kShape.consumer_row_blocks>([&](auto i) {
       finish_row_block(work, first + i, acc[i], constants[i], thread);
       return first + i + 1 < work.header.end_row_block;

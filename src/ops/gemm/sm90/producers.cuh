@@ -21,12 +21,8 @@ __device__ __forceinline__ void schedule_work(const KernelArguments& arguments,
   const SharedAddresses addresses(shared);
   PipelineState<kWorkStages> work_stage;
   for (int number = block_index(); number / arguments.work_columns < gemm.tile_count;) {
-    const int first_tile = number / arguments.work_columns / kShape.interleaved * kShape.interleaved;
-    const int turns = kShape.interleaved == 1 ? 1 : min(kShape.interleaved, gemm.tile_count - first_tile);
-    const int place = kShape.interleaved == 1 ? number % arguments.work_columns
-                                              : number - first_tile * arguments.work_columns;
-    const TileFinder tile(gemm, first_tile + place % turns, kShape.tokens);
-    if (tile.count() == 0 && gemm.source == TileSource::kGrouped && place % turns == 0) break;
+    const TileFinder tile(gemm, number / arguments.work_columns, kShape.tokens);
+    if (tile.count() == 0 && gemm.source == TileSource::kGrouped) break;
     if (tile.count() > 0) {
       auto& work = shared.work_tiles[work_stage.index()];
       const uint8_t* weights = gemm.weights + gemm.expert_bytes * tile.expert();
@@ -37,7 +33,7 @@ __device__ __forceinline__ void schedule_work(const KernelArguments& arguments,
       const uint8_t correlated_signs = kFp8 ? trailer_of(gemm.layout, weights).has_correlated_signs : 0;
       const uint8_t scale_types = Packed::kTypedScales ? trailer_of(gemm.layout, weights).scale_types : 0;
       if (lane_index() == 0) {
-        const int first_row_block = place / turns * arguments.work_row_blocks;
+        const int first_row_block = number % arguments.work_columns * arguments.work_row_blocks;
         const bool a8 =
             kIsE4m3<Packed> || (kFp8 && trailer_of(gemm.layout, weights).packing != Packing::kExact);
         work.header = {

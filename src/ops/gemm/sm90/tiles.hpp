@@ -20,7 +20,6 @@ struct TileShape {
   int consumer_row_blocks = 1;
   bool consumers_fence = false;  // consumers do the proxy fence, so gather warps never wait for cp.async
   int accumulators = tokens;     // registers for A8 MXFP4's accumulators, partial ones included
-  int interleaved = 1;  // token tiles whose work tiles alternate, so that they read the same weights together
 
   [[nodiscard]] constexpr int row_blocks() const { return consumers * consumer_row_blocks; }
   [[nodiscard]] constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
@@ -44,18 +43,9 @@ inline constexpr std::array kTiles{
     TileShape{.consumers = 3, .tokens = 224, .group_pairs = 1, .producer_registers = 32},
 };
 
-// MXFP8's packed blocks are twice as large, so its stages are shorter, and weights stay in L2 for less time.
+// MXFP8's packed blocks are twice as large, and a pipeline needs three stages.
 inline constexpr std::array kMxfp8Tiles{
-    kTiles[0],
-    kTiles[1],
-    TileShape{.consumers = 4, .tokens = 32, .staged_tokens = 32},
-    kTiles[3],
-    TileShape{.consumers = 4,
-              .tokens = 128,
-              .k_blocks = 1,
-              .group_pairs = 1,
-              .producer_registers = 32,
-              .interleaved = 4},
+    kTiles[0], kTiles[1], TileShape{.consumers = 4, .tokens = 32, .staged_tokens = 32}, kTiles[3], kTiles[4],
 };
 
 // INT4 needs partial accumulators too.

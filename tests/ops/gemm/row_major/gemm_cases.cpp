@@ -324,6 +324,12 @@ TEST_P(DirectGemm, TakesALongDepth) {
   for (const auto& kinds : kPairsWithFine) check({kinds, {.m = 3, .n = 8, .k = 2880}});
 }
 
+// A warp loads 32 block scales at a time, which in the narrowest tile cover 16384 k.
+LABELLED_TEST_P(DirectGemm, TakesMoreBlockScalesThanAWarpHolds, "values") {
+  check({{kTokenRows, kBlockRows}, {.m = 1, .n = 4, .k = 16928}});
+  check({{kPackedRows, kPackedBlocks}, {.m = 9, .n = 40, .k = 4384}});
+}
+
 LABELLED_TEST_P(DirectGemm, HonoursStrides, "values") {
   for (const auto& kinds : kPairsWithFine) {
     for (const int gap : {1, 8})

@@ -4,6 +4,7 @@
 // and `column_at` tells which column the input must have at each of the 32 positions.
 #pragma once
 
+#include "cuda/pipeline/warp.cuh"
 #include "formats/fp8_block/dequant.cuh"
 #include "ops/gemm/row_major/sm80/tiles.hpp"
 
@@ -26,6 +27,15 @@ struct WeightBlock {
   Words4 bytes[(scale_offset(kWords, 0) + kRowBytes % 128) / kChunkBytes];
 };
 
+// A warp's first k-block.
+struct WarpPlace {
+  uint32_t block;  // its address in stage 0
+  int group;
+  int first_row;  // of the CTA
+  int first_atom;
+  int column;
+};
+
 // Where a warp is in k, and where its weights and scales are in stage 0.
 template <TileShape kShape, int kRowBytes, int kWords>
 class RowReader {
@@ -35,15 +45,17 @@ class RowReader {
   static constexpr int kScaleWords = kWords;  // for each row and k-block, at most
   static constexpr int kRows = 2 * kShape.warp_atoms;
 
-  // `block` and `column` are those of the warp's first k-block.
-  __device__ __forceinline__ RowReader(const RowMajorParams& params, uint32_t block, int first_atom,
-                                       int column, int lane)
+  __device__ __forceinline__ RowReader(const RowMajorParams& params, const WarpPlace& place, int lane)
       : params_(params),
-        column_(column - kStep),
-        scales_address_(ptx::opaque(block + Block::scale_offset(0, first_atom * 16 + lane / 4 * kRows))) {
+        column_(place.column - kStep),
+        scales_address_(kWords == 0
+                            ? 0
+                            : ptx::opaque(place.block +
+                                          Block::scale_offset(0, place.first_atom * 16 + lane / 4 * kRows))) {
 #pragma unroll
     for (int i = 0; i < Block::kChunks / 2; ++i)
-      addresses_[i] = ptx::opaque(block + Block::offset_of(first_atom * 16 + lane % 16, 2 * i + lane / 16));
+      addresses_[i] =
+          ptx::opaque(place.block + Block::offset_of(place.first_atom * 16 + lane % 16, 2 * i + lane / 16));
   }
 
   // Call it for each of the warp's k-blocks in turn.
@@ -111,13 +123,14 @@ struct E4m3Order {
   }
 };
 
-template <TileShape kShape>
-class E4m3RowDequant : public RowReader<kShape, 64, 2> {
+// Block FP8 without its scales.
+template <TileShape kShape, int kWords>
+class E4m3Reader : public RowReader<kShape, 64, kWords> {
  public:
   static constexpr bool kScalesAccumulators = true;  // a scale may be any float
   static constexpr int kScaleRows = 2 * kShape.warp_atoms;
 
-  using RowReader<kShape, 64, 2>::RowReader;
+  using RowReader<kShape, 64, kWords>::RowReader;
 
   __device__ __forceinline__ void load_block(int block) {
 #pragma unroll
@@ -138,6 +151,23 @@ class E4m3RowDequant : public RowReader<kShape, 64, 2> {
     scale_fragments(fragments, multipliers);
   }
 
+  // Dequantising turns a NaN into 480. This tells whether the lane has met one in a row.
+  [[nodiscard]] __device__ __forceinline__ bool met_nan(int row) const {
+    return (carries_[row] & 0x80808080U) != 0;
+  }
+
+ private:
+  uint32_t words_[kShape.warp_atoms][4] = {};
+  uint32_t carries_[kScaleRows] = {};
+};
+
+// For blocks of any shape. Each row's scales pass through the stages.
+template <TileShape kShape>
+class E4m3RowDequant : public E4m3Reader<kShape, 2> {
+ public:
+  using E4m3Reader<kShape, 2>::E4m3Reader;
+  using E4m3Reader<kShape, 2>::kScaleRows;
+
   __device__ __forceinline__ void load_factors(int block) { this->load_block_scales(factors_, block); }
   [[nodiscard]] __device__ __forceinline__ float factor(int atom, int half) const {
     return factors_[2 * atom + half];
@@ -150,15 +180,56 @@ class E4m3RowDequant : public RowReader<kShape, 64, 2> {
     if (this->params_.weights.encoding.block_k == kDepthMultiple) this->load_block_scales(second, 1);
   }
 
-  // Dequantising turns a NaN into 480. This tells whether the lane has met one in a row.
-  [[nodiscard]] __device__ __forceinline__ bool met_nan(int row) const {
-    return (carries_[row] & 0x80808080U) != 0;
+ private:
+  float factors_[kScaleRows] = {};
+};
+
+// For the usual blocks, of 128 k and a multiple of 32 rows, where a warp has one scale at a time. Each lane
+// loads one of the next 32, so the main loop needs only a shuffle.
+template <TileShape kShape>
+class E4m3BlockDequant : public E4m3Reader<kShape, 0> {
+ public:
+  using Reader = E4m3Reader<kShape, 0>;
+  using Reader::kScaleRows;
+  static_assert(kShape.warp_atoms <= 2);
+
+  __device__ __forceinline__ E4m3BlockDequant(const RowMajorParams& params, const WarpPlace& place, int lane)
+      : Reader(params, place, lane),
+        row_scales_(params.weights.row_scales(
+            place.group, min(place.first_row + place.first_atom * 16, static_cast<int>(params.n) - 1))),
+        next_column_(place.column) {
+    if (params.k > 0) load_next_scales();
+  }
+
+  __device__ __forceinline__ void load(uint32_t offset) {
+    Reader::load(offset);
+    if (this->column_ >= next_column_) load_next_scales();
+    scale_ = __shfl_sync(kAllLanes, own_scale_, kWarp - 1 - (next_column_ - 1U - this->column_) / kStride);
+  }
+
+  __device__ __forceinline__ void load_factors(int /*block*/) const {}
+  [[nodiscard]] __device__ __forceinline__ float factor(int /*atom*/, int /*half*/) const { return scale_; }
+
+  __device__ __forceinline__ void load_scales(float (&first)[kScaleRows], float (&second)[kScaleRows]) const {
+#pragma unroll
+    for (int row = 0; row < kScaleRows; ++row) first[row] = second[row] = scale_;
   }
 
  private:
-  uint32_t words_[kShape.warp_atoms][4] = {};
-  uint32_t carries_[kScaleRows] = {};
-  float factors_[kScaleRows] = {};
+  static constexpr int kStride = std::max(Reader::kStep, 128);  // from one of the warp's scales to its next
+
+  __device__ __forceinline__ void load_next_scales() {
+    const Operand& weights = this->params_.weights;
+    const int column =
+        min(next_column_ + fresh_thread_index() % kWarp * kStride, static_cast<int>(this->params_.k) - 1);
+    own_scale_ = weights.scale_in(*weights.word_of(row_scales_, column), column);
+    next_column_ += kWarp * kStride;
+  }
+
+  const uint8_t* row_scales_;
+  int next_column_;  // of the first scale that no lane holds yet
+  float own_scale_ = 0;
+  float scale_ = 0;
 };
 
 struct E2m1Order {

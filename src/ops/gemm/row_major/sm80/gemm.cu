@@ -3,7 +3,8 @@
 //
 // ops/gemm/sm80/mainloop.cuh has the tile, the warp roles and the barriers. A CTA has a window of consecutive
 // tokens, and multiplies each run of one group's tokens in it in turn. Callers align groups, so one run is
-// usual.
+// usual. The widening kernel starts this one only when all earlier ones are complete, so after it the first
+// weights load before pdl_wait().
 #include <algorithm>
 #include <cmath>
 
@@ -17,8 +18,6 @@
 
 namespace billfish::cuda::row_major {
 namespace {
-
-using sm80::fresh_thread_index;
 
 struct MmaArguments {
   RowMajorParams params;
@@ -110,12 +109,11 @@ class WeightLoader {
   __device__ __forceinline__ void load_next(uint32_t stage_offset) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      ptx::cp_async_gather(to_[pass] + stage_offset, from_, rows_[pass], stride_, left_ > 0, true);
+      ptx::cp_async_zfill(to_[pass] + stage_offset, ptx::row_address(from_, rows_[pass], stride_), left_ > 0);
     from_ += kRowChunks * kChunkBytes;
     left_ -= kRowChunks * kChunkBytes;
     if constexpr (Dequant::kScaleWords > 0) {
-      load_scales(stage_offset, 0);
-      if (params_.weights.word_shift() == 5) load_scales(stage_offset, 1);
+      load_scales(stage_offset);
       column_ += kKBlocks * kStepDepth;
     }
   }
@@ -136,13 +134,18 @@ class WeightLoader {
     return stage_row / kWarpRows * kWarpRows + stage_row % 8 * Dequant::kRows + stage_row % kWarpRows / 8;
   }
 
-  __device__ __forceinline__ void load_scales(uint32_t stage_offset, int word) const {
+  __device__ __forceinline__ void load_scales(uint32_t stage_offset) const {
     if (kScalePassRows > kShape.rows() && thread_index() / kKBlocks >= kShape.rows()) return;
-    const int column = min(column_ + word * kDepthMultiple, static_cast<int>(params_.k) - 1);
+    const Operand& weights = params_.weights;
+    const int last_column = static_cast<int>(params_.k) - 1;
+    const int64_t to_second = column_ + kDepthMultiple <= last_column ? weights.scales_word_stride : 0;
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
-      ptx::cp_async_word(scales_to_ + stage_offset + (word * kShape.rows() + pass * kScalePassRows) * 4,
-                         params_.weights.word_of(scales_[pass], column));
+      const uint32_t to = scales_to_ + stage_offset + pass * kScalePassRows * 4;
+      const auto* first =
+          reinterpret_cast<const uint8_t*>(weights.word_of(scales_[pass], min(column_, last_column)));
+      ptx::cp_async_word(to, first);
+      if (weights.word_shift() == 5) ptx::cp_async_word(to + kShape.rows() * 4, first + to_second);
     }
   }
 
@@ -157,8 +160,8 @@ class WeightLoader {
   int column_ = 0;
 };
 
-template <TileShape kShape>
-__device__ __forceinline__ void spread_nans(const E4m3RowDequant<kShape>& dequant,
+template <TileShape kShape, int kWords>
+__device__ __forceinline__ void spread_nans(const E4m3Reader<kShape, kWords>& dequant,
                                             sm80::WarpAcc<kShape>& acc) {
 #pragma unroll
   for (int row = 0; row < 2 * kShape.warp_atoms; ++row) {
@@ -233,28 +236,36 @@ __device__ __forceinline__ void multiply_run(const MmaArguments& arguments, Work
   const int thread = fresh_thread_index();
   WeightLoader<kShape, Dequant> weights(params, work, column, ptx::shared_address(first.weights), thread);
   const FactoredStride stride(params.widens_input() ? params.k * 2 : params.input.stride);
-  sm80::TokenLoader<kShape> tokens(
+  sm80::TokenLoader<kShape, true> tokens(
       params.bf16_row(work.stack, work.first_token) + column * 2, stride.units, (k - column) * 2, work.tokens,
       [&](int token) { return token * stride.unit; }, first.tokens, thread);
-  const auto load = [&](uint32_t offset, int /*steps_left*/, int most_tokens) {
-    weights.load_next(offset);
-    tokens.load_next(offset, most_tokens);
+  const auto load_weights = [&](uint32_t offset, int, sm80::TokenBounds) { weights.load_next(offset); };
+  const auto load_tokens = [&](uint32_t offset, int, sm80::TokenBounds bounds) {
+    tokens.load_next(offset, bounds);
   };
-  loop.template fill<true>(load);
-  if (thread_index() == 0) shared.work = work;
-  __syncthreads();
-
+  const auto load = [&](uint32_t offset, int left, sm80::TokenBounds bounds) {
+    load_weights(offset, left, bounds);
+    load_tokens(offset, left, bounds);
+  };
+  loop.template fill<false>(load_weights);
   const int warp = uniform(thread / kWarp);
   const int lane = thread & (kWarp - 1);
   const int k_warp = kShape.k_warp(warp);
-  const Dequant dequant(params, ptx::shared_address(first.weights + k_warp), kShape.first_atom(warp),
-                        column + k_warp * kStepDepth, lane);
+  const Dequant dequant(params,
+                        {ptx::shared_address(first.weights + k_warp), work.group, work.first_row,
+                         kShape.first_atom(warp), column + k_warp * kStepDepth},
+                        lane);
+  ptx::pdl_wait();
+  loop.template fill<true>(load_tokens);
+  if (thread_index() == 0) shared.work = work;
+  __syncthreads();
+
   sm80::A16Mma<kShape, Dequant, sizeof(typename Dequant::Block)> mma(
-      dequant, first.tokens[k_warp], lane, params.weights.encoding.block_k == kDepthMultiple);
+      dequant, first.tokens[k_warp], lane,
+      Dequant::kScaleWords > 0 && params.weights.encoding.block_k == kDepthMultiple);
   sm80::WarpAcc<kShape> acc = {};
   const int groups = uniform(ceil_div(work.tokens, kTokenGroup));
-  loop.run(load, [&](uint32_t offset, auto copy) { mma.multiply(acc, offset, groups, copy); });
-  mma.finish(acc);
+  mma.run(acc, groups, [&](auto multiply) { loop.run(load, multiply); });
   work = shared.work;
   if constexpr (Dequant::kScalesAccumulators) spread_nans(mma.dequant(), acc);
   const int storing_thread = fresh_thread_index();
@@ -271,6 +282,25 @@ __device__ __forceinline__ void zero_run(const RowMajorParams& params, const Wor
   for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
     store_float(static_cast<uint8_t*>(params.output) + params.output_offset(0, token), params.output_dtype,
                 row, 0);
+}
+
+// `work` starts at the window's first token.
+template <TileShape kShape, typename Dequant>
+__device__ __forceinline__ void run_window(const MmaArguments& arguments, WorkTile work,
+                                           SharedStorage<kShape, Dequant>& shared) {
+  if (const int thread = fresh_thread_index(); thread < kShape.tokens)
+    shared.groups[thread] = arguments.params.group_of(work.stack, work.first_token + thread);
+  __syncthreads();
+#pragma unroll 1
+  do {
+    const int first = work.first_token % kShape.tokens;
+    work.group = shared.groups[first];
+    work.tokens = run_length(shared.groups, first);
+    if (work.group == RowMajorParams::kZeroedGap) zero_run<kShape>(arguments.params, work);
+    if (work.group >= 0) multiply_run(arguments, work, shared);
+    work.first_token += work.tokens;
+  } while (work.first_token % kShape.tokens != 0);
+  __syncthreads();
 }
 
 template <size_t kTile>
@@ -290,31 +320,21 @@ __global__ void __launch_bounds__(kShapeOf<kTile>.threads(),
   static_assert(Shared::bytes(false) <= sm80::kSharedLimit && Shared::bytes(true) <= sm80::kLargeSharedLimit);
   const RowMajorParams& params = arguments.params;
   auto& shared = ptx::shared_storage<Shared>();
-  ptx::pdl_wait();
+  if (!params.widens_input() || params.k == 0) ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   const auto columns = ceil_div(static_cast<int>(params.n), kShape.rows());
-  for_each_window<kShape.tokens>(params, columns * arguments.splits.count,
-                                 [&](int stack, int window, int part) {
-                                   if (const int thread = fresh_thread_index(); thread < kShape.tokens)
-                                     shared.groups[thread] = params.group_of(stack, window + thread);
-                                   __syncthreads();
-                                   const int split = kShape.can_split ? part / columns : 0;
-                                   WorkTile work{.stack = stack,
-                                                 .first_token = window,
-                                                 .first_row = (part - split * columns) * kShape.rows(),
-                                                 .split = split};
-#pragma unroll 1
-                                   do {
-                                     const int first = work.first_token % kShape.tokens;
-                                     work.group = shared.groups[first];
-                                     work.tokens = run_length(shared.groups, first);
-                                     if (work.group == RowMajorParams::kZeroedGap)
-                                       zero_run<kShape>(params, work);
-                                     if (work.group >= 0) multiply_run(arguments, work, shared);
-                                     work.first_token += work.tokens;
-                                   } while (work.first_token % kShape.tokens != 0);
-                                   __syncthreads();
-                                 });
+  for_each_window<kShape.tokens>(
+      params,
+      columns * arguments.splits.count, [&](int stack, int window, int part) __attribute__((always_inline)) {
+        const int split = kShape.can_split ? part / columns : 0;
+        run_window(arguments,
+                   {.stack = stack,
+                    .first_token = window,
+                    .first_row = (part - split * columns) * kShape.rows(),
+                    .split = split},
+                   shared);
+      });
+  ptx::pdl_wait();  // even without work, so that the next kernel's wait covers the widening
 }
 
 __global__ void __launch_bounds__(kSplitThreads)
@@ -348,12 +368,15 @@ void launch_tile(const Stream& stream, size_t tile, const MmaArguments& argument
 
 void launch_gemm(const Stream& stream, size_t tile, const RowMajorParams& params, const Splits& splits) {
   const MmaArguments arguments{params, splits, sm80::has_most_stages(stream.device)};
-  if (params.weights.encoding.format == BILLFISH_MXFP4) {
+  const billfish_encoding& encoding = params.weights.encoding;
+  if (encoding.format == BILLFISH_MXFP4) {
     launch_tile<E2m1RowDequant>(stream, tile, arguments);
-  } else if (params.weights.encoding.format == BILLFISH_FP8_BLOCK) {
-    launch_tile<E4m3RowDequant>(stream, tile, arguments);
-  } else {
+  } else if (encoding.format == BILLFISH_PLAIN_BF16) {
     launch_tile<Bf16RowDequant>(stream, tile, arguments);
+  } else if (encoding.block_k == 128 && encoding.block_rows % 32 == 0) {
+    launch_tile<E4m3BlockDequant>(stream, tile, arguments);
+  } else {
+    launch_tile<E4m3RowDequant>(stream, tile, arguments);
   }
   if (splits.count > 1) launch<add_row_major_splits_kernel>(stream, grid_for(splits), arguments);
 }

@@ -67,7 +67,7 @@ template <typename Order>
 __global__ void __launch_bounds__(kWideningThreads)
     widen_input_kernel(const __grid_constant__ RowMajorParams params) {
   ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  ptx::pdl_fence_and_launch_dependents();
   for_each_window<kBlockRows>(params, row_parts(params), [&](int stack, int first_row, int part) {
     const int row = first_row + thread_index() / kWarp;
     if (params.group_of(stack, row) >= 0) widen_row<Order>(params, stack, row, part);

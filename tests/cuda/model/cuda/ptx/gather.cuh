@@ -21,8 +21,13 @@ inline void ldmatrix_x4_trans(uint32_t (&fragments)[4], uint32_t row_address) {
   for (uint32_t& fragment : fragments) fragment = movmatrix(fragment);
 }
 
-inline void cp_async_row(uint32_t to, const void* rows, int row, uint32_t stride, bool present) {
-  cp_async_gather(to, rows, row, stride, present, row >= 0);
+inline const void* row_address(const void* rows, uint32_t row, uint32_t stride) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): an absent row's address lies outside every object
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(rows) + uint64_t{row} * stride);
+}
+
+inline void cp_async_unless_negative(int sign, uint32_t to, const void* from, bool present) {
+  if (sign >= 0) cp_async_zfill(to, from, present);
 }
 
 }  // namespace billfish::cuda::ptx
