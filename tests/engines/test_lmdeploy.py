@@ -52,7 +52,7 @@ class InLmdeploy:
             stock = self.loaded(weights)
         self.assertTrue(type(stock.impl).__module__.startswith("lmdeploy."))
         theirs, expected = self.run_layer(stock, *inputs), self.expected(weights, *inputs)
-        for activations in ("exact", "fp8"):
+        for activations in ("exact", "fp8") if plain.takes_fp8(DEVICE) else ("exact",):
             with contract.settings(ACTIVATIONS=activations):
                 ours = self.run_layer(self.loaded(weights), *inputs)
             errors = [((each.cpu() - expected).norm() / expected.norm()).item() for each in (ours, theirs)]

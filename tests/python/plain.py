@@ -21,6 +21,12 @@ def needs_gpu(test):
     return unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")(test)
 
 
+def takes_fp8(device):
+    """No backend before SM89 has fp8 activations."""
+    report = billfish.plan("fp8_block", 128, 128, device=device, activations="fp8")
+    return any(each.verdict == "chosen" for each in report)
+
+
 def decoded(weight):
     weight = weight.to("cpu")
     if weight.scales is None:

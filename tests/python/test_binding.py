@@ -27,7 +27,10 @@ class OnCpu(plain.ModuleCase):
 
     def test_a_repeated_call_enters_the_library_once(self):
         moe, routing = self.moe(), self.routing(5)
-        linear = billfish.Linear(plain.random_weight("mxfp4", 40, 160), device=self.device, activations="fp8")
+        rounded = "fp8" if plain.takes_fp8(self.device) else "int8"
+        linear = billfish.Linear(
+            plain.random_weight("mxfp4", 40, 160), device=self.device, activations=rounded
+        )
         d = self.rows(5, 5)
         for run in (
             linear,

@@ -43,7 +43,8 @@ class OnCpu(plain.Case):
     def test_contiguous_rows_with_padding(self):
         experts = torch.tensor([0, 0, 0, -1, 2, 2, -1, -1], dtype=torch.int32, device=self.device)
         real = experts >= 0
-        for format, activations, tolerance in (("mxfp4", "exact", 1e-2), ("fp8_block", "fp8", 6e-2)):
+        second = ("fp8", 6e-2) if plain.takes_fp8(self.device) else ("exact", 1e-2)
+        for format, activations, tolerance in (("mxfp4", "exact", 1e-2), ("fp8_block", *second)):
             self.build(format, activations=activations)
             values, scales, rows = self.e4m3(8)
             scales[~real] = rows[~real] = torch.nan
