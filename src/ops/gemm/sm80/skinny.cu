@@ -105,7 +105,8 @@ class Finisher {
       if constexpr (Packed::kGlobalScale) {
         shifts_[i] = trailer_of(gemm.layout, weights).global_factors[i];
       } else {
-        shifts_[i] = reinterpret_cast<const Shift*>(weights + gemm.layout.shifts_offset)[row + i];
+        shifts_[i] = *reinterpret_cast<const Shift*>(
+            &weights[gemm.layout.shifts_offset + row * kShiftBytes + i * kShiftBytes]);
       }
       bias_[i] = gemm.layout.has_bias ? bias[row + i] : 0.0F;
       const int token = lane_index() % 4 * 2 + i;
@@ -140,6 +141,7 @@ class Finisher {
 
  private:
   using Shift = std::conditional_t<Packed::kGlobalScale, float, RowShift<Packed>>;
+  static constexpr int kShiftBytes = sizeof(Shift);
 
   static __device__ __forceinline__ float factor(float row_scale) { return row_scale; }
   static __device__ __forceinline__ float factor(uint8_t shift) {
