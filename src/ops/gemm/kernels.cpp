@@ -98,9 +98,12 @@ template <billfish_format kFormat, DType kType>
 std::optional<size_t> plan_a16(const Device& device, const GemmParams& params) {
   // Each of plain bf16's first two tiles stands in for two of the others', and splits k only if they do.
   constexpr size_t kStep = kFormat == BILLFISH_PLAIN_BF16 ? 2 : 1;
+  // Block FP8's wider tiles keep running scales, which round differently from its tile of eight tokens.
+  constexpr bool kHasRunningScales = kFormat == BILLFISH_FP8_BLOCK && kType == BILLFISH_BF16;
+  constexpr size_t kFirstInvariant = kHasRunningScales ? kSixteenTokens : kEightTokens / kStep;
+  const size_t first = params.batch_invariant ? kFirstInvariant : 0;
   if (busy_expert_slots(params) <= 16 && !needs_splits(device, params))
-    return small_tile(device, params) / kStep;
-  const size_t first = params.batch_invariant ? kEightTokens / kStep : 0;
+    return std::max(small_tile(device, params) / kStep, first);
   return fastest_tile(device, kA16Tiles<kFormat, kType>, first, work_of(device, params));
 }
 

@@ -122,6 +122,16 @@ TEST(Plan, DividesKAlikeForEveryBatchOnRequest) {
   }
 }
 
+// Its tiles of one group scale each product, and the wider ones their accumulators.
+TEST(Plan, ScalesBlockFp8AlikeForEveryBatchOnRequest) {
+  const Backend* sm80 = *std::ranges::find(backends(), std::string_view("sm80"), &Backend::name);
+  const Target target{typical_gpu(80), BILLFISH_BF16, BILLFISH_ACTIVATIONS_EXACT, true};
+  for (const GemmParams& problem : problems()) {
+    if (problem.projection.encoding.format != BILLFISH_FP8_BLOCK) continue;
+    ASSERT_GT(tile_of(sm80, target, problem)->tokens, kTokenGroup) << describe(target, problem);
+  }
+}
+
 std::string_view sm80_tile(const Device& device, const GemmParams& problem,
                            billfish_activations activations = BILLFISH_ACTIVATIONS_EXACT) {
   const Backend* sm80 = *std::ranges::find(backends(), std::string_view("sm80"), &Backend::name);

@@ -139,6 +139,20 @@ TEST_P(LargeLayers, LinearIsBatchInvariantOnRequest) {
   }
 }
 
+// Block FP8 has other kernels in bf16, where it takes many outputs to show a difference in rounding.
+TEST_P(LargeLayers, LinearIsBatchInvariantInBf16Too) {
+  target.batch_invariant = true;
+  const OwnedMatrix weight = random_weight(2048, 544);
+  const LinearRig rig = prepared(weight);
+  const Bits input = random_rows(72, weight.k);
+  const Bits whole = rig.run(input);
+  for (int64_t first = 0; first < 72; first += 8) {
+    EXPECT_TRUE(same_bits(rig.run(slice_rows(input, weight.k, first, 8)),
+                          slice_rows(whole, weight.features, first, 8)))
+        << "from " << first;
+  }
+}
+
 // FP8 tensor cores drop the low bits of each product, so these are the inputs that a long sum could suffer
 // on.
 TEST_P(LargeLayers, TakeOneSignedInputsAndOutliersAtDepth) {

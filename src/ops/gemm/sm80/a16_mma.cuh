@@ -66,8 +66,9 @@ class A16Mma {
  private:
   static constexpr int kAtoms = kShape.warp_atoms;
   static constexpr int kGroups = kShape.tokens / kTokenGroup;
-  // A warp that takes only a part of each stage would change its scales every time.
-  static constexpr bool kRuns = TakesMultipliers<Dequant> && kShape.k_warps == 1;
+  // A warp that takes only a part of each stage would change its scales every time. For one group of tokens,
+  // changing them takes longer than scaling each product.
+  static constexpr bool kRuns = TakesMultipliers<Dequant> && kShape.k_warps == 1 && kGroups > 1;
   static constexpr bool kScalesAccumulators = Dequant::kScalesAccumulators && !kRuns;
   static constexpr bool kChoosesPath = kRuns || HasGeneralScales<Dequant>;
   // In straight-line code ptxas would issue every MMA before it scales any, and run out of registers. For
