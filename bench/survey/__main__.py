@@ -1,4 +1,4 @@
-"""Times every operation through each interface, at shapes that no kernel was tuned to. It needs a GPU.
+"""Times every operation through each interface, at other shapes than the models'. It needs a GPU.
 
 A time is from the replay of a CUDA graph, and counts only if the result is right. Beside it are its floor,
 and torch on weights widened to bf16. The floor is an empty launch, plus the larger of bytes over the

@@ -13,7 +13,7 @@ std::optional<size_t> plan_route(const Device& device, const RouteParams& params
         device.processors);
   };
   if (tokens <= 8 || waves(0) == 1) return 0;
-  // The time of one CTA on each SM, in microseconds on an H200 for a hidden size of 4096. Only ratios matter.
+  // The time of one CTA on each SM, in microseconds on Hopper for a hidden size of 4096. Only ratios matter.
   constexpr size_t kFirst = 1;
   constexpr std::array<int, kTiles.size() - kFirst> kWaveTimes{4, 13, 20, 30, 40, 66};
   const auto time = [&](size_t tile) { return waves(tile) * kWaveTimes[tile - kFirst]; };
